@@ -21,7 +21,7 @@ import llguidance
 import transformers
 
 from hfclient import HFClientError
-from hfclient.structured.formats import Format, Rejected, resolve_format
+from hfclient.structured.formats import ConstraintViolation, Format, resolve_format
 from local_backend.guides.grammar import Grammars, compile_matcher
 from local_backend.text.vocabulary import Vocabulary
 
@@ -83,7 +83,7 @@ def cases(path: Path) -> Iterator[dict[str, Any]]:
 def validates(form: Format, text: str) -> bool:
     try:
         form.parse(text)
-    except Rejected:
+    except ConstraintViolation:
         return False
     return True
 

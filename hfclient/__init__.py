@@ -1,9 +1,10 @@
 """Text generation that returns a complete, valid answer or raises a precise error."""
 
-from hfclient.async_client import AsyncClient
-from hfclient.async_streams import AsyncChatStream, AsyncTextStream
 from hfclient.batch.datasets import map_dataset
-from hfclient.client import Client
+from hfclient.client.async_client import AsyncClient
+from hfclient.client.async_streams import AsyncChatStream, AsyncTextStream
+from hfclient.client.streams import ChatStream, TextStream
+from hfclient.client.sync_client import Client
 from hfclient.errors import (
     APIError,
     AuthError,
@@ -28,7 +29,6 @@ from hfclient.errors import (
     UsageError,
 )
 from hfclient.schemas import SchemaReport, check_schema
-from hfclient.streams import ChatStream, TextStream
 from hfclient.types.constraints import Choice, Generate, Grammar, Guide, Regex, Write
 from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, Status, TextGeneration, Token
 from hfclient.types.settings import LocalOptions

@@ -19,15 +19,16 @@ def check_schema(schema: object, *, dialect: str | None = None) -> SchemaReport:
 
     Raises `UsageError` for a schema that a call would refuse.
     """
-    from hfclient.remote import dialects  # which loads httpx
+    from hfclient.backends.http import servers as dialects
+    from hfclient.backends.http.protocols.base import Server
 
     form = resolve_format(schema)
     if form is None or not isinstance(form.constraint, JsonSchema):
         raise UsageError(f"check_schema takes a type or a JSON Schema dict, not {schema!r:.100}.")
     server = dialects.choose(dialect, host="")
     if server is None:
-        from hfclient.structured.compiler import compile_schema
+        from hfclient.structured.grammar.compiler import compile_schema
 
         return SchemaReport(compile_schema(form.constraint.schema).unenforced)
     request = Request([{"role": "user", "content": ""}], constraint=form.constraint)
-    return SchemaReport(server.encode(request, dialects.base.Server(server, "")).unenforced)
+    return SchemaReport(server.encode(request, Server(server, "")).unenforced)

@@ -13,8 +13,8 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
+from hfclient.backends.base import CallContext, Reply, Runtime
 from hfclient.errors import ColdStartTimeout, ModelLoading, Unsupported, UsageError
-from hfclient.types.backend import Budget, Reply, Runtime
 from hfclient.types.constraints import Grammar
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
@@ -51,11 +51,11 @@ class LocalBackend:
         generator = self._worker and self._worker.generator
         return generator.context_length if generator else None
 
-    async def ready(self, budget: Budget) -> ServerInfo:
+    async def ready(self, budget: CallContext) -> ServerInfo:
         await self._load(budget)
         return ServerInfo("local", self._model, importlib.metadata.version("transformers"))
 
-    async def run(self, request: Request, budget: Budget) -> Reply:
+    async def run(self, request: Request, budget: CallContext) -> Reply:
         if request.extra_body:
             raise Unsupported("extra_body is for servers. Locally, pass settings by their own keywords.")
         worker, generator = await self._load(budget)
@@ -95,7 +95,7 @@ class LocalBackend:
                 weakref.finalize(self, self._worker.stop)
             return self._worker
 
-    async def _load(self, budget: Budget) -> tuple[Worker, Generator]:
+    async def _load(self, budget: CallContext) -> tuple[Worker, Generator]:
         """Loading is this backend's cold start, under the same settings."""
         settings = budget.settings
         worker = self._start(settings.api_key)

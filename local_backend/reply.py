@@ -9,7 +9,7 @@ import uuid
 from collections import deque
 from typing import TYPE_CHECKING
 
-from hfclient.types.backend import Budget, Event
+from hfclient.backends.base import CallContext, Event
 from hfclient.types.wire import (
     ChatCompletionChunk,
     ChunkChoice,
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class LocalReply:
-    def __init__(self, model: str, job: Job, mailbox: Mailbox, budget: Budget) -> None:
+    def __init__(self, model: str, job: Job, mailbox: Mailbox, budget: CallContext) -> None:
         self._model = model
         self._job = job
         self._mailbox = mailbox

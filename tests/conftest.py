@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from hfclient import Client
-from hfclient.remote import retry
+from hfclient.backends import retry
 from tests.support.fake import FakeServer
 from tests.support.modes import MODES, connector
 from tests.support.parts import MODEL, save_small, save_with_tokenizer

@@ -8,9 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 import anyio
 
-from hfclient.runtime.blocking import finish
-from hfclient.runtime.loop import Loop
-from hfclient.types.backend import Runtime
+from hfclient.backends.base import Runtime
+from hfclient.backends.runtimes import Loop, finish
 
 _T = TypeVar("_T")
 Work = Callable[[], Coroutine[Any, Any, None]]

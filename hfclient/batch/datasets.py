@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 import pydantic_core
 
 from hfclient.batch.job import check_count, check_settings
-from hfclient.client import Client
+from hfclient.client.sync_client import Client
 from hfclient.errors import HFClientError, Unsupported, UsageError
 from hfclient.types.request import Messages, Params
 

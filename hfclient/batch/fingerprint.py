@@ -15,7 +15,7 @@ from typing import Any
 import pydantic
 
 from hfclient.batch.job import Job
-from hfclient.structured.schema import Schema, walk
+from hfclient.structured.schema.traversal import Schema, walk
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 
 Fingerprint = dict[str, Any]

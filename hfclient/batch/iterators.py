@@ -5,12 +5,12 @@ from typing import Any, Generic, Self
 
 import anyio.lowlevel
 
+from hfclient.backends.runtimes import finish
 from hfclient.batch.crews import Tasks, Threads
 from hfclient.batch.job import Job
 from hfclient.batch.run import Run
 from hfclient.batch.source import Source
 from hfclient.errors import StreamInterrupted
-from hfclient.runtime.blocking import finish
 from hfclient.types.results import BatchItem, T
 
 

@@ -5,10 +5,10 @@ import numbers
 import os
 from typing import NamedTuple
 
-from hfclient.arguments import Arguments, check_call, check_keywords
+from hfclient.backends.base import Runtime
+from hfclient.backends.fallback import Route
+from hfclient.client.parameters import Arguments, check_call, check_keywords
 from hfclient.errors import UsageError
-from hfclient.routing import Route
-from hfclient.types.backend import Runtime
 from hfclient.types.request import Params
 from hfclient.types.settings import LocalOptions
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import pydantic
 
-from hfclient.arguments import Arguments
+from hfclient.backends.base import CallContext
 from hfclient.batch import fingerprint
 from hfclient.batch.checkpoint import Checkpoint, Record
 from hfclient.batch.job import Job
+from hfclient.client.parameters import Arguments
+from hfclient.client.validation import Verdict
 from hfclient.errors import HFClientError, UsageError
-from hfclient.types.backend import Budget
 from hfclient.types.results import ChatCompletion, Meta, Status
 from hfclient.types.wire import ChatChoice
-from hfclient.verdict import Verdict
 
 # Not the response's headers, which may hold cookies.
 _META = ("answered_by", "request_id", "attempts", "waited", "raw_finish_reason", "validated", "unenforced")
@@ -112,10 +112,10 @@ class Ledger:
             return (
                 await target.runtime.compute(lambda: fingerprint.local_model(name)) if target.local else name
             )
-        from hfclient.remote.backend import RemoteBackend
+        from hfclient.backends.http.backend import HttpBackend
 
         backend, settings = target.routes[0]
-        assert isinstance(backend, RemoteBackend)
+        assert isinstance(backend, HttpBackend)
 
         def tell_both(status: Status) -> None:
             on_status(status)
@@ -123,7 +123,9 @@ class Ledger:
                 settings.on_status(status)
 
         loudest = logging.INFO if self._job.progress else logging.WARNING
-        budget = Budget(dataclasses.replace(settings, on_status=tell_both, loudest=loudest), target.runtime)
+        budget = CallContext(
+            dataclasses.replace(settings, on_status=tell_both, loudest=loudest), target.runtime
+        )
         found = await backend.ready(budget, refused_grace=0)
         return found.model or f"url:{fingerprint.digest(str(backend))}"
 

@@ -12,7 +12,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from hfclient.arguments import Arguments
 from hfclient.batch.crews import Crew, Stopped
 from hfclient.batch.job import Job
 from hfclient.batch.ledger import Ledger
@@ -20,6 +19,7 @@ from hfclient.batch.progress import Progress
 from hfclient.batch.source import END, Source
 from hfclient.batch.throttle import Throttle
 from hfclient.batch.worker import Worker
+from hfclient.client.parameters import Arguments
 from hfclient.errors import HFClientError, StreamInterrupted, UsageError
 from hfclient.types.results import BatchItem
 

@@ -9,13 +9,13 @@ from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
 from hfclient import errors
-from hfclient.arguments import Arguments
+from hfclient.backends.base import Runtime
+from hfclient.backends.fallback import Route
 from hfclient.batch.crews import Stopped
 from hfclient.batch.job import Job
 from hfclient.batch.throttle import Throttle
-from hfclient.call import Call
-from hfclient.routing import Route
-from hfclient.types.backend import Runtime
+from hfclient.client.call import Call
+from hfclient.client.parameters import Arguments
 from hfclient.types.results import ChatCompletion, Status
 
 _T = TypeVar("_T")

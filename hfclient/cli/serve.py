@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hfclient.async_client import AsyncClient
 from hfclient.cli.failures import BadInput
 from hfclient.cli.options import Target, target_options
 from hfclient.cli.terminal import printable
 from hfclient.cli.wording import reworded
+from hfclient.client.async_client import AsyncClient
 from hfclient.errors import AuthError
 from hfclient.server.config import MIB, Config
 

@@ -17,7 +17,7 @@ from hfclient.cli.decoding import decode
 from hfclient.cli.failures import BadInput, explain
 from hfclient.cli.jsontext import read_json
 from hfclient.structured.formats import resolve_format
-from hfclient.structured.schema import resolve
+from hfclient.structured.schema.traversal import resolve
 from hfclient.types.constraints import JsonSchema
 
 _LARGEST_SCHEMA = 16 << 20

@@ -13,7 +13,7 @@ import pydantic
 import pydantic_core
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from hfclient.arguments import Arguments
+from hfclient.client.parameters import Arguments
 from hfclient.server.faults import Fault, Json, invalid
 from hfclient.types.constraints import Grammar, JsonSchema
 

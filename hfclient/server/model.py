@@ -10,17 +10,17 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from hfclient import errors
-from hfclient.arguments import Arguments, check_call
-from hfclient.async_client import AsyncClient
-from hfclient.call import Call
-from hfclient.remote.backend import RemoteBackend
+from hfclient.backends.base import Event
+from hfclient.backends.http.backend import HttpBackend
+from hfclient.client.async_client import AsyncClient
+from hfclient.client.call import Call
+from hfclient.client.parameters import Arguments, check_call
+from hfclient.client.validation import Verdict
 from hfclient.server.faults import Fault, Json, lasting_fault, loading, logger
 from hfclient.server.fields import check_self_contained
-from hfclient.types.backend import Event
 from hfclient.types.request import Params
 from hfclient.types.results import ChatCompletion, Status
 from hfclient.types.wire import ChatChoice
-from hfclient.verdict import Verdict
 
 _LONGEST_PAUSE = 30.0
 
@@ -33,7 +33,7 @@ class Model:
         """Why the last try at loading failed, if waiting will not mend it."""
         self._waking: set[object] = set()
         """The requests that have found the model asleep, and are still waiting."""
-        self.is_local = not isinstance(client._backend, RemoteBackend)
+        self.is_local = not isinstance(client._backend, HttpBackend)
         self.secret = client._settings.api_key
         self.started = int(time.time())
 

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from hfclient.arguments import only_one
+from hfclient.client.parameters import only_one
 from hfclient.server.faults import Json, invalid
 from hfclient.server.fields import TGI_NEUTRAL, Fields, Items, Sampling, Texts, Tool, Turn
 from hfclient.types.constraints import Choice, Grammar, Regex

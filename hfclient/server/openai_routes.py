@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import anyio.to_thread
 
-from hfclient.assembly import total_usage
+from hfclient.client.accumulator import total_usage
 from hfclient.server.faults import Fault, Json
 from hfclient.server.fields import parse
 from hfclient.server.model import Model

@@ -6,7 +6,7 @@ import time
 
 import uvicorn
 
-from hfclient.async_client import AsyncClient
+from hfclient.client.async_client import AsyncClient
 from hfclient.errors import UsageError
 from hfclient.server.app import App
 from hfclient.server.config import Config

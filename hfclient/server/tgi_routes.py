@@ -4,13 +4,13 @@ import importlib.metadata
 
 import anyio.to_thread
 
-from hfclient import views
+from hfclient.backends.base import Event
+from hfclient.client import views
 from hfclient.server.config import Config
 from hfclient.server.faults import Fault, Json
 from hfclient.server.fields import MAX_STOPS, TGI_NEUTRAL, Fields, Sampling, parse
 from hfclient.server.model import Generation, Model
 from hfclient.server.outlet import Outlet
-from hfclient.types.backend import Event
 from hfclient.types.results import Token
 
 # Not a bare number, which clients would compare with TGI's own releases.

@@ -12,11 +12,11 @@ import pydantic
 import pydantic_core
 
 from hfclient.errors import UsageError, Violation
-from hfclient.structured.gbnf import normalise
-from hfclient.structured.matching import TooSlow, matches
-from hfclient.structured.models import schema_of
-from hfclient.structured.schema import Schema, check_nesting
-from hfclient.structured.wrappers import peel
+from hfclient.structured.grammar.gbnf import normalise
+from hfclient.structured.regex.matching import TooSlow, matches
+from hfclient.structured.schema.models import schema_of
+from hfclient.structured.schema.traversal import Schema, check_nesting
+from hfclient.structured.streaming.json_text import extract_json
 from hfclient.types.constraints import Choice, Constraint, Grammar, Guide, JsonSchema, Regex
 
 _ACCEPTED = (
@@ -26,7 +26,7 @@ _NAMED_SCHEMA_KEYS = {"name", "description", "schema", "strict"}
 _SHAPING = {"type", "properties", "items", "enum", "const", "pattern", "$ref", "anyOf", "oneOf", "allOf"}
 
 
-class Rejected(Exception):
+class ConstraintViolation(Exception):
     """The text breaks the constraint."""
 
     def __init__(self, violations: list[Violation]) -> None:
@@ -40,7 +40,7 @@ class Rejected(Exception):
 class Format:
     constraint: Constraint
     parse: Callable[[str], Any]
-    """Returns the validated value, or raises `Rejected`."""
+    """Returns the validated value, or raises `ConstraintViolation`."""
     is_whole: Callable[[str], bool] = lambda text: False
     """Whether the text, if valid, could not have gone on, so that running out of tokens cost nothing."""
     validates: bool = True
@@ -77,8 +77,8 @@ def resolve_format(value: Any) -> Format | None:
     return _from_type(value, repr(value))
 
 
-def reject(kind: str, message: str) -> Rejected:
-    return Rejected([Violation(loc=(), msg=message, type=kind)])
+def reject(kind: str, message: str) -> ConstraintViolation:
+    return ConstraintViolation([Violation(loc=(), msg=message, type=kind)])
 
 
 def _parse_regex(pattern: str, text: str) -> str:
@@ -104,8 +104,8 @@ def _from_json(schema: Schema, name: object, parse: Callable[[str], Any]) -> For
     safe_name = re.sub(r"[^A-Za-z0-9_-]+", "_", str(name or "")).strip("_")[:64] or "answer"
     return Format(
         JsonSchema(schema, safe_name),
-        lambda text: parse(peel(text)),
-        is_whole=lambda text: not peel(text)[-1:].isdigit(),  # a number may have had more digits
+        lambda text: parse(extract_json(text)),
+        is_whole=lambda text: not extract_json(text)[-1:].isdigit(),  # a number may have had more digits
     )
 
 
@@ -140,7 +140,7 @@ def _from_type(kind: Any, _spelling: str) -> Format:
             return adapter.validate_json(text)
         except pydantic.ValidationError as error:
             found = [Violation(loc=e["loc"], msg=e["msg"], type=e["type"]) for e in error.errors()]
-            raise Rejected(found) from None
+            raise ConstraintViolation(found) from None
 
     return _from_json(schema, schema.get("title"), parse)
 
@@ -182,7 +182,7 @@ def _is_envelope(value: Mapping[str, Any], *, wrapped: bool) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _from_schema(source: str, name: str) -> Format:
-    from hfclient.structured.validator import Validator
+    from hfclient.structured.schema.validator import Validator
 
     schema = json.loads(source)
     validator = Validator(source)
@@ -190,7 +190,7 @@ def _from_schema(source: str, name: str) -> Format:
     def parse(text: str) -> Any:
         value, violations = validator.read(text)
         if violations:
-            raise Rejected(violations)
+            raise ConstraintViolation(violations)
         return value
 
     return _from_json(schema, name, parse)

@@ -11,8 +11,8 @@ from typing import Any
 import pydantic
 
 from hfclient.errors import UsageError, Violation
-from hfclient.structured.formats import Rejected, reject, resolve_format
-from hfclient.structured.schema import Schema, inline_root
+from hfclient.structured.formats import ConstraintViolation, reject, resolve_format
+from hfclient.structured.schema.traversal import Schema, inline_root
 from hfclient.types.constraints import JsonSchema
 from hfclient.types.wire import ToolCall
 
@@ -31,7 +31,7 @@ class Tool:
         return str(self.definition["function"]["name"])
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self, tools: object, choice: object) -> None:
         if not isinstance(tools, Sequence | None) or isinstance(tools, str):
             raise UsageError("tools must be a list of functions, Pydantic models or OpenAI's tool dicts.")
@@ -56,7 +56,7 @@ class Toolbox:
         return {"tools": definitions, **({"tool_choice": choice} if choice else {})}
 
     def check(self, calls: list[ToolCall]) -> None:
-        """Set each call's `.parsed`, or raise `Rejected`."""
+        """Set each call's `.parsed`, or raise `ConstraintViolation`."""
         if not calls and (self._named or self._mode == "required"):
             raise reject(
                 "tool_missing", f"it calls no tool, though tool_choice is {self._named or self._mode!r}"
@@ -69,8 +69,8 @@ class Toolbox:
                 raise reject("tool_unknown", f"it calls {name!r}, which is not a tool that it may call")
             try:
                 call._parsed = tool.parse(call.function.arguments)
-            except Rejected as rejected:
-                raise Rejected(
+            except ConstraintViolation as rejected:
+                raise ConstraintViolation(
                     [
                         Violation(loc=(name, *v["loc"]), msg=v["msg"], type=v["type"])
                         for v in rejected.violations

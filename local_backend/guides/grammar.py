@@ -6,9 +6,9 @@ import json
 import llguidance
 
 from hfclient.errors import BadRequest, Unsupported
-from hfclient.structured.compiler import compile_schema
-from hfclient.structured.gbnf import normalise
-from hfclient.structured.patterns import alternation, translate
+from hfclient.structured.grammar.compiler import compile_schema
+from hfclient.structured.grammar.gbnf import normalise
+from hfclient.structured.regex.translation import alternation, translate
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema
 from local_backend.guides.matching import GrammarSteering
 from local_backend.text.vocabulary import Vocabulary

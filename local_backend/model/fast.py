@@ -34,7 +34,7 @@ def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-class Assembly:
+class ChunkAccumulator:
     """The best parts that have proved themselves so far."""
 
     def __init__(self, model: Any, proved: RaggedRunner, trial: Trial) -> None:

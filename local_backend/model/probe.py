@@ -48,7 +48,7 @@ def choose_runner(
     except Exception as error:  # a model may fail in any way under an attention that it was not made for
         reason = str(error).partition("\n")[0]
     else:
-        parts = fast.Assembly(model, proved, trial)
+        parts = fast.ChunkAccumulator(model, proved, trial)
         if fast_paths:
             parts.speed_up()
         tokens = size(proved.store.bytes_per_token)

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Mapping, Sequence
 
-from hfclient.structured.stops import StopFilter
+from hfclient.structured.streaming.stops import StopFilter
 from local_backend.text.splitting import Layout, Parts, Splitter
 
 

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
-from hfclient.structured.stops import StopFilter
+from hfclient.structured.streaming.stops import StopFilter
 from local_backend.text.calls import OWN_SYNTAX, CallSyntax, numbered
 from local_backend.text.markup import SYMBOL
 from local_backend.text.thoughts import Thought

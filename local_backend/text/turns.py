@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
-from hfclient.structured.schema import walk
+from hfclient.structured.schema.traversal import walk
 from local_backend.text.calls import OWN_SYNTAX, CallSyntax
 from local_backend.text.template import Turn
 

@@ -89,12 +89,12 @@ def test_a_full_disk_is_one_line(at, server):
 
 def test_ctrl_c_is_quiet_between_making_a_coroutine_and_starting_it(at):
     code = """
-import hfclient.cli, hfclient.streams
-finish = hfclient.streams.finish
+import hfclient.cli, hfclient.client.streams
+finish = hfclient.client.streams.finish
 def interrupted(coroutine):
-    hfclient.streams.finish = finish
+    hfclient.client.streams.finish = finish
     raise KeyboardInterrupt
-hfclient.streams.finish = interrupted
+hfclient.client.streams.finish = interrupted
 hfclient.cli.main()
 """
     done = subprocess.run([sys.executable, "-c", code, "chat", *at, "Hi"], input=b"", capture_output=True)

@@ -19,8 +19,8 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, StringConstraint
 from typing_extensions import TypedDict
 
 from hfclient import Client, OutputInvalid, OutputTruncated, check_schema
-from hfclient.structured.compiler import compile_schema
 from hfclient.structured.formats import resolve_format
+from hfclient.structured.grammar.compiler import compile_schema
 
 
 class Size(enum.IntEnum):

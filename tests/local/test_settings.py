@@ -9,8 +9,8 @@ import transformers
 
 import hfclient as hf
 from hfclient import Client, LocalOptions
-from hfclient.runtime.blocking import finish
-from hfclient.types import backend
+from hfclient.backends import base as backend
+from hfclient.backends.runtimes import finish
 from local_backend import reply
 from local_backend.generator import Generator, Job
 from local_backend.mailbox import Mailbox, Piece
@@ -129,7 +129,7 @@ class TestWaiting:
                 return future.done()
 
             settings = types.SimpleNamespace(timeout=10, deadline=deadline)
-            budget = backend.Budget(settings, types.SimpleNamespace(wait=pass_time), started=0)
+            budget = backend.CallContext(settings, types.SimpleNamespace(wait=pass_time), started=0)
             job = Job([None], 1, [], last_step=lambda: min(clock.now, engine_works_until))
             try:
                 return finish(reply.LocalReply("m", job, mailbox, budget).read()).token.text, clock.now

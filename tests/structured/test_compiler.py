@@ -7,8 +7,8 @@ import llguidance
 import pytest
 
 from hfclient import UsageError, check_schema
-from hfclient.structured.compiler import compile_schema
-from hfclient.structured.formats import Rejected, resolve_format
+from hfclient.structured.formats import ConstraintViolation, resolve_format
+from hfclient.structured.grammar.compiler import compile_schema
 
 BYTES = llguidance.LLTokenizer("byte")
 SCALARS = [None, True, False, 0, 1, 2, 3, -1, 10, 2.5, -0.5, "", "a", "b", "ab", "ba", "abc", 'q"\n', "é1"]
@@ -30,7 +30,7 @@ def admits(matcher, text):
 def is_valid(schema, text):
     try:
         resolve_format(schema).parse(text)
-    except Rejected:
+    except ConstraintViolation:
         return False
     return True
 

@@ -7,16 +7,16 @@ import pytest
 from pydantic import BaseModel, Field
 
 from hfclient import Choice, Grammar, Regex, UsageError
-from hfclient.structured import matching
-from hfclient.structured.formats import Rejected, resolve_format
-from hfclient.structured.gbnf import normalise
-from hfclient.structured.relax import BEYOND_GRAMMARS, Abilities, relax
-from hfclient.structured.schema import wrap_in_object
+from hfclient.structured.formats import ConstraintViolation, resolve_format
+from hfclient.structured.grammar.gbnf import normalise
+from hfclient.structured.regex import matching
+from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport, relax
+from hfclient.structured.schema.traversal import wrap_in_object
 from tests.support.fake import says
 from tests.support.parts import Person, Say
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
-ENGINE = Abilities(lacks=BEYOND_GRAMMARS, formats=frozenset({"date"}))
+ENGINE = SchemaSupport(lacks=BEYOND_GRAMMARS, formats=frozenset({"date"}))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_other_wrappers():
     ids=lambda value: str(value)[:30],
 )
 def test_rejections(form, text):
-    with pytest.raises(Rejected):
+    with pytest.raises(ConstraintViolation):
         resolve_format(form).parse(text)
 
 
@@ -208,7 +208,7 @@ def test_a_pattern_that_backtracks_without_end_is_given_up(pattern, monkeypatch)
     text = "This is quite an ordinary sentence that a model might write here " * 3
     for form, spell in [(Regex(pattern), str), ({"pattern": pattern}, json.dumps)]:
         assert resolve_format(form).parse(spell("Fine words.")) == "Fine words."
-        with pytest.raises(Rejected) as caught:
+        with pytest.raises(ConstraintViolation) as caught:
             resolve_format(form).parse(spell(text + ", with a comma."))
         (violation,) = caught.value.violations
         assert (violation["type"], "match" in violation["msg"]) == ("pattern", True)

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from hfclient.structured.partial import Snapshots
+from hfclient.structured.streaming.partial import PartialParser
 
 
 def snapshots(pieces):
     seen, length = [], 0
-    taker, drafts = Snapshots(lambda: "".join(seen), as_json=True), []
+    taker, drafts = PartialParser(lambda: "".join(seen), as_json=True), []
     for piece in pieces:
         seen.append(piece)
         length += len(piece)

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from hfclient.structured.patterns import Inexpressible, alternation, translate
-from hfclient.structured.stops import StopFilter
+from hfclient.structured.regex.translation import UnsupportedPattern, alternation, translate
+from hfclient.structured.streaming.stops import StopFilter
 
 ALPHABET = "aB1é \n-"
 TEXTS = ["".join(letters) for size in range(4) for letters in itertools.product(ALPHABET, repeat=size)]
@@ -54,7 +54,7 @@ def test_digits_are_ascii_and_non_digits_exclude_every_script():
 
 def test_raw_json_never_closes_the_string():
     assert not re.fullmatch(translate(".", raw_json=True).expression, '"')
-    with pytest.raises(Inexpressible):
+    with pytest.raises(UnsupportedPattern):
         translate('say "a"', raw_json=True)
 
 

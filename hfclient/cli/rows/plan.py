@@ -7,11 +7,11 @@ import pickle
 from collections.abc import Collection, Iterator
 from typing import IO, Any
 
-from hfclient.arguments import check_call
 from hfclient.cli.failures import BadInput
 from hfclient.cli.rows.inputs import Input
 from hfclient.cli.rows.lines import Row
 from hfclient.cli.rows.template import folded
+from hfclient.client.parameters import check_call
 from hfclient.errors import UsageError
 
 Conversation = list[dict[str, Any]]

@@ -9,13 +9,13 @@ from typing import Any
 import anyio
 
 from hfclient import errors
-from hfclient.arguments import check_call
-from hfclient.base_client import BaseClient
-from hfclient.call import Call
-from hfclient.client import Client
-from hfclient.remote.backend import RemoteBackend
-from hfclient.routing import Route
-from hfclient.runtime.blocking import finish
+from hfclient.backends.fallback import Route
+from hfclient.backends.http.backend import HttpBackend
+from hfclient.backends.runtimes import finish
+from hfclient.client.base import BaseClient
+from hfclient.client.call import Call
+from hfclient.client.parameters import check_call
+from hfclient.client.sync_client import Client
 from hfclient.testing.contract.sighting import Sighting, payloads_of
 from hfclient.testing.contract.tap import Tap
 from hfclient.types.results import Status
@@ -34,7 +34,7 @@ class Probe:
     def __init__(self, client: BaseClient, max_tokens: int) -> None:
         self._client = client
         self.max_tokens = max_tokens
-        self.is_remote = isinstance(client._backend, RemoteBackend)
+        self.is_remote = isinstance(client._backend, HttpBackend)
         self.sightings: list[Sighting] = []
         self._answers: dict[bool, Sighting] = {}
 
@@ -53,7 +53,7 @@ class Probe:
     async def call(self, method: str, source: Any, params: Any, *, patient: bool = False) -> Sighting:
         """Cold starts and rate limits are waited out. Other failures are retried only if it is `patient`."""
         client, backend, tap = self._client, self._client._backend, None
-        if isinstance(backend, RemoteBackend):
+        if isinstance(backend, HttpBackend):
             backend = copy.copy(backend)
             backend._transport = tap = Tap(backend._transport)
 

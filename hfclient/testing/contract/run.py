@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, overload
 
 from hfclient import errors
-from hfclient.async_client import AsyncClient
-from hfclient.base_client import BaseClient
-from hfclient.client import Client
-from hfclient.runtime.blocking import finish
+from hfclient.backends.runtimes import finish
+from hfclient.client.async_client import AsyncClient
+from hfclient.client.base import BaseClient
+from hfclient.client.sync_client import Client
 from hfclient.testing.contract import enforcement, settings, shapes
 from hfclient.testing.contract.outcomes import Failed, NotSupported
 from hfclient.testing.contract.probe import Probe

@@ -4,10 +4,10 @@ from typing import Any, get_args
 
 import pydantic
 
-from hfclient.remote.payloads import objects_in
 from hfclient.testing.contract.outcomes import Failed, NotSupported, answered, out_of_tokens, quote
 from hfclient.testing.contract.probe import Probe
 from hfclient.testing.contract.sighting import Sighting
+from hfclient.types.json import objects_in
 from hfclient.types.wire import ChatBody, ChatCompletionChunk, FinishReason
 
 # The schema wants these even when they are null. Hardly a server sends them, and no client needs them.

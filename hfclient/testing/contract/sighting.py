@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hfclient.errors import HFClientError
-from hfclient.remote.payloads import Json, objects_in
 from hfclient.testing.contract.tap import Capture
+from hfclient.types.json import Json, objects_in
 
 
 @dataclass

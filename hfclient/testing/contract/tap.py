@@ -6,11 +6,11 @@ from typing import Any
 
 import httpx
 
+from hfclient.backends.http.credentials import redactor
+from hfclient.backends.http.transport.base import Body, Transport
+from hfclient.backends.http.transport.gzip import GzipDecoder
+from hfclient.backends.http.transport.sse import SSEDecoder
 from hfclient.errors import ProtocolError
-from hfclient.remote.credentials import redactor
-from hfclient.remote.inflate import Inflater
-from hfclient.remote.sse import Framer
-from hfclient.remote.transport import Body, Transport
 
 _MOST_BYTES = 4 * 1024 * 1024  # many times what any check asks for
 
@@ -35,7 +35,7 @@ class Capture:
         """The data of each server-sent event, up to any that cannot be read."""
         found: list[str] = []
         with contextlib.suppress(ProtocolError):
-            for event in Framer().feed(self._inflated()):
+            for event in SSEDecoder().feed(self._inflated()):
                 found.append(event.data.strip())
         return found
 
@@ -44,7 +44,7 @@ class Capture:
             return bytes(self.data)
         plain = b""
         with contextlib.suppress(ProtocolError):
-            inflater = Inflater(self.encoding)
+            inflater = GzipDecoder(self.encoding)
             inflater.feed(bytes(self.data))
             while len(plain) < _MOST_BYTES and (piece := inflater.take()):
                 plain += piece

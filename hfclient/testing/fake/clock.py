@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from hfclient.types.backend import Budget, Runtime
+from hfclient.backends.base import CallContext, Runtime
 
 _T = TypeVar("_T")
 
@@ -17,7 +17,7 @@ class Clock:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._offset = -time.monotonic()
-        self._budgets: dict[int, Budget] = {}
+        self._budgets: dict[int, CallContext] = {}
         self._alarms: dict[Future[None], float] = {}
         """One for each call that is waiting, with when it is due."""
 
@@ -25,7 +25,7 @@ class Clock:
         return time.monotonic() + self._offset
 
     @contextlib.contextmanager
-    def running(self, budget: Budget) -> Iterator[None]:
+    def running(self, budget: CallContext) -> Iterator[None]:
         """Meanwhile a call waits on this clock, and its limits count the time that is skipped."""
         real, budget.runtime = budget.runtime, _Skipping(budget.runtime, self)
         with self._lock:

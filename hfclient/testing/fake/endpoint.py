@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
-from hfclient.async_client import AsyncClient
-from hfclient.client import Client
+from hfclient.client.async_client import AsyncClient
+from hfclient.client.sync_client import Client
 from hfclient.errors import UsageError
 from hfclient.testing.fake import players
 from hfclient.testing.fake.backend import SimulatedBackend

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from hfclient.structured.gbnf import normalise
+from hfclient.structured.grammar.gbnf import normalise
 from hfclient.testing.fake.samples.strings import spellings
 
 _TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|!?<[^>\s]+>|[\w-]+|\S', re.DOTALL)

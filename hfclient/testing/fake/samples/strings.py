@@ -6,8 +6,8 @@ import string
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from hfclient.structured import patterns
-from hfclient.structured.patterns import Inexpressible, Ranges, Writer
+from hfclient.structured.regex import translation as patterns
+from hfclient.structured.regex.translation import Ranges, UnsupportedPattern, Writer
 
 LONGEST = 100_000
 _TRIES = 400
@@ -23,7 +23,7 @@ def spellings(pattern: str, least: int = 0, chance: random.Random | None = None)
     """Aims at `least` characters or more. Without `chance`, the first are the plainest."""
     try:
         items, flags = patterns.parse(pattern)
-    except Inexpressible:
+    except UnsupportedPattern:
         return
     drawn = chance or random.Random(0)
     for attempt in range(_TRIES):
@@ -33,7 +33,7 @@ def spellings(pattern: str, least: int = 0, chance: random.Random | None = None)
             text = speller.spell(items, flags, 0)
             extra = max(least, 1) - len(text) + (drawn.choice((0, 0, 1, 2, 4, 8, 16)) if is_random else 0)
             yield speller.spell(items, flags, extra) if extra > 0 and attempt != 1 else text
-        except Inexpressible:
+        except UnsupportedPattern:
             continue
         except _TooLong:
             return
@@ -58,7 +58,7 @@ def _read_class(kind: Any, value: Any, flags: int) -> _Class:
     reader = _ClassReader(search=False)
     reader.sequence([(kind, value)], flags, False, False)
     if not (ranges := reader.ranges):
-        raise Inexpressible("a class is empty")
+        raise UnsupportedPattern("a class is empty")
     printable = "".join(one for one in _PRINTABLE if any(low <= ord(one) <= high for low, high in ranges))
     return _Class(ranges, "".join(filter(str.isalnum, printable)), printable)
 

@@ -13,13 +13,23 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from hfclient.structured.compiler.kinds import Array, Key, Number, Object, Option, Scalar, Sized, Text, Values
-from hfclient.structured.compiler.options import Options, TooCostly
-from hfclient.structured.compiler.subtract import TooHard
-from hfclient.structured.document import Document
-from hfclient.structured.ecma import for_python
-from hfclient.structured.schema import Schema, check_nesting, walk
-from hfclient.structured.validator import Validator
+from hfclient.structured.grammar.compiler.ir import (
+    Array,
+    Key,
+    Number,
+    Object,
+    Option,
+    Scalar,
+    Sized,
+    Text,
+    Values,
+)
+from hfclient.structured.grammar.compiler.options import Options, TooCostly
+from hfclient.structured.grammar.compiler.subtract import TooHard
+from hfclient.structured.regex.ecma import for_python
+from hfclient.structured.schema.document import Document
+from hfclient.structured.schema.traversal import Schema, check_nesting, walk
+from hfclient.structured.schema.validator import Validator
 from hfclient.testing.fake.samples.strings import LONGEST, spellings
 
 _ATTEMPTS = 60

@@ -1,0 +1,1 @@
+"""The `Backend` interface, the runtimes that it waits through, and backends that wrap others."""

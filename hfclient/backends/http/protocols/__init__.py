@@ -1,0 +1,1 @@
+"""Wire protocols: encoding requests, decoding replies and errors, and repair. No I/O."""

@@ -1,0 +1,1 @@
+"""Moving bytes: connection pools, read deadlines, gzip and server-sent events."""

@@ -1,0 +1,95 @@
+"""The two ways to wait: by blocking a thread, and on an event loop (asyncio's or trio's)."""
+
+import concurrent.futures
+import contextlib
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar, cast
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+
+_T = TypeVar("_T")
+
+
+def finish(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    """Run a coroutine that only ever blocks, and so ends in its first step."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return cast(_T, done.value)
+    coroutine.close()
+    raise RuntimeError("A blocking call tried to suspend. This is a bug in hfclient.")
+
+
+_SLICE = 0.25
+
+
+class BlockingRuntime:
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def wait(self, future: Future[Any], seconds: float) -> bool:
+        # In slices, because Python can miss a Ctrl-C that comes just as a wait begins, until that wait ends.
+        end = time.monotonic() + seconds
+        while not concurrent.futures.wait([future], min(_SLICE, end - time.monotonic())).done:
+            if time.monotonic() >= end:
+                return False
+        return True
+
+    async def compute(self, work: Callable[[], _T]) -> _T:
+        return work()
+
+
+# asyncio holds its tasks only weakly.
+_background: set[object] = set()
+
+
+class Loop:
+    """The running event loop, as other threads and finalizers may use it."""
+
+    def __init__(self) -> None:
+        self.native: Any = anyio.lowlevel.current_token().native_token
+        self._is_asyncio = hasattr(self.native, "call_soon_threadsafe")
+
+    def call_soon(self, callback: Callable[[], object]) -> bool:
+        """Returns false if the loop has ended."""
+        schedule = self.native.call_soon_threadsafe if self._is_asyncio else self.native.run_sync_soon
+        with contextlib.suppress(RuntimeError):
+            schedule(callback)
+            return True
+        return False
+
+    def is_alive(self) -> bool:
+        return self.call_soon(lambda: None)
+
+    def spawn_soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        def spawn() -> None:
+            if self._is_asyncio:
+                task = self.native.create_task(work())
+                _background.add(task)
+                task.add_done_callback(_background.discard)
+            else:
+                import trio
+
+                with contextlib.suppress(RuntimeError):  # the run is shutting down
+                    trio.lowlevel.spawn_system_task(work)
+
+        self.call_soon(spawn)
+
+
+class LoopRuntime:
+    async def sleep(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
+    async def wait(self, future: Future[Any], seconds: float) -> bool:
+        loop, done = Loop(), anyio.Event()
+        future.add_done_callback(lambda _: loop.call_soon(done.set))
+        with anyio.move_on_after(seconds):
+            await done.wait()
+        return future.done()
+
+    async def compute(self, work: Callable[[], _T]) -> _T:
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)

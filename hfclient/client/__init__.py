@@ -1,0 +1,1 @@
+"""The two clients, and what happens to a call above the backend."""

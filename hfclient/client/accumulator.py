@@ -1,0 +1,160 @@
+"""Put chunks together into a whole answer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hfclient.types.results import ChatCompletion, Meta, TextChoice, TextGeneration
+from hfclient.types.wire import (
+    ChatChoice,
+    ChatCompletionChunk,
+    ChunkChoice,
+    Delta,
+    Envelope,
+    FinishReason,
+    Function,
+    Logprobs,
+    Message,
+    TokenLogprob,
+    ToolCall,
+    Usage,
+)
+
+
+@dataclass(slots=True)
+class _CallDraft:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Draft:
+    content: list[str] = field(default_factory=list)
+    length: int = 0
+    reasoning: list[str] = field(default_factory=list)
+    refusal: list[str] = field(default_factory=list)
+    calls: dict[int, _CallDraft] = field(default_factory=dict)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def add(self, choice: ChunkChoice) -> None:
+        delta = choice.delta
+        if delta.content:
+            self.content.append(delta.content)
+            self.length += len(delta.content)
+        if delta.reasoning:
+            self.reasoning.append(delta.reasoning)
+        if delta.refusal:
+            self.refusal.append(delta.refusal)
+        for part in delta.tool_calls or ():
+            call = self.calls.setdefault(part.index, _CallDraft())
+            call.id = call.id or part.id or ""
+            if part.function:
+                call.name = call.name or part.function.name or ""
+                call.arguments.append(part.function.arguments or "")
+        if choice.logprobs:
+            self.logprobs += choice.logprobs.content or ()
+        self.finish_reason = choice.finish_reason or self.finish_reason
+
+    @property
+    def reason(self) -> FinishReason:
+        """Some servers omit the reason on a complete reply, and TGI says "stop" after a tool call."""
+        if self.finish_reason in (None, "stop"):
+            return "tool_calls" if self.calls else "stop"
+        return self.finish_reason
+
+    def build(self, index: int) -> ChatChoice:
+        message = Message(
+            role="assistant",
+            content="".join(self.content) or (None if self.calls or self.refusal else ""),
+            refusal="".join(self.refusal) or None,
+            reasoning="".join(self.reasoning) or None,
+        )
+        if self.calls:
+            message.tool_calls = [
+                ToolCall(
+                    id=call.id or f"call_{number}",
+                    type="function",
+                    function=Function(name=call.name, arguments="".join(call.arguments) or "{}"),
+                )
+                for number, call in sorted(self.calls.items())
+            ]
+        logprobs = Logprobs(content=self.logprobs, refusal=None) if self.logprobs else None
+        return ChatChoice(index=index, message=message, finish_reason=self.reason, logprobs=logprobs)
+
+
+class ChunkAccumulator:
+    def __init__(self, choices: int) -> None:
+        self._drafts = [_Draft() for _ in range(choices)]
+        self._envelope = Envelope(id="", created=0, model="")
+        self._unnamed = True
+        self._usage: Usage | None = None
+
+    def add(self, chunk: ChatCompletionChunk) -> None:
+        if self._unnamed:
+            self._envelope, self._unnamed = chunk, not chunk.model
+        # Servers that report usage more than once send running totals, or zeros.
+        if chunk.usage is not None and (chunk.usage.total_tokens or self._usage is None):
+            self._usage = chunk.usage
+        for choice in chunk.choices:
+            self._drafts[choice.index].add(choice)
+
+    def add_text(self, text: str) -> None:
+        draft = self._drafts[0]
+        draft.content.append(text)
+        draft.length += len(text)
+
+    @property
+    def length(self) -> int:
+        return self._drafts[0].length
+
+    def text(self) -> str:
+        """The first choice's text so far."""
+        return "".join(self._drafts[0].content)
+
+    def closing_chunk(self) -> ChatCompletionChunk | None:
+        """The finish reasons that the server left out of a complete answer."""
+        choices = [
+            ChunkChoice(index=index, delta=Delta(), finish_reason=draft.reason)
+            for index, draft in enumerate(self._drafts)
+            if draft.finish_reason is None
+        ]
+        if not choices:
+            return None
+        return ChatCompletionChunk(object="chat.completion.chunk", choices=choices, **self._header())
+
+    def build(self, meta: Meta) -> ChatCompletion[Any]:
+        choices = [draft.build(index) for index, draft in enumerate(self._drafts)]
+        result: ChatCompletion[Any] = ChatCompletion(
+            object="chat.completion", choices=choices, **self._header()
+        )
+        result.usage = self._usage
+        result._meta = meta
+        return result
+
+    def _header(self) -> dict[str, Any]:
+        return self._envelope.model_dump(include=set(Envelope.model_fields))
+
+
+def as_text_generation(chat: ChatCompletion[Any]) -> TextGeneration[Any]:
+    choices = [
+        TextChoice(c.index, c.message.content or "", c.message.parsed, c.finish_reason, c.logprobs)
+        for c in chat.choices
+    ]
+    return TextGeneration(chat.model, choices, chat.usage, chat.meta)
+
+
+def total_usage(first: Usage | None, second: Usage | None) -> Usage | None:
+    if first is None or second is None:
+        return first or second
+    return Usage.model_validate(_sum(first.to_dict(), second.to_dict()))
+
+
+def _sum(first: Any, second: Any) -> Any:
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, dict):
+        return {key: _sum(first.get(key), second.get(key)) for key in first | second}
+    return first + second

@@ -1,0 +1,148 @@
+"""The client for asyncio and trio."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterable, Iterable
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
+
+from typing_extensions import TypeForm
+
+from hfclient.backends.runtimes import LoopRuntime
+from hfclient.batch.job import Job
+from hfclient.client import views
+from hfclient.client.async_streams import AsyncChatStream, AsyncTextStream
+from hfclient.client.base import BaseClient
+from hfclient.types.constraints import OtherFormat
+from hfclient.types.request import Messages, Params
+from hfclient.types.results import ChatCompletion, ServerInfo, T, TextGeneration
+
+if TYPE_CHECKING:
+    from hfclient.backends.http.transport.base import Transport
+    from hfclient.batch.iterators import AsyncBatch
+
+
+class AsyncClient(BaseClient):
+    """Generates text on a server or in this process, on asyncio or trio."""
+
+    _runtime = LoopRuntime()
+
+    @overload
+    async def chat(
+        self, messages: Messages, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> ChatCompletion[T]: ...
+    @overload
+    async def chat(
+        self, messages: Messages, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> ChatCompletion[T]: ...
+    async def chat(
+        self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
+    ) -> ChatCompletion[Any]:
+        """Answer a conversation, or a single user message."""
+        call = self._call("chat", messages, response_format, params)
+        return cast("ChatCompletion[Any]", await call.final())
+
+    @overload
+    def chat_stream(
+        self, messages: Messages, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> AsyncChatStream[T]: ...
+    @overload
+    def chat_stream(
+        self, messages: Messages, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> AsyncChatStream[T]: ...
+    def chat_stream(
+        self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
+    ) -> AsyncChatStream[Any]:
+        """`chat`, chunk by chunk. The call itself is not awaited."""
+        return AsyncChatStream(self._call("chat_stream", messages, response_format, params), views.chunks)
+
+    @overload
+    async def text_generation(
+        self, prompt: str, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> TextGeneration[T]: ...
+    @overload
+    async def text_generation(
+        self, prompt: str, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> TextGeneration[T]: ...
+    async def text_generation(
+        self, prompt: str, *, response_format: object = None, **params: Unpack[Params]
+    ) -> TextGeneration[Any]:
+        """Continue a prompt, with no chat template."""
+        call = self._call("text_generation", prompt, response_format, params)
+        return cast("TextGeneration[Any]", await call.final())
+
+    @overload
+    def text_generation_stream(
+        self, prompt: str, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> AsyncTextStream[T]: ...
+    @overload
+    def text_generation_stream(
+        self, prompt: str, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> AsyncTextStream[T]: ...
+    def text_generation_stream(
+        self, prompt: str, *, response_format: object = None, **params: Unpack[Params]
+    ) -> AsyncTextStream[Any]:
+        """`text_generation`, piece by piece. The call itself is not awaited."""
+        call = self._call("text_generation_stream", prompt, response_format, params)
+        return AsyncTextStream(call, views.texts)
+
+    @overload
+    def batch(
+        self,
+        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        *,
+        response_format: TypeForm[T],
+        concurrency: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **params: Unpack[Params],
+    ) -> AsyncBatch[T]: ...
+    @overload
+    def batch(
+        self,
+        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        *,
+        response_format: OtherFormat[T] = None,
+        concurrency: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **params: Unpack[Params],
+    ) -> AsyncBatch[T]: ...
+    def batch(
+        self,
+        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        *,
+        response_format: object = None,
+        concurrency: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **params: Unpack[Params],
+    ) -> AsyncBatch[Any]:
+        """`chat` for each conversation, several at once, in input order. The call itself is not awaited.
+
+        A bad row fails alone, and a fault that dooms every row is raised. With `checkpoint`, a rerun asks
+        only for what is missing.
+        """
+        from hfclient.batch.iterators import AsyncBatch  # here, to keep `import hfclient` quick
+
+        job = Job(self._target, response_format, params, concurrency, checkpoint, progress)
+        return AsyncBatch(job, conversations)
+
+    async def wait_until_ready(self) -> ServerInfo:
+        """Wake the endpoint, or load the local model, within `cold_start_timeout`."""
+        return await self._ready()
+
+    async def aclose(self) -> None:
+        """Free the connections, or the local model."""
+        await self._close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _transport(self, http_client: object) -> Transport:
+        from hfclient.backends.http.transport.async_transport import AsyncTransport
+
+        return AsyncTransport(http_client)

@@ -1,0 +1,206 @@
+"""Check what the caller passed, before anything is sent."""
+
+import difflib
+import json
+import math
+import numbers
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pydantic
+
+from hfclient.errors import UsageError
+from hfclient.structured.formats import Format, resolve_format
+from hfclient.structured.tools import ToolSet
+from hfclient.types.request import Params, Request
+from hfclient.types.settings import Settings
+
+
+class _Range(NamedTuple):
+    whole: bool
+    low: float
+    high: float = math.inf
+    low_included: bool = True
+
+
+_RANGES = {
+    "max_tokens": _Range(True, 1),
+    "temperature": _Range(False, 0),
+    "top_p": _Range(False, 0, 1, low_included=False),
+    "top_k": _Range(True, 0),
+    "min_p": _Range(False, 0, 1),
+    "repetition_penalty": _Range(False, 0, low_included=False),
+    "frequency_penalty": _Range(False, -2, 2),
+    "presence_penalty": _Range(False, -2, 2),
+    "seed": _Range(True, 0, 2**63 - 1),
+    "n": _Range(True, 1, 128),
+    "top_logprobs": _Range(True, 0, 20),
+    "validation_retries": _Range(True, 0),
+    "max_retries": _Range(True, 0),
+    "cold_start_timeout": _Range(False, 0),
+    "timeout": _Range(False, 0, low_included=False),
+    "deadline": _Range(False, 0, low_included=False),
+}
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
+
+
+class Arguments(NamedTuple):
+    request: Request
+    format: Format | None
+    tools: ToolSet
+    validation_retries: int
+
+
+def check_keywords(method: str, given: Collection[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, list(known), n=1)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(known)}."
+            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}. {hint}")
+
+
+def only_one(**names: Any) -> Any:
+    """The value of a setting that goes by several names."""
+    given = [name for name, value in names.items() if value is not None]
+    if len(given) > 1:
+        raise UsageError(f"{' and '.join(given)} are names for one setting. Pass only one.")
+    return names[given[0]] if given else None
+
+
+def check_settings(settings: Settings) -> Settings:
+    _number("max_retries", settings.max_retries)
+    for name in ("cold_start_timeout", "timeout", "deadline"):
+        if getattr(settings, name) not in (None, math.inf):
+            _number(name, getattr(settings, name))
+    if settings.on_status is not None and not callable(settings.on_status):
+        raise UsageError("on_status must be a function that takes a Status.")
+    # These messages never quote a value, since it may be a secret.
+    key = settings.api_key
+    if key is not None and not (isinstance(key, str) and _HEADER_VALUE.fullmatch(key.strip())):
+        raise UsageError("api_key must be one line of ASCII text. Check that it was copied whole and alone.")
+    if not isinstance(settings.headers, Mapping | None):
+        raise UsageError("headers must be a dict of names and values.")
+    for name, value in (settings.headers or {}).items():
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            raise UsageError("A name in headers is not a valid header name. Use letters, digits and '-'.")
+        if not (isinstance(value, str) and _HEADER_VALUE.fullmatch(value)):
+            raise UsageError(
+                f"The header {name} must be one line of ASCII text, with no space at either end."
+            )
+    return settings
+
+
+def check_call(method: str, source: Any, response_format: Any, keywords: Params) -> Arguments:
+    """The arguments of one of the four generation methods, whose name says which kind of call it is."""
+    check_keywords(method, keywords, [*Params.__annotations__, "response_format"])
+    given: dict[str, Any] = dict(keywords)
+    limits = {
+        name: given.pop(name, None) for name in ("max_tokens", "max_new_tokens", "max_completion_tokens")
+    }
+    given["max_tokens"] = only_one(**limits)
+    form = resolve_format(only_one(response_format=response_format, grammar=given.pop("grammar", None)))
+    tools = ToolSet(given.pop("tools", None), given.pop("tool_choice", None))
+    params = {name: _param(name, value) for name, value in given.items() if value is not None}
+    if "top_logprobs" in params and not params.setdefault("logprobs", True):
+        raise UsageError("top_logprobs needs logprobs=True.")
+    retries = params.pop("validation_retries", 0)
+    if retries and method != "chat":
+        raise UsageError(f"validation_retries asks again in a new turn, which {method}() cannot. Use chat().")
+    is_chat = method.startswith("chat")
+    if not is_chat and not isinstance(source, str):
+        raise UsageError(f"{method}() takes a prompt as one string. For a list of messages, use chat().")
+    params |= _plain_json("tools", tools.params())
+    for name in ("chat_template_kwargs", "tools"):
+        if not is_chat and params.get(name):
+            raise UsageError(f"{method}() applies no chat template. Drop {name}, or use chat().")
+    request = Request(
+        messages=_plain_json("messages", _messages(source)) if is_chat else None,
+        prompt="" if is_chat else _plain_json("prompt", source),
+        stream=method.endswith("_stream"),
+        constraint=form.constraint if form else None,
+        extra_body=params.pop("extra_body", {}),
+        params={name: value for name, value in params.items() if value not in ([], {})},
+    )
+    return Arguments(request, form, tools, retries)
+
+
+def _number(name: str, value: Any) -> float:
+    whole, low, high, low_included = _RANGES[name]
+    number: Any = value
+    is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
+    if is_number and low <= number <= high and number != math.inf and (low_included or number > low):
+        return int(number) if whole else float(number)
+    bounds = f"{'at least' if low_included else 'above'} {low}" + (f" and at most {high}" * (high < math.inf))
+    raise UsageError(f"{name} must be a {'whole ' * whole}number, {bounds}, not {value!r}.")
+
+
+def _param(name: str, value: Any) -> Any:
+    if name in _RANGES:
+        return _number(name, value)
+    if name == "stop":
+        stops = [value] if isinstance(value, str) else value
+        if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+            raise UsageError(f"stop must be a non-empty string, or a list of them, not {value!r}.")
+        return _plain_json(name, list(stops))
+    if name == "logprobs":
+        if not isinstance(value, bool):
+            raise UsageError("logprobs must be True or False. The number of alternatives is top_logprobs.")
+        return value
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{name} must be a dict, not {type(value).__name__}.")
+    if name == "logit_bias":
+        for token, bias in value.items():
+            is_id = str(token).isdecimal() and len(str(token)) < 20
+            if not (is_id and isinstance(bias, int | float) and -100 <= bias <= 100):
+                raise UsageError(
+                    f"logit_bias maps token ids to numbers from -100 to 100, not {token!r:.50}: {bias!r}."
+                )
+        return {str(token): bias for token, bias in value.items()}
+    return _plain_json(name, dict(value))
+
+
+def _messages(source: Any) -> list[dict[str, Any]]:
+    if isinstance(source, str):
+        return [{"role": "user", "content": source}]
+    if not isinstance(source, Sequence) or not source:
+        raise UsageError(
+            'messages must be a string, or a non-empty list of {"role": ..., "content": ...} dicts.'
+        )
+    messages = []
+    for index, item in enumerate(source):
+        if isinstance(item, pydantic.BaseModel):
+            item = item.model_dump(mode="json", exclude={"reasoning"})
+        if not isinstance(item, Mapping) or not isinstance(item.get("role"), str):
+            raise UsageError(f'messages[{index}] must be a dict with a "role", or a result\'s .message.')
+        # Servers answer 400 to `tool_calls: []` and to most nulls.
+        message = {key: value for key, value in item.items() if value is not None and value != []}
+        if message["role"] == "assistant" and "tool_calls" not in message:
+            message.setdefault("content", "")
+        if not isinstance(
+            message.get("content", "" if "tool_calls" in message else None), str | list | tuple
+        ):
+            raise UsageError(f'messages[{index}] needs a "content": a string, or a list of parts.')
+        messages.append(message)
+    return messages
+
+
+def _plain_json(name: str, value: Any) -> Any:
+    """A private copy, so that the caller may change the original while a stream waits to be read."""
+    try:
+        return json.loads(
+            json.dumps(value, ensure_ascii=False, allow_nan=False, default=_dump_model).encode()
+        )
+    except UnicodeEncodeError:
+        raise UsageError(
+            f"{name} holds a lone surrogate, which is not text. Check how it was decoded."
+        ) from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{name} must be plain JSON data: {error}.") from None
+
+
+def _dump_model(value: object) -> object:
+    if isinstance(value, pydantic.BaseModel):
+        return value.model_dump(mode="json", exclude_none=True)
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,145 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
+
+from typing_extensions import TypeForm
+
+from hfclient.backends.runtimes import BlockingRuntime, finish
+from hfclient.batch.job import Job
+from hfclient.client import views
+from hfclient.client.base import BaseClient
+from hfclient.client.streams import ChatStream, TextStream
+from hfclient.types.constraints import OtherFormat
+from hfclient.types.request import Messages, Params
+from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, T, TextGeneration
+
+if TYPE_CHECKING:
+    from hfclient.backends.http.transport.base import Transport
+
+
+class Client(BaseClient):
+    """Generates text on a server or in this process. Safe to share between threads."""
+
+    _runtime = BlockingRuntime()
+
+    @overload
+    def chat(
+        self, messages: Messages, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> ChatCompletion[T]: ...
+    @overload
+    def chat(
+        self, messages: Messages, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> ChatCompletion[T]: ...
+    def chat(
+        self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
+    ) -> ChatCompletion[Any]:
+        """Answer a conversation, or a single user message."""
+        call = self._call("chat", messages, response_format, params)
+        return cast("ChatCompletion[Any]", finish(call.final()))
+
+    @overload
+    def chat_stream(
+        self, messages: Messages, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> ChatStream[T]: ...
+    @overload
+    def chat_stream(
+        self, messages: Messages, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> ChatStream[T]: ...
+    def chat_stream(
+        self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
+    ) -> ChatStream[Any]:
+        """`chat`, chunk by chunk."""
+        return ChatStream(self._call("chat_stream", messages, response_format, params), views.chunks)
+
+    @overload
+    def text_generation(
+        self, prompt: str, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> TextGeneration[T]: ...
+    @overload
+    def text_generation(
+        self, prompt: str, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> TextGeneration[T]: ...
+    def text_generation(
+        self, prompt: str, *, response_format: object = None, **params: Unpack[Params]
+    ) -> TextGeneration[Any]:
+        """Continue a prompt, with no chat template."""
+        call = self._call("text_generation", prompt, response_format, params)
+        return cast("TextGeneration[Any]", finish(call.final()))
+
+    @overload
+    def text_generation_stream(
+        self, prompt: str, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> TextStream[T]: ...
+    @overload
+    def text_generation_stream(
+        self, prompt: str, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> TextStream[T]: ...
+    def text_generation_stream(
+        self, prompt: str, *, response_format: object = None, **params: Unpack[Params]
+    ) -> TextStream[Any]:
+        """`text_generation`, piece by piece."""
+        return TextStream(self._call("text_generation_stream", prompt, response_format, params), views.texts)
+
+    @overload
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: TypeForm[T],
+        concurrency: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **params: Unpack[Params],
+    ) -> Generator[BatchItem[T], None, None]: ...
+    @overload
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: OtherFormat[T] = None,
+        concurrency: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **params: Unpack[Params],
+    ) -> Generator[BatchItem[T], None, None]: ...
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: object = None,
+        concurrency: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **params: Unpack[Params],
+    ) -> Generator[BatchItem[Any], None, None]:
+        """`chat` for each conversation, several at once, in input order. A bad row fails alone.
+
+        A fault that dooms every row is raised. With `checkpoint`, a rerun asks only for what is missing.
+        """
+        from hfclient.batch.iterators import iterate  # here, to keep `import hfclient` quick
+
+        job = Job(self._target, response_format, params, concurrency, checkpoint, progress)
+        return iterate(job, conversations)
+
+    def wait_until_ready(self) -> ServerInfo:
+        """Wake the endpoint, or load the local model, within `cold_start_timeout`."""
+        return finish(self._ready())
+
+    def close(self) -> None:
+        """Free the connections, or the local model."""
+        finish(self._close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _transport(self, http_client: object) -> Transport:
+        from hfclient.backends.http.transport.sync_transport import BlockingTransport
+
+        return BlockingTransport(http_client)

@@ -1,1 +1,0 @@
-"""Talking to servers over HTTP."""

@@ -1,0 +1,1 @@
+"""GBNF, and the compiler from JSON Schema to Lark."""

@@ -1,0 +1,1 @@
+"""Regular expressions: their dialects, matching, and translation to grammars."""

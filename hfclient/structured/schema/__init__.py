@@ -1,0 +1,1 @@
+"""JSON Schema: from types, resolved, validated, and relaxed for a server."""

@@ -1,0 +1,1 @@
+"""Parsers for text that is still arriving."""

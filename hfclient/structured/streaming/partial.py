@@ -1,0 +1,49 @@
+"""PartialParser of an answer that is still arriving."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pydantic_core
+
+from hfclient.structured.streaming.json_text import extract_json, inside_string
+
+# Past this many characters the text must grow by a share of the excess between snapshots. Their sizes
+# then form a geometric series, so their total cost is linear.
+_EAGER_LENGTH = 2048
+_GROWTH = 1 / 32
+
+
+class PartialParser:
+    def __init__(self, text_so_far: Callable[[], str], *, as_json: bool) -> None:
+        self._text_so_far = text_so_far
+        self._as_json = as_json
+        self._length = 0
+        self._last = b""
+
+    def take(self, length: int, *, final: bool = False) -> list[Any]:
+        """The value so far, in a list; an empty list if it is unchanged or not yet due."""
+        if not final and length - self._length <= max(0, self._length - _EAGER_LENGTH) * _GROWTH:
+            return []
+        self._length = length
+        try:
+            value = _parse(self._text_so_far(), final) if self._as_json else self._text_so_far()
+            # Compared as bytes, because the caller may change a snapshot.
+            spelled = pydantic_core.to_json(value)
+        except ValueError:  # nothing yet, or not JSON, which validation will report
+            return []
+        if spelled == self._last:
+            return []
+        self._last = spelled
+        return [value]
+
+
+def _parse(text: str, final: bool) -> Any:
+    body = extract_json(text)
+    if (
+        not final
+        and not inside_string(body)
+        and text[-1:] == body[-1:]
+        and not body.endswith(("true", "false"))
+    ):
+        body = body.rstrip("0123456789+-.eE")  # the number may have more digits to come
+    return pydantic_core.from_json(body, allow_partial="trailing-strings", allow_inf_nan=False)
