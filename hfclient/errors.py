@@ -28,21 +28,47 @@ if TYPE_CHECKING:
 
 
 class HFClientError(Exception):
-    """The root of the tree. `partial_text` is the text that had arrived, if any."""
+    """The root of the tree. `str()` says what happened, and ends with the hint."""
 
+    # Defaults stand on the class, so that an error pickled by an earlier release has them too.
+    code: str | None = None
+    """A stable word for the cause."""
+    hint: str | None = None
+    """The next step."""
     partial_text: str = ""
+    """The text that had arrived, if any."""
+    _summary: str | None = None
+
+    def __init__(self, *args: object, code: str | None = None, hint: str | None = None) -> None:
+        if code is not None:
+            self.code = code
+        if hint and args:
+            self.hint, self._summary = hint, str(args[-1])
+            args = (*args[:-1], f"{args[-1]} {hint}")
+        super().__init__(*args)
+
+
+def summary(error: HFClientError) -> str:
+    """What happened, without the hint: for the command line and the server, which give their own advice."""
+    return error._summary or str(error)
 
 
 class UsageError(HFClientError):
     """The call was wrong before anything was sent."""
 
+    code = "invalid_argument"
+
 
 class Unsupported(UsageError):
     """This backend cannot do what was asked."""
 
+    code = "unsupported"
+
 
 class ConnectionFailed(HFClientError):
     """The server could not be reached, or hung up before it answered."""
+
+    code = "disconnected"
 
     _lasting = False  # trying again cannot help, as with a bad certificate
     _unreached = False  # no connection was made, so the request cannot be the cause
@@ -50,6 +76,8 @@ class ConnectionFailed(HFClientError):
 
 class RequestTimeout(HFClientError):
     """There was no progress for `timeout` seconds, or the `deadline` passed."""
+
+    code = "timeout"
 
 
 class APIError(HFClientError):
@@ -64,10 +92,12 @@ class APIError(HFClientError):
         body: Any = None,
         request_id: str | None = None,
         retry_after: float | None = None,
+        code: str | None = None,
+        hint: str | None = None,
     ) -> None:
-        super().__init__(text)
+        super().__init__(text, code=code, hint=hint)
         self.status = status
-        self.message = text if message is None else message
+        self.message = str(self) if message is None else message
         self.body = body
         self.request_id = request_id
         self.retry_after = retry_after
@@ -76,10 +106,13 @@ class APIError(HFClientError):
 class BadRequest(APIError):
     """The server refused the request as it was written."""
 
+    code = "bad_request"
+
 
 class ContextOverflow(BadRequest):
     """The request does not fit the model's context. The counts are `None` where the server gave none."""
 
+    code = "context_overflow"
     prompt_tokens: int | None = None
     context_length: int | None = None
 
@@ -87,48 +120,75 @@ class ContextOverflow(BadRequest):
 class AuthError(APIError):
     """The key is missing, wrong, or lacks a permission."""
 
+    code = "unauthorized"
+
 
 class PaymentRequired(APIError):
     """The account's credit or quota is spent."""
+
+    code = "payment_required"
 
 
 class NotFound(APIError):
     """There is no such model or route."""
 
+    code = "not_found"
+
 
 class EndpointPaused(APIError):
     """The endpoint was paused by its owner; requests do not wake it."""
+
+    code = "endpoint_paused"
 
 
 class RateLimited(APIError):
     """Too many requests. `retry_after` is the wait that the server asked for, in seconds."""
 
+    code = "rate_limited"
+
 
 class ModelLoading(APIError):
     """The model is asleep or still loading."""
+
+    code = "model_loading"
 
 
 class ColdStartTimeout(ModelLoading):
     """The model was still loading after `cold_start_timeout` seconds."""
 
+    code = "cold_start_timeout"
+
 
 class ServerError(APIError):
     """The server, or the local engine, failed."""
+
+    code = "server_error"
 
 
 class StreamInterrupted(HFClientError):
     """The answer ended early, or was aborted."""
 
+    code = "interrupted"
+
 
 class ProtocolError(HFClientError):
     """The reply does not follow the protocol, or is past a size limit."""
+
+    code = "protocol_error"
 
 
 class OutputError(HFClientError):
     """An answer came, and is not what was asked. `result` holds it."""
 
-    def __init__(self, text: str, result: ChatCompletion[Any] | TextGeneration[Any]) -> None:
-        super().__init__(text)
+    def __init__(
+        self,
+        text: str,
+        result: ChatCompletion[Any] | TextGeneration[Any],
+        *,
+        code: str | None = None,
+        hint: str | None = None,
+    ) -> None:
+        super().__init__(text, code=code, hint=hint)
         self.result = result
         self.partial_text = result.text
 
@@ -138,6 +198,8 @@ class OutputError(HFClientError):
 
 class OutputTruncated(OutputError):
     """A constrained answer ran out of tokens."""
+
+    code = "output_truncated"
 
 
 class Violation(TypedDict):
@@ -151,8 +213,16 @@ class Violation(TypedDict):
 class OutputInvalid(OutputError):
     """The answer breaks its constraint. `errors` says where and how."""
 
+    code = "output_invalid"
+
     def __init__(
-        self, text: str, result: ChatCompletion[Any] | TextGeneration[Any], errors: Sequence[Violation] = ()
+        self,
+        text: str,
+        result: ChatCompletion[Any] | TextGeneration[Any],
+        errors: Sequence[Violation] = (),
+        *,
+        code: str | None = None,
+        hint: str | None = None,
     ) -> None:
-        super().__init__(text, result)
+        super().__init__(text, result, code=code, hint=hint)
         self.errors = list(errors)

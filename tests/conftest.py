@@ -19,10 +19,21 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(params=MODES)
-def connect(request):
-    """Makes clients. A test that uses it runs sync, on asyncio and on trio."""
-    with connector(request.param) as make:
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("all_modes") and "mode" in metafunc.fixturenames:
+        metafunc.parametrize("mode", MODES)
+
+
+@pytest.fixture
+def mode():
+    """Logic that is written once runs sync. A test marked `all_modes` runs on asyncio and trio too."""
+    return "sync"
+
+
+@pytest.fixture
+def connect(mode):
+    """Makes clients of that mode, and closes them."""
+    with connector(mode) as make:
         yield make
 
 

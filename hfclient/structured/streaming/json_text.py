@@ -1,5 +1,6 @@
 """Find the JSON in an answer that has something round it."""
 
+import json
 import re
 
 _FENCE = re.compile(r"```[A-Za-z0-9]*[ \t]*\r?\n|```(?:json)?")
@@ -23,3 +24,14 @@ def extract_json(text: str) -> str:
 def inside_string(text: str) -> bool:
     """Whether this beginning of a JSON document ends within a string."""
     return text.replace("\\\\", "").replace('\\"', "").count('"') % 2 == 1
+
+
+def is_complete_json(text: str) -> bool:
+    """Whether `text` is one JSON value that could not go on. A number may have had more digits."""
+    if text.rstrip()[-1:].isdigit():
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

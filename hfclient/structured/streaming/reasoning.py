@@ -3,6 +3,7 @@
 from typing import Literal
 
 from hfclient.structured.streaming.stops import StopFilter
+from hfclient.types.constraints import Choice, Constraint, Grammar, Regex
 
 _OPEN, _CLOSE = "<think>", "</think>"
 
@@ -37,3 +38,13 @@ class ReasoningParser:
         if self._stage == "gap" and (text := text.lstrip()):
             self._stage = "answer"
         return reasoning, text
+
+
+def mentions_reasoning_tag(constraint: Constraint | None) -> bool:
+    """Whether a pattern, choice or grammar spells a reasoning tag, and so wants it kept in the answer."""
+    match constraint:
+        case Regex(text) | Grammar(text):
+            return "think>" in text
+        case Choice(options):
+            return any("think>" in option for option in options)
+    return False
