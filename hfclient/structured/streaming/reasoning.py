@@ -48,3 +48,13 @@ def mentions_reasoning_tag(constraint: Constraint | None) -> bool:
         case Choice(options):
             return any("think>" in option for option in options)
     return False
+
+
+def strip_reasoning(text: str) -> str:
+    """A whole answer without its leading white space and its leading reasoning block, closed or not."""
+    text = text.lstrip()
+    # Where the chat template opens the block, the model writes only the closing tag.
+    is_json = text.startswith(("{", "[", '"', "```"))
+    if text.startswith(_OPEN) or (_CLOSE in text and not is_json):
+        return text.partition(_CLOSE)[2].lstrip()
+    return text
