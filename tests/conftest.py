@@ -5,10 +5,10 @@ import pytest
 
 from hfclient import Client
 from hfclient.backends import retry
+from tests.support import servers
 from tests.support.fake import FakeServer
 from tests.support.modes import MODES, connector
 from tests.support.parts import MODEL, save_small, save_with_tokenizer
-from tests.support.servers import llama_server, wait_for
 
 # The tests are of the CPU, and Triton's kernels run in its interpreter. scripts/gpu-check is for a GPU.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -22,6 +22,17 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("all_modes") and "mode" in metafunc.fixturenames:
         metafunc.parametrize("mode", MODES)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "llama_url" in item.fixturenames:
+            item.add_marker(pytest.mark.servers)
+
+
+def pytest_runtest_setup(item):
+    servers.test_is_marked = item.get_closest_marker("servers") is not None
 
 
 @pytest.fixture
@@ -52,8 +63,8 @@ def client(connect, server):
 
 @pytest.fixture(scope="session")
 def llama_url(tmp_path_factory):
-    with llama_server(tmp_path_factory.mktemp("llama") / "server.log") as url:
-        yield wait_for(url)
+    with servers.llama_server(tmp_path_factory.mktemp("llama") / "server.log") as url:
+        yield servers.wait_for(url)
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,8 @@ from hfclient import Choice, ContextOverflow, NotFound, Unsupported
 from tests.support.parts import Person, check_published, weather, weather_lessons
 from tests.support.servers import ollama_server
 
+pytestmark = pytest.mark.servers
+
 GREEDY = {"temperature": 0, "max_tokens": 60}
 
 
@@ -25,6 +27,7 @@ def test_it_is_detected(ollama):
     assert (info.dialect, info.model, info.version[0].isdigit()) == ("ollama", "smol:latest", True)
 
 
+@pytest.mark.all_modes
 def test_chat_streamed_or_not(ollama):
     stream = ollama.chat_stream("What is the capital of France?", stop="Paris", top_logprobs=1, **GREEDY)
     chunks, result = list(stream), stream.final()

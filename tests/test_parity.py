@@ -1,4 +1,4 @@
-"""The same cases, sync and async, on a real llama-server and on the local engine, with the same weights."""
+"""The same cases on a real llama-server and on the local engine, with the same weights."""
 
 import json
 import pickle
@@ -22,7 +22,6 @@ from hfclient import (
     OutputTruncated,
     Regex,
 )
-from tests.support.modes import MODES, connector
 from tests.support.parts import MODEL, ROOT, Person, check_published
 from tests.support.servers import llama_server
 
@@ -31,18 +30,17 @@ ANA = "Ana is 31 years old."
 GREEDY = {"temperature": 0, "max_tokens": 60}
 
 
-@pytest.fixture(scope="module", params=[f"{kind}-{mode}" for kind in ("llamacpp", "local") for mode in MODES])
-def real(request):
-    kind, mode = request.param.split("-")
-    with connector(mode) as connect:
-        client = (
-            connect(MODEL, backend="local")
-            if kind == "local"
-            else connect(request.getfixturevalue("llama_url"))
-        )
-        info = client.wait_until_ready()
-        assert (info.dialect, "SmolLM2-135M" in info.model, bool(info.version)) == (kind, True, True)
-        yield client
+@pytest.fixture(params=["local", pytest.param("llamacpp", marks=pytest.mark.servers)])
+def real(request, mode, connect):
+    if request.param == "llamacpp":
+        client = connect(request.getfixturevalue("llama_url"))
+    elif mode == "sync":
+        client = request.getfixturevalue("smol")  # loaded once for all tests
+    else:
+        client = connect(MODEL, backend="local")
+    info = client.wait_until_ready()
+    assert (info.dialect, "SmolLM2-135M" in info.model, bool(info.version)) == (request.param, True, True)
+    return client
 
 
 def test_chat(real):
@@ -53,6 +51,7 @@ def test_chat(real):
     assert (result.meta.attempts, result.meta.validated) == (1, False)
 
 
+@pytest.mark.all_modes
 def test_a_stream_gives_what_the_call_gives(real):
     with real.chat_stream(QUESTION, **GREEDY) as stream:
         chunks = list(stream)
@@ -208,13 +207,14 @@ def test_a_prompt_past_the_context(real):
     assert error.status == 400
 
 
+@pytest.mark.all_modes
 def test_a_stream_left_early_harms_nothing(real):
     with real.text_generation_stream("1, 2, 3,", max_tokens=900, temperature=0) as stream:
         assert next(stream) == " "
     assert real.chat(QUESTION, **GREEDY).finish_reason == "stop"
 
 
-@pytest.mark.parametrize("real", ["llamacpp-sync", "local-asyncio"], indirect=True)
+@pytest.mark.parametrize("mode", ["asyncio"])
 def test_every_ticket_comes_back_valid(real):
     workload = json.loads((ROOT / "tests" / "data" / "tickets.json").read_text(encoding="utf-8"))
 
@@ -237,6 +237,8 @@ def test_every_ticket_comes_back_valid(real):
     assert sum(right) / len(right) > 0.6  # or replies have gone to the wrong callers
 
 
+@pytest.mark.servers
+@pytest.mark.all_modes
 def test_a_call_made_while_llama_server_loads(connect, tmp_path):
     statuses = []
     # The default three retries could run out before a slow machine has even opened the port.
@@ -248,6 +250,7 @@ def test_a_call_made_while_llama_server_loads(connect, tmp_path):
     assert statuses
 
 
+@pytest.mark.servers
 def test_llama_server_with_a_key(tmp_path):
     with llama_server(tmp_path / "server.log", "--api-key", "the-right-key") as url:
         with Client(url, api_key="the-right-key") as client:

@@ -16,6 +16,9 @@ import pytest
 from hfclient import Client
 from tests.support.parts import MODEL, ROOT
 
+test_is_marked = False
+"""Whether the running test has the `servers` mark. conftest.py sets it before each test."""
+
 
 @contextlib.contextmanager
 def reserved_port():
@@ -26,8 +29,13 @@ def reserved_port():
 
 
 def free_port():
-    with reserved_port() as port:
-        return port
+    """A loopback port for a server that is about to start, and that sets SO_REUSEADDR as servers do.
+
+    It is left in TIME_WAIT, so for the next minute the kernel does not give it to another test.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()  # the side that closes first holds TIME_WAIT
+        return listener.getsockname()[1]
 
 
 def wait_for(url):
@@ -36,10 +44,17 @@ def wait_for(url):
     return url
 
 
-def _weights_for(program):
+def require(program):
+    """Call before running a program that only scripts/test-servers provides."""
+    if not test_is_marked:
+        pytest.fail(f"This test runs {program}, so mark it with @pytest.mark.servers.")
     if shutil.which(program) is None:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{program} is not on PATH; scripts/test installs it where there is micromamba")
+        give_up(f"{program} is not on PATH; scripts/test-servers installs it where there is micromamba")
+
+
+def _weights_for(program):
+    require(program)
     weights = ROOT / ".cache" / "SmolLM2-135M-Instruct-f32.gguf"
     if not weights.exists():
         weights.parent.mkdir(exist_ok=True)
