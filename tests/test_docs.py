@@ -1,40 +1,165 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs and prints what the manual shows, and its links lead somewhere.
 
+In a Python example, a comment after a `print(...)` is exactly what that call prints. Output of several
+lines continues in comment lines directly below. Any other comment must end a line that defines or assigns
+something, so that nothing which looks like output goes unchecked.
+"""
+
+import ast
 import asyncio
+import collections
+import io
+import json
 import re
+import sys
+import textwrap
+import tokenize
 
 import pytest
+from click.testing import CliRunner
 
 import hfclient
+from hfclient.cli import main
+from hfclient.testing import FakeEndpoint, Reply
 from tests.support.fake import says
 from tests.support.parts import ROOT, Person
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ENDPOINT = "https://abc.endpoints.huggingface.cloud"
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Paris"}'}}
 
 
 def blocks(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    """The language and the text of each fenced block."""
+    found = re.findall(r"(?ms)^ *```(\w*)\n(.*?)^ *```$", page.read_text(encoding="utf-8"))
+    return [(language, textwrap.dedent(text)) for language, text in found]
+
+
+def only_block(name, language):
+    (text,) = [text for found, text in blocks(ROOT / "docs" / name) if found == language]
+    return text
+
+
+def shown_output(code):
+    """The lines that the comments show, by the first line of the `print` that they follow."""
+    comments = {
+        token.start[0]: token
+        for token in tokenize.generate_tokens(io.StringIO(code).readline)
+        if token.type == tokenize.COMMENT
+    }
+    own_line = {line for line, token in comments.items() if token.line.lstrip().startswith("#")}
+    expressions = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Expr)]
+    shown = {}
+    for node in expressions:
+        if ast.unparse(node).startswith("print("):
+            last = node.end_lineno
+            while last + 1 in own_line:
+                last += 1
+            found = [comments.pop(line) for line in range(node.end_lineno, last + 1) if line in comments]
+            if found:
+                shown[node.lineno] = [token.string[2:] for token in found]
+    for line, token in comments.items():
+        on_expression = any(node.lineno <= line <= node.end_lineno for node in expressions)
+        if line in own_line or on_expression:
+            raise AssertionError(f"This looks like output, but follows no print(): {token.string}")
+    return shown
+
+
+def check_example(code, names):
+    shown, printed = shown_output(code), collections.defaultdict(io.StringIO)
+
+    def record(*values, **options):
+        print(*values, **options | {"file": printed[sys._getframe(1).f_lineno]})
+
+    exec(code, {**vars(hfclient), "__name__": "manual", "asyncio": asyncio, "print": record, **names})
+    assert {line: printed[line].getvalue().splitlines() for line in shown} == shown
+    if "print(" in code:
+        assert any(output.getvalue().strip() for output in printed.values())
+
+
+def examples():
+    for page in PAGES:
+        for index, code in enumerate(text for language, text in blocks(page) if language == "python"):
+            name = f"{page.name}-{index}"
+            # The 135M model calls no tool unless it is coached, so that page gets a scripted server.
+            yield pytest.param(code, "scripted_url" if page.name == "tools.md" else "fake_url", id=name)
+            if page.name != "tools.md" and re.search(rf"\bserver\.|\bURL\b|{ENDPOINT}", code):
+                yield pytest.param(code, "llama_url", id=f"{name}-llamacpp", marks=pytest.mark.servers)
+
+
+@pytest.fixture
+def fake_url():
+    with FakeEndpoint("llamacpp") as fake:
+        yield fake.url
+
+
+@pytest.fixture
+def scripted_url(server):
+    return server.script(says(None, tool_calls=[CALL]), says("Sunny.")).url
+
+
+@pytest.mark.parametrize(("code", "url_fixture"), list(examples()))
+def test_an_example_prints_what_it_shows(code, url_fixture, smol, request):
+    url = request.getfixturevalue(url_fixture)
+    with hfclient.Client(url) as remote:
+        names = {"client": smol, "server": remote, "URL": url, "Person": Person}
+        check_example(code.replace(ENDPOINT, url), names)
 
 
 @pytest.mark.parametrize(
-    ("page", "code"),
+    "code",
     [
-        pytest.param(page.name, code, id=f"{page.name}-{at}")
-        for page in PAGES
-        for at, code in enumerate(blocks(page))
+        "print(1)  # 2",
+        "print(1)  # 1, as expected",
+        "print(1)\n# 2",
+        "print(\n    1\n)  # 2",
+        "for n in (1, 2):\n    print(n)  # 1",
+        "print(1)  # 2\nprint(2)  # 1",
+        "print(1)\nif False:\n    print(2)  # 2",
+        "print(1)\n\n# 1",
+        "1 + 1  # 2",
+        "print('')",
     ],
 )
-def test_code(page, code, smol, llama_url, server, capsys):
-    # The 135M model calls no tool unless it is coached, so that page gets a scripted server.
-    url = (
-        server.script(says(None, tool_calls=[CALL]), says("Sunny.")).url if page == "tools.md" else llama_url
-    )
-    code = code.replace("https://abc.endpoints.huggingface.cloud", url)
-    with hfclient.Client(url) as remote:
-        names = {"client": smol, "server": remote, "URL": url, "Person": Person, "asyncio": asyncio}
-        exec(code, {**vars(hfclient), "__name__": "manual", **names})
-    assert capsys.readouterr().out.strip()
+def test_wrong_or_unchecked_output_fails(code):
+    with pytest.raises(AssertionError):
+        check_example(code, {})
+
+
+def test_no_other_block_shows_output():
+    """A new block of text or JSON needs a test like the two below, unless it is a diagram."""
+    found = {(page.name, language) for page in PAGES for language, _ in blocks(page)}
+    diagrams = {("architecture.md", "text"), ("errors.md", "text")}
+    compared = {("checking.md", "text"), ("command-line.md", "json")}
+    assert {block for block in found if block[1] not in ("python", "py", "sh", "yaml")} <= diagrams | compared
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_that_is_not_run_shows_no_output(page):
+    for language, code in blocks(page):
+        if language == "py":  # Python that needs what a test does not have, such as four GPUs
+            assert not shown_output(code)
+
+
+def test_the_report_of_hfclient_check():
+    shown = only_block("checking.md", "text")
+    only = [f"--only={check}" for check in re.findall(r"(?m)^(\w+) +(?:passed|failed)  ", shown)]
+    with FakeEndpoint("tgi", version="2.4.1") as fake:
+        result = CliRunner().invoke(main, ["check", "--base-url", fake.url, *only])
+        assert result.stdout == shown.replace("http://127.0.0.1:8080", fake.url)
+
+
+def test_the_rows_of_hfclient_batch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "reviews.csv").write_text("id,review\n007,Too loud.\n008,Fine.\n")
+    (tmp_path / "rating.json").write_text(json.dumps({"properties": {"stars": {"type": "integer"}}}))
+    with FakeEndpoint().script('{"stars": 2}', Reply('{"stars"', finish_reason="length")) as fake:
+        options = ["--template", "{review}", "--schema", "rating.json", "--concurrency", "1"]
+        result = CliRunner().invoke(
+            main, ["batch", "reviews.csv", "-o", "-", "--base-url", fake.url, *options]
+        )
+    shown = only_block("command-line.md", "json")
+    assert re.fullmatch(".*".join(map(re.escape, shown.split("..."))), result.stdout), result.output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
