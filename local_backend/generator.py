@@ -150,7 +150,8 @@ class Generator:
         advice = ", or raise LocalOptions(cache_tokens=...)" if self._cache_is_the_limit else ""
         error = ContextOverflow(
             f"The prompt has {prompt_tokens} tokens, and the context holds {self.context_length} "
-            f"with the answer. Shorten the prompt{advice}.",
+            "with the answer.",
+            hint=f"Shorten the prompt{advice}.",
             status=400,
         )
         error.prompt_tokens, error.context_length = prompt_tokens, self.context_length

@@ -157,19 +157,18 @@ def _alone(row: Row) -> Iterator[None]:
     """An error fails this row and no other. One from a user's guide reaches the caller as it was raised."""
     try:
         yield
-    except FloatingPointError as error:
-        row.fail(_model_failed(error))
     except BaseException as error:
         row.fail(_model_failed(error) if is_out_of_memory(error) else error)
 
 
 def _model_failed(cause: BaseException) -> ServerError:
-    text = f"The local model failed: {cause}"
+    error = ServerError(f"The local model failed: {cause}", status=500)
     if is_out_of_memory(cause):
-        text = (
-            f"The local model ran out of memory, even for this request alone: {cause!r}. "
-            "Shorten the request, or lower LocalOptions(cache_tokens=...)."
+        error = ServerError(
+            f"The local model ran out of memory, even for this request alone: {cause!r}.",
+            code="out_of_memory",
+            hint="Shorten the request, or lower LocalOptions(cache_tokens=...).",
+            status=500,
         )
-    error = ServerError(text, status=500)
     error.__cause__ = cause
     return error

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from hfclient.errors import ServerError
 from hfclient.types.results import Token
 from hfclient.types.wire import FinishReason, TokenLogprob, TopLogprob
 from local_backend.engine.drafting import Drafter, Transcript
@@ -113,7 +114,11 @@ class Row(Sequence):
     def _sample(self, pick: Pick) -> None:
         if not math.isfinite(pick.logprob):
             _ = self._step.bits  # raises if it is the grammar that has failed
-            raise FloatingPointError('its logits are not numbers. Try LocalOptions(dtype="float32")')
+            raise ServerError(
+                "The local model failed: its logits are not numbers.",
+                hint='Try LocalOptions(dtype="float32")',
+                status=500,
+            )
         self._sampler.spend()
         if self._step.instead_of_end and pick.token in self._vocabulary.end_tokens:
             self._force(self._step.instead_of_end)

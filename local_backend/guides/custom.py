@@ -52,9 +52,12 @@ class GuideSteering:
         except TypeError:
             raise UsageError(f"{kind} takes a sequence of token ids, not {tokens!r:.100}.") from None
         if not ids:
-            raise UsageError(f"The guide returned an empty {kind}. To end the reply, make the state final.")
+            raise UsageError(
+                f"The guide returned an empty {kind}.", hint="To end the reply, make the state final."
+            )
         if min(ids) < 0 or max(ids) >= len(self._vocabulary):
             raise UsageError(
-                f"{kind} has ids outside 0 to {len(self._vocabulary) - 1}. Use this model's own tokenizer."
+                f"{kind} has ids outside 0 to {len(self._vocabulary) - 1}.",
+                hint="Use this model's own tokenizer.",
             )
         return ids

@@ -65,7 +65,7 @@ def compile_matcher(
 ) -> tuple[llguidance.LLMatcher, list[str]]:
     if tokenizer is None:
         raise Unsupported(
-            "A constraint needs an end token. Set eos_token_id in the model's generation config."
+            "A constraint needs an end token.", hint="Set eos_token_id in the model's generation config."
         )
     try:
         if kind == "schema":
@@ -82,6 +82,6 @@ def compile_matcher(
         problem = str(error)
     if problem:
         raise BadRequest(
-            f"The response_format cannot be made a grammar: {problem[:500]}. Simplify it.", status=400
+            f"The response_format cannot be made a grammar: {problem[:500]}.", hint="Simplify it.", status=400
         )
     return matcher, unenforced

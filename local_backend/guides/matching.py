@@ -76,7 +76,7 @@ class GrammarSteering(Foresight):
             problem = self._matcher.get_error()[:500]
             if "NoExtension" in problem:
                 problem = "it needs a character that this model has no tokens for"
-            raise ServerError(f"The grammar could not go on: {problem}. Simplify it.", status=500)
+            raise ServerError(f"The grammar could not go on: {problem}.", hint="Simplify it.", status=500)
 
 
 class _Masked(Sample):

@@ -30,12 +30,16 @@ def find(name: str, revision: str | None, token: str | None) -> Path | None:
     if folder.is_dir():
         return folder
     if folder.is_file():
-        raise errors.NotFound(f"{name} is a file. Pass the folder that holds config.json.", status=404)
+        raise errors.NotFound(
+            f"{name} is a file.", hint="Pass the folder that holds config.json.", status=404
+        )
     try:
         config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
     except hub_errors.HFValidationError:
         raise errors.NotFound(
-            f"There is no folder {name}. Pass a model's folder, or a Hub id such as owner/model.", status=404
+            f"There is no folder {name}.",
+            hint="Pass a model's folder, or a Hub id such as owner/model.",
+            status=404,
         ) from None
     cached = Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
     answers: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
@@ -106,35 +110,36 @@ def explain(name: str, revision: str | None, error: Exception) -> errors.HFClien
         status, kinds = _status(cause), {kind.__name__ for kind in type(cause).__mro__}
         if isinstance(cause, hub_errors.GatedRepoError):
             return errors.AuthError(
-                f"{name} is gated. Accept its terms on the Hub, and set HF_TOKEN.", status=status
+                f"{name} is gated.", hint="Accept its terms on the Hub, and set HF_TOKEN.", status=status
             )
         if isinstance(cause, hub_errors.RevisionNotFoundError):
             return errors.NotFound(
-                f"{name} has no revision {revision!r}. Check LocalOptions(revision=...).", status=404
+                f"{name} has no revision {revision!r}.", hint="Check LocalOptions(revision=...).", status=404
             )
         if isinstance(cause, hub_errors.RepositoryNotFoundError) or status == 404:
             return errors.NotFound(
-                f"{name} is neither a folder nor a model on the Hub. "
-                "Check the name; a private model needs HF_TOKEN.",
+                f"{name} is neither a folder nor a model on the Hub.",
+                hint="Check the name; a private model needs HF_TOKEN.",
                 status=404,
             )
         if status in (401, 403):
             return errors.AuthError(
-                f"The Hub refused access to {name} (status {status}). Check the name and HF_TOKEN.",
+                f"The Hub refused access to {name} (status {status}).",
+                hint="Check the name and HF_TOKEN.",
                 status=status,
             )
         if status:
             kind = errors.RateLimited if status == 429 else errors.ServerError
-            return kind(f"The Hub answered {status} for {name}. Try again later.", status=status)
+            return kind(f"The Hub answered {status} for {name}.", hint="Try again later.", status=status)
         if isinstance(cause, hub_errors.OfflineModeIsEnabled):
             return errors.ConnectionFailed(
-                f"{name} is not wholly cached, and HF_HUB_OFFLINE is set. Unset it, or pass a folder."
+                f"{name} is not wholly cached, and HF_HUB_OFFLINE is set.", hint="Unset it, or pass a folder."
             )
         if "TransportError" in kinds:  # by name, because the Hub's client has changed its HTTP library
             return errors.ConnectionFailed(
                 f"{name} is not wholly cached, and the Hub cannot be reached: "
-                f"{str(cause) or type(cause).__name__}. "
-                "Check the network, or pass the model's folder."
+                f"{str(cause) or type(cause).__name__}.",
+                hint="Check the network, or pass the model's folder.",
             )
     return None
 

@@ -29,7 +29,9 @@ def choose_device(name: str | None) -> torch.device:
             torch.cuda.set_device(device)  # for this thread: Triton and graphs work on the current device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
-        raise errors.UsageError(f"The device {name!r} cannot be used: {reason}. Leave it unset.") from None
+        raise errors.UsageError(
+            f"The device {name!r} cannot be used: {reason}.", hint="Leave it unset."
+        ) from None
     return device
 
 
@@ -53,7 +55,7 @@ def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]
         (folder / file).exists() for file in ("config.json", "adapter_config.json")
     ):
         raise errors.NotFound(
-            f"{name} has no config.json. Pass a folder that transformers saved.", status=404
+            f"{name} has no config.json.", hint="Pass a folder that transformers saved.", status=404
         )
     path = name if folder is None else str(folder)
     source: dict[str, Any] = {
@@ -90,12 +92,14 @@ def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]
         raise hub.explain(name, options.revision, error) or _explain(name, part, error) from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise errors.Unsupported(
-            f"{name} lacks weights, such as {', '.join(missing[:3])}. Use a whole causal language model."
+            f"{name} lacks weights, such as {', '.join(missing[:3])}.",
+            hint="Use a whole causal language model.",
         )
     if misshapen := sorted(entry[0] for entry in report["mismatched_keys"]):
         raise errors.Unsupported(
             f"{name} has weights of other shapes than its config.json says, "
-            f"such as {', '.join(misshapen[:3])}. Check that they belong together."
+            f"such as {', '.join(misshapen[:3])}.",
+            hint="Check that they belong together.",
         )
     return model, tokenizer
 
@@ -107,7 +111,8 @@ def _loader(name: str, config: Any) -> Any:
             if loader.__name__ in own_code or type(config) in loader._model_mapping:
                 return loader
     raise errors.Unsupported(
-        f"{name} is a {config.model_type} model, and not a causal language model. Use a decoder-only one."
+        f"{name} is a {config.model_type} model, and not a causal language model.",
+        hint="Use a decoder-only one.",
     )
 
 
@@ -141,23 +146,26 @@ def _explain(name: str, part: str, error: Exception) -> errors.HFClientError:
     said = _first_line(error)
     if isinstance(error, pickle.UnpicklingError):
         return errors.Unsupported(
-            f"The pickled weights of {name} are damaged, or hold more than tensors and could run code. "
-            "Use a copy saved as safetensors."
+            f"The pickled weights of {name} are damaged, or hold more than tensors and could run code.",
+            hint="Use a copy saved as safetensors.",
         )
     if "trust_remote_code" in str(error):
         return errors.Unsupported(
-            f"{name} needs code of its own. "
-            "If you trust its authors to run code here, pass LocalOptions(trust_remote_code=True)."
+            f"{name} needs code of its own.",
+            code="remote_code_required",
+            hint="If you trust its authors to run code here, pass LocalOptions(trust_remote_code=True).",
         )
     if memory.is_out_of_memory(error):
         return errors.ServerError(
-            f'{name} does not fit in memory: {said} Use a smaller model, or LocalOptions(dtype="bfloat16").',
+            f"{name} does not fit in memory: {said}",
+            code="out_of_memory",
+            hint='Use a smaller model, or LocalOptions(dtype="bfloat16").',
             status=500,
         )
     if part == "tokenizer":
         return errors.Unsupported(
-            f"The tokenizer of {name} cannot be read: {said} It needs tokenizer.json, "
-            "tokenizer.model or tekken.json."
+            f"The tokenizer of {name} cannot be read: {said}",
+            hint="It needs tokenizer.json, tokenizer.model or tekken.json.",
         )
     if isinstance(error, ValueError | ImportError):
         return errors.Unsupported(
@@ -165,7 +173,7 @@ def _explain(name: str, part: str, error: Exception) -> errors.HFClientError:
         )
     kind, status = (errors.NotFound, 404) if isinstance(error, OSError) else (errors.ServerError, 500)
     return kind(
-        f"The {part} of {name} could not be read: {type(error).__name__}: {said} "
-        "Check that its files are whole, or download them again.",
+        f"The {part} of {name} could not be read: {type(error).__name__}: {said}",
+        hint="Check that its files are whole, or download them again.",
         status=status,
     )

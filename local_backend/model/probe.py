@@ -32,11 +32,11 @@ def choose_runner(
         if isinstance(error, Unsupported) or memory.is_out_of_memory(error):
             raise
         raise Unsupported(
-            f"{name} cannot run on text alone: {error!r}. Use a causal language model."
+            f"{name} cannot run on text alone: {error!r}.", hint="Use a causal language model."
         ) from error
     if not causal:
         raise Unsupported(
-            f"{name} reads text in both directions, as an encoder does. Use a causal language model."
+            f"{name} reads text in both directions, as an encoder does.", hint="Use a causal language model."
         )
 
     def size(bytes_per_token: int) -> int:
@@ -104,8 +104,9 @@ def _allocate(make: Callable[[int], RaggedRunner], tokens: int, *, may_shrink: b
                 raise
             if not may_shrink or tokens == PAGE_SIZE:
                 raise UsageError(
-                    f"A cache of {tokens} tokens does not fit in memory beside the model. "
-                    "Lower LocalOptions(cache_tokens=...), or use a smaller model."
+                    f"A cache of {tokens} tokens does not fit in memory beside the model.",
+                    code="out_of_memory",
+                    hint="Lower LocalOptions(cache_tokens=...), or use a smaller model.",
                 ) from None
             tokens = tokens // PAGE_SIZE // 2 * PAGE_SIZE
         else:

@@ -25,8 +25,8 @@ class Trial:
         self.expected = [self._ordinary(tokens)[-1] for tokens in (self.short, self.long)]
         if not all(logits.isfinite().all() for logits in self.expected):
             raise Unsupported(
-                f"The logits of {type(model).__name__} are not numbers. "
-                'Try LocalOptions(dtype="float32"), and check that the weights are intact.'
+                f"The logits of {type(model).__name__} are not numbers.",
+                hint='Try LocalOptions(dtype="float32"), and check that the weights are intact.',
             )
 
     def _ordinary(self, tokens: list[int]) -> torch.Tensor:

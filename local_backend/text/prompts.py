@@ -51,8 +51,9 @@ class Prompter:
         template, constraint = self._template, request.constraint
         if not template.exists:
             raise Unsupported(
-                "This model has no chat template. Use text_generation(), "
-                "or pass LocalOptions(chat_template=...)."
+                "This model has no chat template.",
+                code="no_chat_template",
+                hint="Use text_generation(), or pass LocalOptions(chat_template=...).",
             )
         history = template.disguise(turns.plain_turns(request.messages))
         if self._show_schema and isinstance(constraint, JsonSchema) and not offer.must_call:

@@ -31,15 +31,17 @@ def _plain_turn(message: Turn) -> Turn:
     content = turn.get("content") or ""
     if not isinstance(content, str):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise Unsupported("The local backend reads only text parts. Send images and audio to a server.")
+            raise Unsupported(
+                "The local backend reads only text parts.", hint="Send images and audio to a server."
+            )
         content = "\n".join(part["text"] for part in content)
     if "tool_calls" in turn:
         try:
             turn["tool_calls"] = [_plain_call(call) for call in turn["tool_calls"]]
         except (TypeError, KeyError, AttributeError):
             raise BadRequest(
-                'A message\'s tool_calls must be a list of {"id", "function": {"name", "arguments"}}. '
-                "Send a result's .message back as it is.",
+                'A message\'s tool_calls must be a list of {"id", "function": {"name", "arguments"}}.',
+                hint="Send a result's .message back as it is.",
                 status=400,
             ) from None
     return {**turn, "content": content}

@@ -33,7 +33,7 @@ class Vocabulary:
             pieces = _from_mistral(inner)
         else:
             raise Unsupported(
-                f"{type(tokenizer).__name__} is not supported. Save the model with a tokenizer.json."
+                f"{type(tokenizer).__name__} is not supported.", hint="Save the model with a tokenizer.json."
             )
         self.pieces = pieces[:width]
         """Each token's bytes. Special tokens have none."""
@@ -45,8 +45,8 @@ class Vocabulary:
         # Where a folder has no tokenizer, or another model's, transformers makes up one that loses text.
         if self._join(self.encode("a b c")) not in (b"a b c", b" a b c"):
             raise Unsupported(
-                "The tokenizer does not give back the text that it is given. "
-                "Check that the model's own tokenizer files are with it."
+                "The tokenizer does not give back the text that it is given.",
+                hint="Check that the model's own tokenizer files are with it.",
             )
 
     def __len__(self) -> int:
@@ -58,7 +58,8 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError as error:
             raise BadRequest(
-                f"The text holds half a surrogate pair, {text[error.start]!r}. Remove it.",
+                f"The text holds half a surrogate pair, {text[error.start]!r}.",
+                hint="Remove it.",
                 status=400,
             ) from None
         return self._encode(text)
@@ -125,7 +126,9 @@ def _from_tokenizers(backend: Any) -> list[bytes]:
     layout = json.loads(backend.to_str())
     stages = json.dumps([layout["decoder"], layout["pre_tokenizer"]])
     if re.search(r'"(WordPiece|BPEDecoder|CTC)"', stages):
-        raise Unsupported("This tokenizer loses spaces. Use a model with byte-level BPE or SentencePiece.")
+        raise Unsupported(
+            "This tokenizer loses spaces.", hint="Use a model with byte-level BPE or SentencePiece."
+        )
     read = _byte_level if '"ByteLevel"' in stages else _sentence_piece
     names = backend.get_vocab(with_added_tokens=True)
     pieces = [b""] * (max(names.values()) + 1)
