@@ -21,7 +21,7 @@ from typing import Any
 import pydantic
 
 import hfclient
-from hfclient.batch import worker
+from hfclient.client import handle
 
 
 class Echo(pydantic.BaseModel):
@@ -172,7 +172,7 @@ def compare(options: argparse.Namespace) -> None:
 class Instant:
     """Stands in for a row's whole call, which takes most of its time. The rest of the batch is real."""
 
-    def __init__(self, routes: object, runtime: object, arguments: Any) -> None:
+    def __init__(self, backend: object, new_context: object, arguments: Any) -> None:
         self._prompt = arguments.request.messages[-1]["content"]
 
     async def final(self) -> hfclient.ChatCompletion:
@@ -182,7 +182,7 @@ class Instant:
 async def measure(url: str | None, rows: int, checkpoint: str) -> None:
     async with hfclient.AsyncClient("m", base_url=url or "http://127.0.0.1") as client:
         if url is None:
-            worker.Call = Instant
+            handle.Call = Instant
         began, answered, resumed = time.monotonic(), 0, 0
         async for item in client.batch(
             prompts(rows), response_format=Echo, checkpoint=checkpoint, progress=False

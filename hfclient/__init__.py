@@ -2,8 +2,7 @@
 
 from hfclient.batch.datasets import map_dataset
 from hfclient.client.async_client import AsyncClient
-from hfclient.client.async_streams import AsyncChatStream, AsyncTextStream
-from hfclient.client.streams import ChatStream, TextStream
+from hfclient.client.streams import AsyncChatStream, AsyncTextStream, ChatStream, TextStream
 from hfclient.client.sync_client import Client
 from hfclient.errors import (
     APIError,

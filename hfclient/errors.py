@@ -26,6 +26,8 @@ from typing import TYPE_CHECKING, Any, TypedDict
 if TYPE_CHECKING:
     from hfclient.types.results import ChatCompletion, TextGeneration
 
+PARTIAL_TEXT_HINT = "The text so far is in .partial_text."
+
 
 class HFClientError(Exception):
     """The root of the tree. `str()` says what happened, and ends with the hint."""
@@ -38,6 +40,7 @@ class HFClientError(Exception):
     partial_text: str = ""
     """The text that had arrived, if any."""
     _summary: str | None = None
+    _free_retry = False  # set by a wrapper inside the retries, so that this failure spends none of them
 
     def __init__(self, *args: object, code: str | None = None, hint: str | None = None) -> None:
         if code is not None:
@@ -69,9 +72,6 @@ class ConnectionFailed(HFClientError):
     """The server could not be reached, or hung up before it answered."""
 
     code = "disconnected"
-
-    _lasting = False  # trying again cannot help, as with a bad certificate
-    _unreached = False  # no connection was made, so the request cannot be the cause
 
 
 class RequestTimeout(HFClientError):
@@ -214,6 +214,7 @@ class OutputInvalid(OutputError):
     """The answer breaks its constraint. `errors` says where and how."""
 
     code = "output_invalid"
+    _choice_index = 0
 
     def __init__(
         self,

@@ -10,6 +10,8 @@ from hfclient.types.request import Request
 
 @dataclass(frozen=True)
 class SchemaReport:
+    """What `check_schema` found."""
+
     unenforced: list[str]
     """The keywords that generation cannot enforce, and that only validation will check."""
 
@@ -19,16 +21,16 @@ def check_schema(schema: object, *, dialect: str | None = None) -> SchemaReport:
 
     Raises `UsageError` for a schema that a call would refuse.
     """
-    from hfclient.backends.http import servers as dialects
-    from hfclient.backends.http.protocols.base import Server
+    from hfclient.backends.http import servers  # only now, to keep `import hfclient` quick
+    from hfclient.backends.http.servers.base import DetectedServer
 
     form = resolve_format(schema)
     if form is None or not isinstance(form.constraint, JsonSchema):
         raise UsageError(f"check_schema takes a type or a JSON Schema dict, not {schema!r:.100}.")
-    server = dialects.choose(dialect, host="")
-    if server is None:
+    chosen = servers.choose(dialect, host="")
+    if chosen is None:
         from hfclient.structured.grammar.compiler import compile_schema
 
         return SchemaReport(compile_schema(form.constraint.schema).unenforced)
-    request = Request([{"role": "user", "content": ""}], constraint=form.constraint)
-    return SchemaReport(server.encode(request, Server(server, "")).unenforced)
+    request = Request("chat", [{"role": "user", "content": ""}], constraint=form.constraint)
+    return SchemaReport(DetectedServer(chosen, "").encode(request).unenforced)

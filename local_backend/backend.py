@@ -13,11 +13,11 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
-from hfclient.backends.base import CallContext, Reply, Runtime
+from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Runtime
 from hfclient.errors import ColdStartTimeout, ModelLoading, Unsupported, UsageError
 from hfclient.types.constraints import Grammar
 from hfclient.types.request import Request
-from hfclient.types.results import ServerInfo
+from hfclient.types.results import Meta, ServerInfo
 from hfclient.types.settings import LocalOptions
 from local_backend.mailbox import Mailbox
 from local_backend.reply import LocalReply
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _STATUS_SECONDS = 2.0
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     def __init__(self, model: str, options: LocalOptions) -> None:
         if missing := [name for name in ("torch", "transformers", "llguidance") if not _installed(name)]:
             raise Unsupported(
@@ -42,28 +42,27 @@ class LocalBackend:
         self._worker: Worker | None = None
         self._closed = False
 
-    def __str__(self) -> str:
-        return f"{self._model} in this process"
-
     @property
-    def context_length(self) -> int | None:
-        """`None` until the model has loaded."""
+    def info(self) -> BackendInfo:
         generator = self._worker and self._worker.generator
-        return generator.context_length if generator else None
+        context_length = generator.context_length if generator else None
+        return BackendInfo(f"{self._model} in this process", self._model, self._options, context_length)
 
-    async def ready(self, budget: CallContext) -> ServerInfo:
-        await self._load(budget)
+    async def ready(self, context: CallContext) -> ServerInfo:
+        await self._load(context)
         return ServerInfo("local", self._model, importlib.metadata.version("transformers"))
 
-    async def run(self, request: Request, budget: CallContext) -> Reply:
+    async def run(self, request: Request, context: CallContext) -> BackendReply:
         if request.extra_body:
             raise Unsupported("extra_body is for servers. Locally, pass settings by their own keywords.")
-        worker, generator = await self._load(budget)
+        worker, generator = await self._load(context)
         mailbox = Mailbox(streamed=request.stream)
-        job = await budget.runtime.compute(functools.partial(generator.prepare, request, mailbox.post))
-        budget.meta.unenforced = job.unenforced
-        budget.meta.validated = isinstance(request.constraint, Grammar)  # by the masks, token by token
-        reply = LocalReply(self._model, job, mailbox, budget)
+        job = await context.runtime.compute(functools.partial(generator.prepare, request, mailbox.post))
+        # The masks validate a Grammar, token by token.
+        meta = Meta(
+            self.info.name, unenforced=job.unenforced, validated=isinstance(request.constraint, Grammar)
+        )
+        reply = LocalReply(self._model, job, mailbox, context, meta)
         try:
             worker.submit(job.rows)
             await reply.open()
@@ -95,27 +94,27 @@ class LocalBackend:
                 weakref.finalize(self, self._worker.stop)
             return self._worker
 
-    async def _load(self, budget: CallContext) -> tuple[Worker, Generator]:
+    async def _load(self, context: CallContext) -> tuple[Worker, Generator]:
         """Loading is this backend's cold start, under the same settings."""
-        settings = budget.settings
+        settings = context.settings
         worker = self._start(settings.api_key)
-        budget.meta.attempts += 1
+        context.stats.attempts += 1
         limit = math.inf if settings.cold_start_timeout is None else settings.cold_start_timeout
         while not worker.loaded.done():
             news = f"{self._model} is loading ({worker.stage})."
             if not settings.wait_for_model:
                 raise ModelLoading(f"{news} Try again soon, or call wait_until_ready().", status=503)
-            if budget.elapsed >= limit:
+            if context.elapsed >= limit:
                 raise ColdStartTimeout(
                     f"{news} It goes on after these {limit:g} s. Call again, or raise cold_start_timeout=.",
                     status=503,
                 )
-            if budget.remaining <= 0:
-                raise budget.expired()
-            delay = max(0.0, min(_STATUS_SECONDS, limit - budget.elapsed, budget.remaining))
-            budget.announce("cold", delay, news, logging.INFO)  # the worker's progress bar is on show
-            await budget.runtime.wait(worker.loaded, delay)
-            budget.meta.waited = budget.elapsed
+            if context.remaining <= 0:
+                raise context.timeout_error()
+            delay = max(0.0, min(_STATUS_SECONDS, limit - context.elapsed, context.remaining))
+            context.announce("cold", delay, news, logging.INFO)  # the worker's progress bar is on show
+            await context.runtime.wait(worker.loaded, delay)
+            context.stats.waited = context.elapsed
         if (generator := worker.generator) is None:
             assert worker.failure is not None
             raise copy.copy(worker.failure) from worker.failure.__cause__  # each caller gets its own

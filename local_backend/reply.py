@@ -10,6 +10,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from hfclient.backends.base import CallContext, Event
+from hfclient.types.results import Meta
 from hfclient.types.wire import (
     ChatCompletionChunk,
     ChunkChoice,
@@ -29,12 +30,13 @@ if TYPE_CHECKING:
 
 
 class LocalReply:
-    def __init__(self, model: str, job: Job, mailbox: Mailbox, budget: CallContext) -> None:
+    def __init__(self, model: str, job: Job, mailbox: Mailbox, context: CallContext, meta: Meta) -> None:
+        self.meta = meta
         self._model = model
         self._job = job
         self._mailbox = mailbox
-        self._budget = budget
-        self._id = budget.meta.request_id = f"chatcmpl-{uuid.uuid4().hex}"
+        self._context = context
+        self._id = meta.request_id = f"chatcmpl-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._begun: set[int] = set()
         self._endings: list[Ending] = []
@@ -61,11 +63,11 @@ class LocalReply:
 
     async def _await_letter(self) -> None:
         """Any step of the engine is progress: it brings this request's turn nearer, or reads its prompt."""
-        mailbox, budget, began = self._mailbox, self._budget, time.monotonic()
-        patience = budget.patience()
+        mailbox, context, began = self._mailbox, self._context, time.monotonic()
+        patience = context.next_timeout()
         while not mailbox.letters:
-            if not await budget.runtime.wait(mailbox.arrival(), patience) and not mailbox.letters:
-                patience = budget.patience(idle=time.monotonic() - max(began, self._job.last_step()))
+            if not await context.runtime.wait(mailbox.arrival(), patience) and not mailbox.letters:
+                patience = context.next_timeout(idle=time.monotonic() - max(began, self._job.last_step()))
 
     def _piece(self, piece: Piece) -> Event:
         choice = self._choice(piece.choice, piece.parts)
@@ -76,12 +78,12 @@ class LocalReply:
     def _ending(self, ending: Ending) -> Event:
         self._endings.append(ending)
         if ending.choice == 0:
-            self._budget.meta.raw_finish_reason = ending.raw_reason
+            self.meta.raw_finish_reason = ending.raw_reason
         if ending.cut:  # the masks vouch only for a text that they saw to its end
-            self._budget.meta.validated = False
+            self.meta.validated = False
         if len(self._endings) == len(self._job.rows):
             if all(one.reason == "tool_calls" for one in self._endings):
-                self._budget.meta.validated = False
+                self.meta.validated = False
             prompt, generated = self._job.prompt_tokens, sum(one.generated for one in self._endings)
             usage = Usage(
                 prompt_tokens=prompt,

@@ -1,122 +1,222 @@
-"""The seam between the client and whatever generates text.
+"""The interface between the client and whatever generates text.
 
 Backends are coroutines, so that their logic is written once. They wait only through a `Runtime`; the
 blocking one never suspends, which lets the sync client run them without an event loop.
 """
 
+import copy
 import logging
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from hfclient.errors import RequestTimeout
 from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo, Status, StatusKind, Token
-from hfclient.types.settings import Settings
+from hfclient.types.settings import LocalOptions, Settings
 from hfclient.types.wire import ChatCompletionChunk
+
+if TYPE_CHECKING:
+    from hfclient.backends.http.transport.base import Transport
 
 _T = TypeVar("_T")
 
 
 class Runtime(Protocol):
+    """How a call waits: by blocking its thread, or on an event loop."""
+
     async def sleep(self, seconds: float) -> None: ...
 
     async def wait(self, future: Future[Any], seconds: float) -> bool:
         """Whether another thread completed `future` in time. `seconds` may be infinite."""
-        ...
 
     async def compute(self, work: Callable[[], _T]) -> _T:
         """Do slow work without holding up an event loop."""
-        ...
+
+
+class Stopwatch:
+    """The clock that a call's limits are measured on. A wrapper may move `started`, or replace `now`."""
+
+    def __init__(self) -> None:
+        self.now: Callable[[], float] = time.monotonic
+        self.started = self.now()
 
 
 @dataclass(slots=True)
+class CallStats:
+    """Totals over all of a call's attempts, on every backend."""
+
+    attempts: int = 0
+    waited: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class CallContext:
-    """One call's limits, and the record of what it has spent."""
+    """A call's settings, clock and totals. A wrapper that changes any of them passes a copy inward."""
 
     settings: Settings
     runtime: Runtime
-    meta: Meta = field(default_factory=Meta)
-    started: float = field(default_factory=time.monotonic)
-    hold: float = 0.0
-    """Seconds for which a proxy may hold the next request while its endpoint wakes."""
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    stats: CallStats = field(default_factory=CallStats)
+    observer: Callable[[Status], object] | None = None
+    """Told of every wait, before the user's `on_status`."""
+    max_log_level: int = logging.WARNING
+    connect_grace: float = 0.0
+    """Seconds for which a failed connection counts as a cold start."""
+    proxy_hold: float = 0.0
+    """Seconds for which a proxy may hold this attempt while its endpoint wakes."""
+    is_last_retry: bool = False
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self.started
+        return self.stopwatch.now() - self.stopwatch.started
 
     @property
     def remaining(self) -> float:
         """Seconds until the deadline."""
         return math.inf if self.settings.deadline is None else self.settings.deadline - self.elapsed
 
-    def patience(self, idle: float = 0.0) -> float:
-        """How long the next wait may last after `idle` seconds without progress. Raises if not at all."""
+    def next_timeout(self, idle: float = 0.0) -> float:
+        """How long the next wait may last, after `idle` seconds without progress. Raises if not at all."""
         seconds = (self.settings.timeout or math.inf) - idle
         if self.settings.deadline is not None:
             seconds = min(seconds, self.remaining)
         if seconds <= 0:
-            raise self.expired()
+            raise self.timeout_error()
         return seconds
 
-    def expired(self) -> RequestTimeout:
-        """The error for a wait that used up its `patience`."""
-        # Timers may fire a moment early.
-        if self.remaining <= 0.01 or self.settings.timeout is None:
+    def timeout_error(self) -> RequestTimeout:
+        """The error for a wait that used up its `next_timeout`."""
+        if self.remaining <= 0.01 or self.settings.timeout is None:  # timers may fire a moment early
             return RequestTimeout(
-                f"The call did not finish within its deadline of {self.settings.deadline:g} s. "
-                "Raise deadline=, or ask for fewer tokens."
+                f"The call did not finish within its deadline of {self.settings.deadline:g} s.",
+                code="deadline",
+                hint="Raise deadline=, or ask for fewer tokens.",
             )
         return RequestTimeout(
-            f"The model made no progress for {self.settings.timeout:g} s. "
-            "Raise timeout=, or stream a long answer so that each token counts as progress."
+            f"The model made no progress for {self.settings.timeout:g} s.",
+            hint="Raise timeout=, or stream a long answer so that each token counts as progress.",
         )
 
     def announce(self, kind: StatusKind, delay: float, message: str, level: int = logging.WARNING) -> None:
         """Tell the log and the caller of a wait that is about to begin."""
-        logging.getLogger("hfclient").log(min(level, self.settings.loudest), "%s", message)
-        if self.settings.on_status is not None:
-            self.settings.on_status(Status(kind, self.meta.attempts, self.elapsed, delay, message))
+        logging.getLogger("hfclient").log(min(level, self.max_log_level), "%s", message)
+        for callback in (self.observer, self.settings.on_status):
+            if callback is not None:
+                callback(Status(kind, self.stats.attempts, self.elapsed, delay, message))
 
 
 @dataclass(slots=True)
 class Event:
-    """A step of an answer. Plain continuations travel as chat chunks too."""
+    """One step of an answer. Completions travel as chat chunks too."""
 
     chunk: ChatCompletionChunk
     token: Token | None = None
-    doubt: str | None = None
-    """A finish reason that we do not know, so that only validation can show the answer to be whole."""
+    unknown_finish_reason: str | None = None
+    """If set, only validation can show that the answer is complete."""
     only_text: str | None = None
-    """May be set if the chunk adds nothing but this text to the first choice, to spare looking through it."""
+    """A fast path: may be set if the chunk adds nothing but this text to the first choice."""
 
     @property
-    def has_substance(self) -> bool:
-        """Whether it brings any of the answer, and not just a role or a count."""
+    def text(self) -> str:
+        """What it adds to the first choice's text."""
+        return self.only_text or "".join([c.delta.content or "" for c in self.chunk.choices if c.index == 0])
+
+    @property
+    def has_content(self) -> bool:
+        """Whether it brings any of the answer, and not just a role or usage."""
         return any(
             c.delta.content or c.delta.reasoning or c.delta.tool_calls or c.delta.refusal or c.finish_reason
             for c in self.chunk.choices
         )
 
 
-class Reply(Protocol):
+class BackendReply(Protocol):
+    """An answer that has begun."""
+
+    meta: Meta
+    """Of this attempt alone, and final once `read` has returned `None`. The client adds the `CallStats`."""
+
     async def read(self) -> Event | None:
         """The next event, or `None` after a complete answer. Any other end raises."""
-        ...
 
     async def close(self) -> None:
-        """Stop generating and free what the reply holds. May be repeated."""
-        ...
+        """Stop generating, and free what the reply holds. May be repeated."""
 
 
-class Backend(Protocol):
-    async def ready(self, budget: CallContext) -> ServerInfo: ...
+class BackendInfo(NamedTuple):
+    """What the layers above may know of a backend without sending anything."""
 
-    async def run(self, request: Request, budget: CallContext) -> Reply:
-        """Wait, retry or raise until the answer has begun."""
-        ...
+    name: str
+    """The model and where it runs, for messages and `Meta.answered_by`."""
+    model: str | None
+    """`None` if the server decides."""
+    local_options: LocalOptions | None = None
+    context_length: int | None = None
+    """Known only for a local model that has loaded."""
 
+    @property
+    def is_local(self) -> bool:
+        return self.local_options is not None
+
+
+class Backend(ABC):
+    """Answers requests. Threads and tasks share it, so a call's state belongs in its context and reply."""
+
+    @property
+    @abstractmethod
+    def info(self) -> BackendInfo: ...
+
+    @abstractmethod
+    async def ready(self, context: CallContext) -> ServerInfo:
+        """Wake the server, or load the model."""
+
+    @abstractmethod
+    async def run(self, request: Request, context: CallContext) -> BackendReply:
+        """Returns once the answer has begun, so that until then a failure is safe to retry."""
+
+    @abstractmethod
     async def close(self, runtime: Runtime) -> None: ...
+
+    def wrap_attempts(self, wrap: "Callable[[Backend], Backend]") -> "Backend":
+        """A copy of this chain with `wrap` round its innermost backend, where it sees every attempt."""
+        return wrap(self)
+
+    def wrap_transport(self, wrap: "Callable[[Transport], Transport]") -> "Backend":
+        """A copy of this chain with `wrap` round its HTTP transport, if it has one."""
+        return self
+
+
+class WrapperBackend(Backend):
+    """Passes everything to `inner`. A subclass overrides what it changes, usually `run`."""
+
+    def __init__(self, inner: Backend) -> None:
+        self.inner = inner
+
+    @property
+    def info(self) -> BackendInfo:
+        return self.inner.info
+
+    async def ready(self, context: CallContext) -> ServerInfo:
+        return await self.inner.ready(context)
+
+    async def run(self, request: Request, context: CallContext) -> BackendReply:
+        return await self.inner.run(request, context)
+
+    async def close(self, runtime: Runtime) -> None:
+        await self.inner.close(runtime)
+
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
+        return self._with_inner(self.inner.wrap_attempts(wrap))
+
+    def wrap_transport(self, wrap: "Callable[[Transport], Transport]") -> Backend:
+        return self._with_inner(self.inner.wrap_transport(wrap))
+
+    def _with_inner(self, inner: Backend) -> Backend:
+        other = copy.copy(self)
+        other.inner = inner
+        return other

@@ -1,29 +1,30 @@
 """Lets all of a client's callers wait out one cold start with one series of polls.
 
-Nobody is appointed. Each poll is a turn that whichever caller is awake may take, so a caller that is
-cancelled or runs out of time leaves nothing to hand over.
+There is no leader. Whichever caller wakes first claims the next poll, so a caller that is cancelled or times
+out has nothing to hand over.
 """
 
+import math
 import threading
-import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Literal
 
-Turn = Literal["request", "knock"]
+# A poll is the caller's own request or, while one of those is in flight, a warm-up request for one token.
+Poll = Literal["request", "warmup"]
 
 _SLOW_POLL = 1.0  # a poll that lasts this long may be generating, and the others should not wait for its end
-_SHORTEST_GAP = 0.25
+_MIN_GAP = 0.25
 
 
 class ColdStartGate:
-    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
-        self._now = now
+    """Closed while the endpoint is cold. Times are readings of the callers' clock."""
+
+    def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._awake: Future[None] | None = None
+        self._opened: Future[None] | None = None
         self._waiting = 0
-        self._in_flight: set[Turn] = set()
-        self._next_poll = self._not_before = 0.0
+        self._in_flight: set[Poll] = set()
+        self._next_poll = self._not_before = -math.inf
         self.polls = 0
 
     def join(self) -> None:
@@ -37,47 +38,46 @@ class ColdStartGate:
                 self.open()
 
     def close(self) -> tuple[Future[None], bool]:
-        """Note a cold answer. Returns what completes when the endpoint is up, and whether this is news."""
+        """Returns a future that completes when the gate opens, and whether it was open until now."""
         with self._lock:
-            news = self._awake is None
-            self._awake = self._awake or Future()
-            return self._awake, news
+            was_open = self._opened is None
+            self._opened = self._opened or Future()
+            return self._opened, was_open
 
     def open(self) -> None:
         with self._lock:
-            awake, self._awake = self._awake, None
-            self.polls, self._next_poll, self._not_before = 0, 0.0, 0.0
-        if awake is not None:
-            awake.set_result(None)
+            opened, self._opened = self._opened, None
+            self.polls, self._next_poll, self._not_before = 0, -math.inf, -math.inf
+        if opened is not None:
+            opened.set_result(None)
 
-    def schedule(self, delay: float) -> None:
-        """After a poll: the next is due in `delay` seconds."""
+    def schedule(self, next_poll: float) -> None:
         with self._lock:
             self.polls += 1
-            self._next_poll = self._now() + delay
+            self._next_poll = next_poll
 
-    def postpone(self, seconds: float) -> None:
-        """The server asked for a pause, which binds every caller."""
+    def postpone(self, until: float) -> None:
+        """Apply one caller's Retry-After to all."""
         with self._lock:
-            self._not_before = max(self._not_before, self._now() + seconds)
+            self._not_before = max(self._not_before, until)
 
-    def until_turn(self) -> float:
-        wait = max(self._next_poll, self._not_before) - self._now()
+    def until_next_poll(self, now: float) -> float:
+        wait = max(self._next_poll, self._not_before) - now
         return wait if wait > 0 else _SLOW_POLL
 
-    def take_turn(self, *, early: bool) -> Turn | None:
+    def claim_poll(self, now: float, *, early: bool) -> Poll | None:
         """A caller that is about to give up may poll `early`."""
         with self._lock:
-            now = self._now() + 0.005  # timers may fire a moment early
-            if now < self._not_before or (now < self._next_poll and not early) or "knock" in self._in_flight:
+            now += 0.005  # timers may fire a moment early
+            if now < self._not_before or (now < self._next_poll and not early) or "warmup" in self._in_flight:
                 return None
-            turn: Turn = "knock" if self._in_flight else "request"
-            self._in_flight.add(turn)
+            poll: Poll = "warmup" if self._in_flight else "request"
+            self._in_flight.add(poll)
             self._next_poll = now + _SLOW_POLL
             if early:
-                self._not_before = now + _SHORTEST_GAP
-            return turn
+                self._not_before = now + _MIN_GAP
+            return poll
 
-    def end_turn(self, turn: Turn) -> None:
+    def end_poll(self, poll: Poll) -> None:
         with self._lock:
-            self._in_flight.discard(turn)
+            self._in_flight.discard(poll)

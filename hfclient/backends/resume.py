@@ -1,23 +1,30 @@
 """Continue a plain-text stream that was cut, on a new request."""
 
 import dataclasses
-import itertools
-from collections.abc import Awaitable, Callable
+import os.path
 
 from hfclient import errors
-from hfclient.backends.base import CallContext, Event, Reply
+from hfclient.backends.base import Backend, BackendReply, CallContext, Event, WrapperBackend
 from hfclient.types.request import Request
 from hfclient.types.wire import ChatCompletionChunk, ChunkChoice, Delta, FinishReason
 
-_SHORTEST_ECHO = 24
+_MIN_ECHO = 24
+_RESTART_SECONDS = 30.0  # how long a server that cut a stream may refuse connections
 
 
-def can_resume(request: Request) -> bool:
-    """A constraint would start again from its beginning, and so would a tool call."""
-    return request.stream and request.constraint is None and request.n == 1 and "tools" not in request.params
+class ResumeBackend(WrapperBackend):
+    """Under `resume=True`, continues a cut stream from the text that was delivered."""
+
+    async def run(self, request: Request, context: CallContext) -> BackendReply:
+        reply = await self.inner.run(request, context)
+        # A constraint would start again from its beginning, and so would a tool call.
+        plain = request.constraint is None and request.n == 1 and "tools" not in request.params
+        if context.settings.resume and request.stream and plain:
+            return _ResumingReply(self.inner, reply, request, context)
+        return reply
 
 
-class _Overlap:
+class _OverlapTrimmer:
     """Drops what a continuation says again of the text that was already delivered."""
 
     def __init__(self, delivered: str, *, may_echo: bool) -> None:
@@ -25,8 +32,8 @@ class _Overlap:
         sent = delivered.rstrip()
         self._blanks = delivered[len(sent) :]
         # Some servers repeat a chat's prefix. A text that is short or periodic may repeat by itself.
-        telling = len(sent) >= _SHORTEST_ECHO and (sent + sent).find(sent, 1) == len(sent)
-        self._echo = sent if may_echo and telling else ""
+        distinctive = len(sent) >= _MIN_ECHO and (sent + sent).find(sent, 1) == len(sent)
+        self._echo = sent if may_echo and distinctive else ""
         self._held = ""
 
     def feed(self, text: str, *, last: bool) -> str:
@@ -36,31 +43,28 @@ class _Overlap:
                 self._held = text
                 return ""
             text, self._echo = text.removeprefix(self._echo), ""
-        repeated = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, text, self._blanks)))
+        repeated = len(os.path.commonprefix([text, self._blanks]))  # noqa: RUF071  # these are not paths
         self._blanks = self._blanks[repeated:] if repeated == len(text) else ""
         return text[repeated:]
 
 
-class ResumingReply:
-    def __init__(
-        self,
-        reply: Reply,
-        request: Request,
-        budget: CallContext,
-        reopen: Callable[[Request], Awaitable[Reply]],
-    ) -> None:
+class _ResumingReply:
+    """Joins a reply and its continuations into one."""
+
+    def __init__(self, backend: Backend, reply: BackendReply, request: Request, context: CallContext) -> None:
+        self._backend = backend
         self._reply = reply
+        self.meta = reply.meta
         self._request = request
-        self._budget = budget
-        self._reopen = reopen
+        self._context = dataclasses.replace(context, connect_grace=_RESTART_SECONDS)
         self._pieces: list[str] = []
         self._tokens = 0
         """Servers send a token to a chunk, so this is a close lower bound."""
-        self._plain = True
+        self._resumable = True
         self._first: ChatCompletionChunk | None = None
-        self._overlap: _Overlap | None = None
-        self._carried = 0
-        self._fruitless = 0
+        self._overlap: _OverlapTrimmer | None = None
+        self._earlier_tokens = 0
+        self._empty_resumes = 0
         self._finished = self._closed = False
 
     async def read(self) -> Event | None:
@@ -70,9 +74,9 @@ class ResumingReply:
             except (errors.StreamInterrupted, errors.ServerError) as cut:
                 if (
                     self._closed
-                    or not self._plain
+                    or not self._resumable
                     or self._first is None
-                    or self._fruitless > self._budget.settings.max_retries
+                    or self._empty_resumes > self._context.settings.max_retries
                 ):
                     raise
                 if self._tokens >= self._request.params.get("max_tokens", self._tokens + 1):
@@ -100,14 +104,14 @@ class ResumingReply:
         chunk = event.chunk
         self._first = self._first or chunk
         chunk.id = self._first.id
-        if chunk.usage and self._carried:  # the server counted the earlier text as prompt
-            moved = min(self._carried, chunk.usage.prompt_tokens)
+        if chunk.usage and self._earlier_tokens:  # the server counted the earlier text as prompt
+            moved = min(self._earlier_tokens, chunk.usage.prompt_tokens)
             chunk.usage.prompt_tokens -= moved
             chunk.usage.completion_tokens += moved
         for choice in chunk.choices:
             delta = choice.delta
             # Nothing can be continued from the middle of a thought or a call, nor once it has ended.
-            self._plain &= not (delta.reasoning or delta.tool_calls or choice.finish_reason)
+            self._resumable &= not (delta.reasoning or delta.tool_calls or choice.finish_reason)
             if self._overlap is not None:
                 delta.role = event.only_text = None
                 delta.content = self._overlap.feed(delta.content or "", last=bool(choice.finish_reason))
@@ -115,23 +119,30 @@ class ResumingReply:
             if delta.content:
                 self._pieces.append(delta.content)
                 self._tokens += 1
-                self._fruitless = 0
+                self._empty_resumes = 0
         return event
 
     async def _continue(self, cut: errors.HFClientError) -> None:
         await self._reply.close()
-        self._fruitless += 1
+        self._empty_resumes += 1
         text = "".join(self._pieces)
-        self._budget.announce("passing", 0, f"The stream was cut after {len(text)} characters. Resuming it.")
+        self._context.announce("passing", 0, f"The stream was cut after {len(text)} characters. Resuming it.")
         try:
-            self._reply = await self._reopen(_continuation(self._request, text.rstrip(), self._tokens))
+            self._reply = await self._backend.run(
+                _continuation(self._request, text.rstrip(), self._tokens), self._context
+            )
         except errors.RequestTimeout:
             raise
         except errors.HFClientError as error:
-            raise errors.StreamInterrupted(f"{cut} It could not be resumed: {error}") from error
+            reason = f"{errors.summary(cut)} It could not be resumed: {errors.summary(error)}"
+            raise errors.StreamInterrupted(reason, hint=error.hint or cut.hint) from error
+        self.meta = self._reply.meta
         if self._closed:  # meanwhile, by another thread or task
             raise cut
-        self._overlap, self._carried = _Overlap(text, may_echo=self._request.is_chat), self._tokens
+        self._overlap, self._earlier_tokens = (
+            _OverlapTrimmer(text, may_echo=self._request.is_chat),
+            self._tokens,
+        )
 
 
 def _continuation(request: Request, text: str, tokens: int) -> Request:

@@ -14,7 +14,7 @@ import anyio.to_thread
 _T = TypeVar("_T")
 
 
-def finish(coroutine: Coroutine[Any, Any, _T]) -> _T:
+def run_sync(coroutine: Coroutine[Any, Any, _T]) -> _T:
     """Run a coroutine that only ever blocks, and so ends in its first step."""
     try:
         coroutine.send(None)
@@ -24,17 +24,19 @@ def finish(coroutine: Coroutine[Any, Any, _T]) -> _T:
     raise RuntimeError("A blocking call tried to suspend. This is a bug in hfclient.")
 
 
-_SLICE = 0.25
+POLL_SECONDS = 0.25
 
 
-class BlockingRuntime:
+class SyncRuntime:
+    """The `Runtime` of `Client`: it blocks the thread, and never suspends."""
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     async def wait(self, future: Future[Any], seconds: float) -> bool:
-        # In slices, because Python can miss a Ctrl-C that comes just as a wait begins, until that wait ends.
+        # Short waits, because a Ctrl-C that comes just as a wait begins stays pending until it ends.
         end = time.monotonic() + seconds
-        while not concurrent.futures.wait([future], min(_SLICE, end - time.monotonic())).done:
+        while not concurrent.futures.wait([future], min(POLL_SECONDS, end - time.monotonic())).done:
             if time.monotonic() >= end:
                 return False
         return True
@@ -47,7 +49,7 @@ class BlockingRuntime:
 _background: set[object] = set()
 
 
-class Loop:
+class EventLoop:
     """The running event loop, as other threads and finalizers may use it."""
 
     def __init__(self) -> None:
@@ -80,12 +82,14 @@ class Loop:
         self.call_soon(spawn)
 
 
-class LoopRuntime:
+class AsyncRuntime:
+    """The `Runtime` of `AsyncClient`."""
+
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
 
     async def wait(self, future: Future[Any], seconds: float) -> bool:
-        loop, done = Loop(), anyio.Event()
+        loop, done = EventLoop(), anyio.Event()
         future.add_done_callback(lambda _: loop.call_soon(done.set))
         with anyio.move_on_after(seconds):
             await done.wait()

@@ -14,19 +14,21 @@ Record = dict[str, Any]
 VERSION = 1
 _FORMAT = "hfclient-checkpoint"
 _OPENING = f'{{"format":"{_FORMAT}"'.encode()
-_LONGEST_HEADER = 1024 * 1024
-_MOST_ROWS = 2**32
-_TABLE_IN_MEMORY = 256 * 1024
+_MAX_HEADER_BYTES = 1024 * 1024
+_MAX_ROWS = 2**32
+_OFFSETS_IN_MEMORY = 256 * 1024
 _SLOT = 8
 
 
 class Checkpoint:
+    """A checkpoint file: a header line, and then one record for each answer."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._lock = threading.Lock()
         self._file = LineFile(path)
         # Answers lie in the order of their arrival. Slot `index` of this table holds the offset of a row's.
-        self._table = tempfile.SpooledTemporaryFile(_TABLE_IN_MEMORY)  # noqa: SIM115
+        self._offsets = tempfile.SpooledTemporaryFile(_OFFSETS_IN_MEMORY)  # noqa: SIM115
         self.last_index = -1
         """The highest index that an earlier run stored."""
         try:
@@ -40,17 +42,17 @@ class Checkpoint:
         for offset, line in self._file.read_from(self._start) if self.header else ():
             record = _parse(line)
             if not line.endswith(b"\n"):
-                self._file.mend_later(offset, whole=bool(record))
+                self._file.repair_on_append(offset, whole=bool(record))
             index = record.get("index")
-            if type(index) is int and 0 <= index < _MOST_ROWS and isinstance(record.get("input"), str):
-                self._place(index, offset)
+            if type(index) is int and 0 <= index < _MAX_ROWS and isinstance(record.get("input"), str):
+                self._index_record(index, offset)
 
     def find(self, index: int) -> Record | None:
         """The last record that an earlier run stored for this row."""
         if index > self.last_index:
             return None
-        self._table.seek(index * _SLOT)
-        offset = int.from_bytes(self._table.read(_SLOT))
+        self._offsets.seek(index * _SLOT)
+        offset = int.from_bytes(self._offsets.read(_SLOT))
         return _parse(self._file.read(offset)) if offset else None
 
     def add(self, fingerprint: Record, record: Record) -> None:
@@ -64,34 +66,35 @@ class Checkpoint:
     def close(self) -> None:
         self._file.close()
         with contextlib.suppress(OSError):
-            self._table.close()
+            self._offsets.close()
 
     def _read_header(self) -> tuple[Record | None, int]:
-        line = self._file.read(0, _LONGEST_HEADER)
+        line = self._file.read(0, _MAX_HEADER_BYTES)
         header = _parse(line)
-        is_last = not line.endswith(b"\n") and len(line) < _LONGEST_HEADER
+        is_last = not line.endswith(b"\n") and len(line) < _MAX_HEADER_BYTES
         if is_last and not header and line[: len(_OPENING)] == _OPENING[: len(line)]:
-            self._file.mend_later(0, whole=False)  # it is empty, or was cut in its first line
+            self._file.repair_on_append(0, whole=False)  # it is empty, or was cut in its first line
             return None, 0
         if header.get("format") != _FORMAT:
             raise UsageError(
-                f"{self._path} is not an hfclient checkpoint, and was left as it is. Name a new file."
+                f"{self._path} is not an hfclient checkpoint, and was left as it is.", hint="Name a new file."
             )
         if header.get("version") != VERSION:
             raise UsageError(
                 f"The checkpoint {self._path} has version {header.get('version')!r:.20}, and this release "
-                f"reads version {VERSION}. Upgrade hfclient."
+                f"reads version {VERSION}.",
+                hint="Upgrade hfclient.",
             )
         if is_last:
-            self._file.mend_later(0, whole=True)
+            self._file.repair_on_append(0, whole=True)
         return header, len(line)
 
-    def _place(self, index: int, offset: int) -> None:
+    def _index_record(self, index: int, offset: int) -> None:
         try:
-            if index * _SLOT >= _TABLE_IN_MEMORY:
-                self._table.rollover()  # before the seek, which in memory would fill the gap
-            self._table.seek(index * _SLOT)
-            self._table.write(offset.to_bytes(_SLOT))
+            if index * _SLOT >= _OFFSETS_IN_MEMORY:
+                self._offsets.rollover()  # before the seek, which in memory would fill the gap
+            self._offsets.seek(index * _SLOT)
+            self._offsets.write(offset.to_bytes(_SLOT))
         except OSError as error:
             raise disk_error(f"A temporary file in {tempfile.gettempdir()}", error) from error
         self.last_index = max(self.last_index, index)

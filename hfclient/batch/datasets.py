@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 import pydantic_core
 
-from hfclient.batch.job import check_count, check_settings
+from hfclient.batch.job import check_shared_settings
 from hfclient.client.sync_client import Client
 from hfclient.errors import HFClientError, Unsupported, UsageError
+from hfclient.types.ranges import check_range
 from hfclient.types.request import Messages, Params
 
 if TYPE_CHECKING:
@@ -44,35 +45,39 @@ def map_dataset(
         import ray.data
     except ImportError:
         raise Unsupported(
-            'map_dataset() needs Ray. Install the extra: pip install "hfclient[ray]".'
+            "map_dataset() needs Ray.", hint='Install the extra: pip install "hfclient[ray]".'
         ) from None
     if not isinstance(dataset, ray.data.Dataset):
         raise UsageError(f"map_dataset() takes a ray.data.Dataset, not {type(dataset).__name__}.")
     if not callable(make_client):
-        raise UsageError("Each actor needs a client of its own. Pass a function: lambda: Client(...).")
+        raise UsageError(
+            "Each actor needs a client of its own.", hint="Pass a function: lambda: Client(...)."
+        )
     if not (isinstance(prompt, str) or callable(prompt)):
         raise UsageError("prompt must be the name of a column, or a function that takes a row.")
     if taken := {"checkpoint", "progress"} & params.keys():
         raise TypeError(
             f"map_dataset() takes no {min(taken)!r}: Ray recovers rows and shows progress itself."
         )
-    check_settings(response_format, params)
+    check_shared_settings(response_format, params)
     if concurrency is not None:
-        check_count("concurrency", concurrency)
+        check_range("concurrency", concurrency)
     keywords = {**params, "response_format": response_format, "concurrency": concurrency}
     mapped = dataset.map_batches(
         Answer,
-        fn_constructor_args=(_Plan(make_client, prompt, prefix, keywords),),
+        fn_constructor_args=(_ActorConfig(make_client, prompt, prefix, keywords),),
         batch_format="pyarrow",
-        batch_size=check_count("batch_size", batch_size),
-        compute=ray.data.ActorPoolStrategy(size=check_count("actors", actors)),
+        batch_size=check_range("batch_size", batch_size),
+        compute=ray.data.ActorPoolStrategy(size=check_range("actors", actors)),
         **{**({"num_gpus": num_gpus} if num_gpus else {}), **(ray_options or {})},
     )
     return cast(_Dataset, mapped)
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _ActorConfig:
+    """What each actor is given."""
+
     make_client: Callable[[], Client]
     prompt: str | Callable[[dict[str, Any]], Messages]
     prefix: str
@@ -82,8 +87,8 @@ class _Plan:
 class Answer:
     """An actor. Ray shows this name in its progress bars."""
 
-    def __init__(self, plan: _Plan) -> None:
-        self._plan = plan
+    def __init__(self, config: _ActorConfig) -> None:
+        self._config = config
         self._client: Client | None = None  # made with the first rows, so that a failure is a plain error
 
     def __call__(self, table: Any) -> Any:
@@ -91,12 +96,14 @@ class Answer:
 
         if not table.num_rows:
             return table
-        names = [self._plan.prefix + name for name in _COLUMNS]
+        names = [self._config.prefix + name for name in _COLUMNS]
         if taken := [name for name in names if name in table.column_names]:
-            raise UsageError(f'The dataset already has a column {taken[0]!r}. Pass prefix="answer_", say.')
+            raise UsageError(
+                f"The dataset already has a column {taken[0]!r}.", hint='Pass prefix="answer_", say.'
+            )
         conversations = self._conversations(table)
         good = [one for one in conversations if not isinstance(one, HFClientError)]
-        items = iter(list(self._made_client().batch(good, progress=False, **self._plan.keywords)))
+        items = iter(list(self._get_client().batch(good, progress=False, **self._config.keywords)))
         rows = [
             _failed(one) if isinstance(one, HFClientError) else _cells(next(items)) for one in conversations
         ]
@@ -105,20 +112,20 @@ class Answer:
             table = table.append_column(name, pyarrow.array(cells, pyarrow.string()))
         return table
 
-    def _made_client(self) -> Client:
-        client = self._client or self._plan.make_client()
+    def _get_client(self) -> Client:
+        client = self._client or self._config.make_client()
         if not isinstance(client, Client):
             raise UsageError(f"make_client must return a Client, not {type(client).__name__}.")
         self._client = client
         return client
 
     def _conversations(self, table: Any) -> list[Any]:
-        prompt = self._plan.prompt
+        prompt = self._config.prompt
         if not isinstance(prompt, str):
             return [_conversation(prompt, row) for row in table.to_pylist()]
         if prompt not in table.column_names:
             raise UsageError(
-                f"The dataset has no column {prompt!r}. Pass prompt= one of {table.column_names}."
+                f"The dataset has no column {prompt!r}.", hint=f"Pass prompt= one of {table.column_names}."
             )
         return list(table.column(prompt).to_pylist())
 

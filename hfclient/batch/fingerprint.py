@@ -1,6 +1,6 @@
-"""What a checkpoint's answers are answers to.
+"""The fingerprint of a job: the model, settings and schema that a checkpoint's answers belong to.
 
-Every digest here is part of the format: to change what goes into one is to refuse the files that users have.
+Every digest here is part of the format: changing its input would refuse the files that users have.
 So none depends on what hfclient sends, which may improve, but only on what the user wrote.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 
 import pydantic
 
-from hfclient.batch.job import Job
+from hfclient.batch.job import BatchJob
 from hfclient.structured.schema.traversal import Schema, walk
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 
@@ -31,10 +31,10 @@ _SETTINGS_FILES = (
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(_spell(value).encode()).hexdigest()[:32]
+    return hashlib.sha256(_canonical_json(value).encode()).hexdigest()[:32]
 
 
-def fingerprint(job: Job, model: str) -> Fingerprint:
+def fingerprint(job: BatchJob, model: str) -> Fingerprint:
     return {"model": model, "settings": _settings(job), "schema": _schema(job)}
 
 
@@ -48,7 +48,9 @@ def differences(stored: Fingerprint, ours: Fingerprint) -> list[str]:
         found.append(f"other settings ({', '.join(f'{name!r:.50}' for name in names)})")
     then, now = _object(stored.get("schema")), _object(ours["schema"])
     # Another Pydantic may spell the same type otherwise. Then the outline and validation must do.
-    keys = ["kind", "outline"] + ["digest"] * (then.get("pydantic") == now.get("pydantic"))
+    keys = (
+        ["kind", "outline", "digest"] if then.get("pydantic") == now.get("pydantic") else ["kind", "outline"]
+    )
     if any(then.get(key) != now.get(key) for key in keys):
         found.append("another schema (response_format)")
     return found
@@ -71,8 +73,8 @@ def local_model(name: str) -> str:
     return f"folder:{digest(files)}"
 
 
-def _settings(job: Job) -> dict[str, Any]:
-    request, local = job.sample.request, job.target.local
+def _settings(job: BatchJob) -> dict[str, Any]:
+    request, local = job.sample.request, job.handle.info.local_options
     given = {**request.params, "extra_body": request.extra_body or None}
     if "tools" in given:
         functions = [tool["function"] for tool in given["tools"]]
@@ -88,7 +90,7 @@ def _settings(job: Job) -> dict[str, Any]:
     }
 
 
-def _schema(job: Job) -> dict[str, str] | None:
+def _schema(job: BatchJob) -> dict[str, str] | None:
     match constraint := job.sample.request.constraint:
         case None:
             return None
@@ -105,7 +107,7 @@ def _schema(job: Job) -> dict[str, str] | None:
             else:
                 adapter = given if isinstance(given, pydantic.TypeAdapter) else pydantic.TypeAdapter(given)
                 schema = adapter.json_schema()
-            _settle(schema)
+            _normalise(schema)
             return {
                 "kind": "json",
                 "outline": digest([_field_names(schema), _fixed_values(schema)]),
@@ -117,14 +119,14 @@ def _schema(job: Job) -> dict[str, str] | None:
     return {"kind": "guide", "digest": digest([type(constraint).__name__, plain])}
 
 
-def _settle(schema: Schema) -> None:
+def _normalise(schema: Schema) -> None:
     """Remove what differs between processes: a default may be today's date, and an enum come from a set."""
     for _, node in reversed(list(walk(schema))):
         for keyword in ("default", "examples"):
             node.pop(keyword, None)
         for keyword in ("enum", "required", "anyOf", "oneOf", "type"):
             if isinstance(node.get(keyword), list):
-                node[keyword] = sorted(node[keyword], key=_spell)
+                node[keyword] = sorted(node[keyword], key=_canonical_json)
 
 
 def _field_names(schema: Schema) -> list[str]:
@@ -134,7 +136,7 @@ def _field_names(schema: Schema) -> list[str]:
 
 def _fixed_values(schema: Schema) -> list[str]:
     lists = [[node["const"]] if "const" in node else node.get("enum", ()) for _, node in walk(schema)]
-    return sorted({_spell(value) for values in lists for value in values})
+    return sorted({_canonical_json(value) for values in lists for value in values})
 
 
 def _is_plain(value: object) -> bool:
@@ -142,7 +144,7 @@ def _is_plain(value: object) -> bool:
     return all(isinstance(item, str | int | float) for item in items)
 
 
-def _spell(value: object) -> str:
+def _canonical_json(value: object) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 

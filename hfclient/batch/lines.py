@@ -1,37 +1,28 @@
 """A file of lines that one process at a time appends to, and that survives being cut anywhere."""
 
 import contextlib
-import errno
 import os
 import stat
-import sys
 import threading
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from hfclient.errors import HFClientError, UsageError
-
-if sys.platform == "win32":
-    import msvcrt
-
-    def _set_lock(descriptor: int, held: bool) -> None:
-        # Windows bars everyone else from reading a locked byte, so this one lies far past the end.
-        os.lseek(descriptor, 2**40, os.SEEK_SET)
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if held else msvcrt.LK_UNLCK, 1)
-
-else:
-    import fcntl
-
-    def _set_lock(descriptor: int, held: bool) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
 
 
 class DiskError(HFClientError, OSError):
     """A checkpoint could not be written. Callers know it by either of its bases."""
 
+    code = "disk_error"
+
 
 class LineFile:
+    """An exclusively locked, append-only file of lines."""
+
     def __init__(self, path: str) -> None:
         """Creates the file if need be, and changes nothing in one that exists."""
+        import filelock  # here, because every command imports DiskError
+
         self._path = path
         self._process = os.getpid()
         self._lock = threading.RLock()  # a finalizer may close the file at any time
@@ -40,67 +31,78 @@ class LineFile:
         with contextlib.ExitStack() as opened:
             try:
                 if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
-                    raise UsageError(f"The checkpoint {path} is a folder or a device. Name a file.")
-                self._writer = opened.enter_context(open(path, "ab", buffering=0))
-                self._reader = opened.enter_context(open(path, "rb"))
+                    raise UsageError(f"The checkpoint {path} is a folder or a device.", hint="Name a file.")
+                self._file = opened.enter_context(open(path, "a+b", buffering=0))
             except OSError as error:
                 raise UsageError(
-                    f"The checkpoint {path} cannot be opened: {error.strerror}. "
-                    "Name a file that you may write, in a folder that exists."
+                    f"The checkpoint {path} cannot be opened: {error.strerror}.",
+                    hint="Name a file that you may write, in a folder that exists.",
                 ) from error
             try:
-                _set_lock(self._writer.fileno(), True)
+                locked = filelock.lock_descriptor(self._file.fileno(), blocking=False)
             except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
-                    problem = "is in use by another run. Wait for that one to end, or name another file"
-                else:
-                    problem = f"cannot be locked: {error.strerror}. Put it on a local disk"
-                raise UsageError(f"The checkpoint {path} {problem}.") from None
+                problem = f"The checkpoint {path} cannot be locked: {error.strerror}."
+                raise UsageError(problem, hint="Put it on a local disk.") from None
+            if not locked:
+                raise UsageError(
+                    f"The checkpoint {path} is in use by another run.",
+                    code="checkpoint_in_use",
+                    hint="Wait for that one to end, or name another file.",
+                )
+            self._unlock = filelock.unlock_descriptor
             opened.pop_all()
 
     def read(self, offset: int, most: int = -1) -> bytes:
-        self._reader.seek(offset)
-        return self._reader.readline(most)
+        with self._lock, self._reader(offset) as reader:
+            return reader.readline(most)
 
     def read_from(self, offset: int) -> Iterator[tuple[int, bytes]]:
-        """Each line with its offset."""
-        self._reader.seek(offset)
-        for line in self._reader:
-            yield offset, line
-            offset += len(line)
+        """Each line with its offset. Nothing may be appended meanwhile."""
+        with self._reader(offset) as reader:
+            for line in reader:
+                yield offset, line
+                offset += len(line)
 
-    def mend_later(self, offset: int, *, whole: bool) -> None:
+    def repair_on_append(self, offset: int, *, whole: bool) -> None:
         """The last line has no newline. The next `append` ends it if it is `whole`, and else removes it."""
         self._lacks_newline, self._cut_at = whole, None if whole else offset
 
     def append(self, lines: bytes) -> None:
         """Unbuffered, so that a process that is killed afterwards has lost nothing."""
         with self._lock:
-            if self._writer.closed:
+            if self._file.closed:
                 return
             end = self._cut_at
             try:
                 if end is not None:
-                    self._writer.truncate(end)
-                end = self._writer.seek(0, os.SEEK_END)
+                    self._file.truncate(end)
+                end = self._file.seek(0, os.SEEK_END)
                 data = b"\n" + lines if self._lacks_newline else lines
                 while data:
-                    data = data[self._writer.write(data) :]
+                    data = data[self._file.write(data) :]
             except OSError as error:
                 self._cut_at = end
                 raise disk_error(f"The checkpoint {self._path}", error) from error
             self._cut_at, self._lacks_newline, self._written = None, False, True
 
     def close(self) -> None:
-        with self._lock, self._reader, self._writer:
+        with self._lock, self._file:
             # A forked child shares the lock. It must neither release it, nor keep it after its parent.
-            if not self._writer.closed and self._process == os.getpid():
+            if not self._file.closed and self._process == os.getpid():
                 with contextlib.suppress(OSError):
                     if self._written:
-                        os.fsync(self._writer.fileno())
+                        os.fsync(self._file.fileno())
                 with contextlib.suppress(OSError):
-                    _set_lock(self._writer.fileno(), False)
+                    self._unlock(self._file.fileno())
+
+    def _reader(self, offset: int) -> BinaryIO:
+        # A duplicate of the locked descriptor, because Windows bars a second `open` from a locked byte.
+        reader = os.fdopen(os.dup(self._file.fileno()), "rb")
+        reader.seek(offset)
+        return reader
 
 
 def disk_error(what: str, error: OSError) -> DiskError:
-    return DiskError(error.errno, f"{what} cannot be written: {error.strerror}. Make room, and run again.")
+    return DiskError(
+        error.errno, f"{what} cannot be written: {error.strerror}.", hint="Make room, and run again."
+    )

@@ -4,19 +4,21 @@ import sys
 import time
 from typing import Any
 
-from hfclient.batch.job import Job
-from hfclient.batch.throttle import Throttle
+from hfclient.backends.limit import AdaptiveLimiter
+from hfclient.batch.job import BatchJob
 from hfclient.types.results import BatchItem, Status
 
 _SECONDS_ON_A_TERMINAL = 0.2
 _SECONDS_IN_A_LOG = 2.0
 
 
-class Progress:
-    def __init__(self, job: Job, total: int | None, throttle: Throttle) -> None:
+class BatchProgress:
+    """Counts rows and tokens, and shows them with tqdm."""
+
+    def __init__(self, job: BatchJob, total: int | None, limiter: AdaptiveLimiter) -> None:
         self._job = job
         self._total = total
-        self._throttle = throttle
+        self._limiter = limiter
         self._bar: Any = None
         self._done = self._failed = self._resumed = self._tokens = 0
         self._cold_since: float | None = None
@@ -31,8 +33,10 @@ class Progress:
 
     def count(self, item: BatchItem[Any]) -> None:
         self._done += 1
-        self._failed += item.error is not None
-        self._resumed += item.resumed
+        if item.error is not None:
+            self._failed += 1
+        elif item.resumed:
+            self._resumed += 1
         answer = item.result or getattr(item.error, "result", None)  # an invalid answer is paid for too
         if answer is not None and not item.resumed:
             self._tokens += answer.usage.total_tokens if answer.usage else 0
@@ -64,7 +68,7 @@ class Progress:
             facts.append(f"{self._resumed:,} resumed")
         if (since := self._cold_since) is not None:  # first, since a narrow terminal cuts the end
             facts.insert(0, f"cold start {time.monotonic() - since:.0f} s")
-        elif self._throttle.limit < self._job.concurrency:
-            facts.append(f"slowed to {self._throttle.limit} at once")
+        elif self._limiter.limit < self._job.concurrency:
+            facts.append(f"slowed to {self._limiter.limit} at once")
         self._bar.n, self._bar.initial = self._done, self._resumed  # the rate leaves out stored rows
         self._bar.set_postfix_str(", ".join(facts), refresh=False)

@@ -9,7 +9,9 @@ from hfclient.errors import UsageError
 END = object()
 
 
-class Source:
+class BatchSource:
+    """One way to read an iterable or an async iterable of conversations."""
+
     def __init__(self, conversations: object, *, may_await: bool) -> None:
         self._rows: Iterator[object] | AsyncIterator[object]
         if may_await and isinstance(conversations, AsyncIterable):
@@ -26,7 +28,7 @@ class Source:
             self.total = operator.length_hint(conversations) or None
         except OverflowError:
             self.total = None
-        self.whole: Collection[object] = conversations if _is_stored(conversations) else ()
+        self.rereadable: Collection[object] = conversations if _is_collection(conversations) else ()
         """The conversations, if they can be read twice at no cost."""
 
     async def read(self) -> object:
@@ -35,8 +37,8 @@ class Source:
         return next(self._rows, END)  # type: ignore[arg-type]
 
 
-def _is_stored(value: object) -> TypeGuard[Collection[object]]:
-    """To have a collection's methods proves nothing: `tqdm` has them, round a generator too."""
+def _is_collection(value: object) -> TypeGuard[Collection[object]]:
+    """Not `isinstance(value, Collection)`, which is also true of a `tqdm` that wraps a generator."""
     declared = isinstance(value, Sequence) or Collection in type(value).__mro__
     return declared or (isinstance(value, Collection) and hasattr(value, "__array__"))
 

@@ -1,11 +1,11 @@
-"""Put chunks together into a whole answer."""
+"""Accumulate chunks into a whole answer."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from hfclient.types.results import ChatCompletion, Meta, TextChoice, TextGeneration
+from hfclient.types.results import ChatCompletion, Meta
 from hfclient.types.wire import (
     ChatChoice,
     ChatCompletionChunk,
@@ -23,19 +23,23 @@ from hfclient.types.wire import (
 
 
 @dataclass(slots=True)
-class _CallDraft:
+class _PartialToolCall:
+    """A tool call's deltas so far."""
+
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class _Draft:
+class _PartialChoice:
+    """A choice's deltas so far."""
+
     content: list[str] = field(default_factory=list)
     length: int = 0
     reasoning: list[str] = field(default_factory=list)
     refusal: list[str] = field(default_factory=list)
-    calls: dict[int, _CallDraft] = field(default_factory=dict)
+    calls: dict[int, _PartialToolCall] = field(default_factory=dict)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
@@ -49,7 +53,7 @@ class _Draft:
         if delta.refusal:
             self.refusal.append(delta.refusal)
         for part in delta.tool_calls or ():
-            call = self.calls.setdefault(part.index, _CallDraft())
+            call = self.calls.setdefault(part.index, _PartialToolCall())
             call.id = call.id or part.id or ""
             if part.function:
                 call.name = call.name or part.function.name or ""
@@ -86,47 +90,49 @@ class _Draft:
 
 
 class ChunkAccumulator:
+    """Joins the chunks of one reply into a `ChatCompletion`."""
+
     def __init__(self, choices: int) -> None:
-        self._drafts = [_Draft() for _ in range(choices)]
+        self._choices = [_PartialChoice() for _ in range(choices)]
         self._envelope = Envelope(id="", created=0, model="")
-        self._unnamed = True
+        self._lacks_model = True
         self._usage: Usage | None = None
 
     def add(self, chunk: ChatCompletionChunk) -> None:
-        if self._unnamed:
-            self._envelope, self._unnamed = chunk, not chunk.model
+        if self._lacks_model:
+            self._envelope, self._lacks_model = chunk, not chunk.model
         # Servers that report usage more than once send running totals, or zeros.
         if chunk.usage is not None and (chunk.usage.total_tokens or self._usage is None):
             self._usage = chunk.usage
         for choice in chunk.choices:
-            self._drafts[choice.index].add(choice)
+            self._choices[choice.index].add(choice)
 
     def add_text(self, text: str) -> None:
-        draft = self._drafts[0]
-        draft.content.append(text)
-        draft.length += len(text)
+        choice = self._choices[0]
+        choice.content.append(text)
+        choice.length += len(text)
 
     @property
     def length(self) -> int:
-        return self._drafts[0].length
+        return self._choices[0].length
 
     def text(self) -> str:
         """The first choice's text so far."""
-        return "".join(self._drafts[0].content)
+        return "".join(self._choices[0].content)
 
     def closing_chunk(self) -> ChatCompletionChunk | None:
         """The finish reasons that the server left out of a complete answer."""
         choices = [
-            ChunkChoice(index=index, delta=Delta(), finish_reason=draft.reason)
-            for index, draft in enumerate(self._drafts)
-            if draft.finish_reason is None
+            ChunkChoice(index=index, delta=Delta(), finish_reason=choice.reason)
+            for index, choice in enumerate(self._choices)
+            if choice.finish_reason is None
         ]
         if not choices:
             return None
         return ChatCompletionChunk(object="chat.completion.chunk", choices=choices, **self._header())
 
     def build(self, meta: Meta) -> ChatCompletion[Any]:
-        choices = [draft.build(index) for index, draft in enumerate(self._drafts)]
+        choices = [choice.build(index) for index, choice in enumerate(self._choices)]
         result: ChatCompletion[Any] = ChatCompletion(
             object="chat.completion", choices=choices, **self._header()
         )
@@ -136,14 +142,6 @@ class ChunkAccumulator:
 
     def _header(self) -> dict[str, Any]:
         return self._envelope.model_dump(include=set(Envelope.model_fields))
-
-
-def as_text_generation(chat: ChatCompletion[Any]) -> TextGeneration[Any]:
-    choices = [
-        TextChoice(c.index, c.message.content or "", c.message.parsed, c.finish_reason, c.logprobs)
-        for c in chat.choices
-    ]
-    return TextGeneration(chat.model, choices, chat.usage, chat.meta)
 
 
 def total_usage(first: Usage | None, second: Usage | None) -> Usage | None:

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from typing_extensions import TypeForm
 
-from hfclient.backends.runtimes import LoopRuntime
-from hfclient.batch.job import Job
-from hfclient.client import views
-from hfclient.client.async_streams import AsyncChatStream, AsyncTextStream
+from hfclient.backends.runtimes import AsyncRuntime
+from hfclient.batch.job import BatchJob
 from hfclient.client.base import BaseClient
+from hfclient.client.streams import AsyncChatStream, AsyncTextStream, chunks, texts
 from hfclient.types.constraints import OtherFormat
 from hfclient.types.request import Messages, Params
 from hfclient.types.results import ChatCompletion, ServerInfo, T, TextGeneration
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 class AsyncClient(BaseClient):
     """Generates text on a server or in this process, on asyncio or trio."""
 
-    _runtime = LoopRuntime()
+    _runtime = AsyncRuntime()
 
     @overload
     async def chat(
@@ -54,7 +53,7 @@ class AsyncClient(BaseClient):
         self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
     ) -> AsyncChatStream[Any]:
         """`chat`, chunk by chunk. The call itself is not awaited."""
-        return AsyncChatStream(self._call("chat_stream", messages, response_format, params), views.chunks)
+        return AsyncChatStream(self._call("chat_stream", messages, response_format, params), chunks)
 
     @overload
     async def text_generation(
@@ -84,7 +83,7 @@ class AsyncClient(BaseClient):
     ) -> AsyncTextStream[Any]:
         """`text_generation`, piece by piece. The call itself is not awaited."""
         call = self._call("text_generation_stream", prompt, response_format, params)
-        return AsyncTextStream(call, views.texts)
+        return AsyncTextStream(call, texts)
 
     @overload
     def batch(
@@ -120,12 +119,12 @@ class AsyncClient(BaseClient):
     ) -> AsyncBatch[Any]:
         """`chat` for each conversation, several at once, in input order. The call itself is not awaited.
 
-        A bad row fails alone, and a fault that dooms every row is raised. With `checkpoint`, a rerun asks
-        only for what is missing.
+        A bad row fails alone, and an error that every row would meet is raised. With `checkpoint`, a
+        rerun asks only for what is missing.
         """
         from hfclient.batch.iterators import AsyncBatch  # here, to keep `import hfclient` quick
 
-        job = Job(self._target, response_format, params, concurrency, checkpoint, progress)
+        job = BatchJob(self._handle, response_format, params, concurrency, checkpoint, progress)
         return AsyncBatch(job, conversations)
 
     async def wait_until_ready(self) -> ServerInfo:
@@ -142,7 +141,7 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def _transport(self, http_client: object) -> Transport:
+    def _make_transport(self, http_client: object) -> Transport:
         from hfclient.backends.http.transport.async_transport import AsyncTransport
 
         return AsyncTransport(http_client)

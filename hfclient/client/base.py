@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack
 
-from hfclient.backends.base import Backend, CallContext, Runtime
+from hfclient.backends.base import Backend, Runtime
 from hfclient.backends.fallback import Route
-from hfclient.batch.job import Target
 from hfclient.client.call import Call
+from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import check_call, check_keywords, check_settings, only_one
 from hfclient.errors import UsageError
 from hfclient.types.request import Params
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class BaseClient:
+    """Checks a client's arguments, and builds its chain of backends."""
+
     _runtime: ClassVar[Runtime]
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
@@ -56,7 +58,7 @@ class BaseClient:
         local: LocalOptions | None = None,
     ) -> None:
         """`model` is a model id, an endpoint's URL or, locally, a folder. Nothing is sent or loaded yet."""
-        self._settings = check_settings(
+        settings = check_settings(
             Settings(
                 api_key=only_one(api_key=api_key, token=token),
                 wait_for_model=wait_for_model,
@@ -75,16 +77,14 @@ class BaseClient:
         name = None if model is None else os.fspath(model)
         if not isinstance(local, LocalOptions | None):
             raise UsageError("local must be a LocalOptions(...).")
-        self._backend: Backend
         if backend == "remote":
             if local not in (None, LocalOptions()):
-                raise UsageError('local= has no effect on a server. Pass backend="local" too, or drop it.')
-            # Each backend is imported when it is chosen: a program needs httpx or torch, and seldom both.
-            from hfclient.backends.http.backend import HttpBackend
-            from hfclient.backends.http.urls import locate
-
-            endpoint = locate(name, base_url)
-            self._backend = HttpBackend(endpoint, dialect, self._transport(http_client))
+                raise UsageError(
+                    "local= has no effect on a server.",
+                    code="needs_local",
+                    hint='Pass backend="local" too, or drop it.',
+                )
+            chain = self._remote_backend(name, base_url, dialect, http_client)
         elif backend == "local":
             if not name or "://" in name or (base_url, dialect, http_client) != (None, None, None):
                 raise UsageError(
@@ -92,25 +92,18 @@ class BaseClient:
                 )
             from local_backend.backend import LocalBackend
 
-            self._backend = LocalBackend(name, local or LocalOptions())
+            chain = LocalBackend(name, local or LocalOptions())
         else:
             raise UsageError(f'backend must be "remote" or "local", not {backend!r}.')
-        self._model = name if backend == "local" else endpoint.model
-        self._local = (local or LocalOptions()) if backend == "local" else None
         self._owns_backend = True
         if not isinstance(fallbacks, Sequence) or not all(
             isinstance(other, BaseClient) and other._runtime is self._runtime for other in fallbacks
         ):
             raise UsageError(f"fallbacks must be a list of other {type(self).__name__} objects.")
-        self._fallbacks: list[Route] = [route for other in fallbacks for route in other._routes]
-
-    @property
-    def _routes(self) -> list[Route]:
-        return [Route(self._backend, self._settings), *self._fallbacks]
-
-    @property
-    def _target(self) -> Target:
-        return Target(self._routes, self._runtime, self._model, self._local)
+        routes: list[Route] = []
+        for other in map(get_handle, fallbacks):
+            routes += [Route(other.backend, other.settings), *other.fallbacks]
+        self._handle = ClientHandle(chain, settings, self._runtime, tuple(routes))
 
     def with_options(self, **settings: Unpack[Options]) -> Self:
         """A client with other settings that shares this one's connections and model.
@@ -118,27 +111,47 @@ class BaseClient:
         Its `headers` add to this one's. Closing it leaves this one open.
         """
         check_keywords("with_options", settings, Options.__annotations__)
-        changed = check_settings(dataclasses.replace(self._settings, **settings))
+        before = self._handle.settings
+        changed = check_settings(dataclasses.replace(before, **settings))
+        headers = {**(before.headers or {}), **(changed.headers or {})}
         other = copy.copy(self)
-        other._settings = dataclasses.replace(
-            changed, headers={**(self._settings.headers or {}), **(changed.headers or {})}
-        )
+        other._handle = self._handle.replace(settings=dataclasses.replace(changed, headers=headers))
         other._owns_backend = False
         return other
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._backend}>"
+        return f"<{type(self).__name__} {self._handle.info.name}>"
 
-    def _transport(self, http_client: object) -> Transport:
+    def _remote_backend(
+        self, model: str | None, base_url: str | None, dialect: str | None, http_client: object
+    ) -> Backend:
+        # Imported only now: a program needs httpx or torch, and seldom both.
+        from hfclient.backends.http.backend import HttpBackend
+        from hfclient.backends.http.urls import resolve_endpoint
+        from hfclient.backends.resume import ResumeBackend
+        from hfclient.backends.retry import RetryBackend
+
+        http = HttpBackend(resolve_endpoint(model, base_url), dialect, self._make_transport(http_client))
+        return ResumeBackend(RetryBackend(http, http.send_warmup))
+
+    def _make_transport(self, http_client: object) -> Transport:
         raise NotImplementedError
 
     def _call(self, method: str, source: object, response_format: object, params: Params) -> Call:
-        return Call(self._routes, self._runtime, check_call(method, source, response_format, params))
+        return self._handle.call(check_call(method, source, response_format, params))
 
     async def _ready(self) -> ServerInfo:
-        settings = dataclasses.replace(self._settings, wait_for_model=True)
-        return await self._backend.ready(CallContext(settings, self._runtime))
+        return await self._handle.with_settings(wait_for_model=True).ready()
 
     async def _close(self) -> None:
         if self._owns_backend:
-            await self._backend.close(self._runtime)
+            await self._handle.backend.close(self._runtime)
+
+
+def get_handle(client: BaseClient) -> ClientHandle:
+    return client._handle
+
+
+def set_handle(client: BaseClient, handle: ClientHandle) -> None:
+    """Only for a client that has just been made, and is not yet shared."""
+    client._handle = handle

@@ -3,43 +3,44 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-from hfclient.backends.base import Event, Reply, Runtime
-from hfclient.backends.fallback import Route, Routing
+from hfclient.backends.base import Backend, BackendReply, CallContext, Event
 from hfclient.client.accumulator import ChunkAccumulator, total_usage
 from hfclient.client.parameters import Arguments
-from hfclient.client.validation import Verdict
+from hfclient.client.validation import Result, correction_turns, validate_result
 from hfclient.errors import HFClientError, OutputInvalid, StreamInterrupted
-from hfclient.structured.formats import ConstraintViolation
-from hfclient.types.results import ChatCompletion, TextGeneration
-from hfclient.types.wire import Message, Usage
+from hfclient.types.wire import Usage
 
 
 class Call:
-    def __init__(self, routes: list[Route], runtime: Runtime, arguments: Arguments) -> None:
-        self._routes = routes
-        self._runtime = runtime
-        self._arguments = arguments
+    """Reads a backend's reply, accumulates and validates it, and asks again under `validation_retries`."""
+
+    def __init__(
+        self, backend: Backend, new_context: Callable[[], CallContext], arguments: Arguments
+    ) -> None:
+        self._backend = backend
+        self._new_context = new_context
+        self.arguments = arguments
         self._request = arguments.request
         self._retries_left = arguments.validation_retries
-        self.format = arguments.format
-        self.assembly = ChunkAccumulator(self._request.n)
-        self._routing: Routing | None = None
-        self._reply: Reply | None = None
-        self._doubt: str | None = None
+        self.accumulator = ChunkAccumulator(self._request.n)
+        self._context: CallContext | None = None
+        self._reply: BackendReply | None = None
+        self._unknown_finish_reason: str | None = None
         self._earlier_usage: Usage | None = None
-        self._result: ChatCompletion[Any] | TextGeneration[Any] | None = None
+        self._result: Result | None = None
         self._error: BaseException | None = None
 
     async def open(self) -> None:
-        """Send the request, unless that has been done."""
+        """Send the request, unless that has been done. The deadline runs from here."""
         if self._error is not None:
             raise self._error
-        if self._routing is None:
-            self._routing = Routing(self._routes, self._runtime)
+        if self._context is None:
+            self._context = self._new_context()
             try:
-                self._reply = await self._routing.run(self._request)
+                self._reply = await self._backend.run(self._request, self._context)
                 if self._error is not None:  # closed meanwhile, by another thread or task
                     raise self._error
             except BaseException as error:
@@ -50,25 +51,18 @@ class Call:
         """The next event, or `None` once the answer is complete and valid."""
         if self._reply is None or self._error is not None:
             await self.open()
-        assert self._routing is not None
         try:
             while self._reply is not None and self._result is None:
-                try:
-                    event = await self._reply.read()
-                except HFClientError as error:
-                    # Of an unstreamed call, nothing is delivered until its end.
-                    if self._request.stream or not self._routing.move_on(error):
-                        raise
-                    await self._start_over(self._routing)
-                    continue
-                if event is not None:
+                if (event := await self._reply.read()) is not None:
                     if event.only_text is not None:
-                        self.assembly.add_text(event.only_text)
+                        self.accumulator.add_text(event.only_text)
                     else:
-                        self.assembly.add(event.chunk)
-                        self._doubt = self._doubt or event.doubt
+                        self.accumulator.add(event.chunk)
+                        self._unknown_finish_reason = (
+                            self._unknown_finish_reason or event.unknown_finish_reason
+                        )
                     return event
-                if closing := await self._conclude(self._routing, self._reply):
+                if closing := await self._finish(self._reply):
                     return closing
         except BaseException as error:
             await self._fail(error)
@@ -85,10 +79,11 @@ class Call:
         if self._result is not None or self._error is not None:
             return False
         self._error = StreamInterrupted(
-            "The stream was closed before its end. To stop a loop early and read on later, "
-            "keep the stream open in a `with` block."
+            "The stream was closed before its end.",
+            code="stream_closed",
+            hint="To stop a loop early and read on later, keep the stream open in a `with` block.",
         )
-        self._error.partial_text = self.assembly.text()
+        self._error.partial_text = self.accumulator.text()
         return True
 
     async def close(self) -> None:
@@ -98,50 +93,33 @@ class Call:
 
     async def _fail(self, error: BaseException) -> None:
         if isinstance(error, HFClientError) and not error.partial_text:
-            error.partial_text = self.assembly.text()
+            error.partial_text = self.accumulator.text()
         # A cancellation must not be raised a second time, in a task that nobody cancelled.
         if isinstance(error, Exception):
             self._error = error
         await self.close()
 
-    async def _conclude(self, routing: Routing, reply: Reply) -> Event | None:
+    async def _finish(self, reply: BackendReply) -> Event | None:
         """Set the result, or ask again. Returns a chunk with any finish reasons that the server left out."""
+        assert self._context is not None
         await reply.close()
-        chat = self.assembly.build(routing.meta)
+        stats = self._context.stats
+        chat = self.accumulator.build(
+            dataclasses.replace(reply.meta, attempts=stats.attempts, waited=stats.waited)
+        )
         chat.usage = total_usage(self._earlier_usage, chat.usage)
-        verdict = Verdict(self._arguments, chat, self._doubt)
         try:
-            self._result = verdict.result()
+            self._result = validate_result(self.arguments, chat, self._unknown_finish_reason)
         except OutputInvalid as invalid:
             if not self._retries_left:
                 raise
-            turns = _correction(verdict.judged.message, invalid)
+            turns = correction_turns(chat, invalid)
         else:
-            closing = self.assembly.closing_chunk()
+            closing = self.accumulator.closing_chunk()
             return Event(closing) if closing else None
         self._request = dataclasses.replace(self._request, messages=[*(self._request.messages or ()), *turns])
         self._retries_left -= 1
         self._earlier_usage = chat.usage
-        await self._start_over(routing)
+        self.accumulator, self._unknown_finish_reason = ChunkAccumulator(self._request.n), None
+        self._reply = await self._backend.run(self._request, self._context)
         return None
-
-    async def _start_over(self, routing: Routing) -> None:
-        if self._reply is not None:
-            await self._reply.close()
-        self.assembly, self._doubt = ChunkAccumulator(self._request.n), None
-        self._reply = await routing.run(self._request)
-
-
-def _correction(wrong: Message, invalid: OutputInvalid) -> list[dict[str, Any]]:
-    """Turns that show the model its answer and what is wrong with it.
-
-    A bad tool call is shown as text, because servers refuse a history whose arguments do not parse.
-    """
-    calls = [f"{call.function.name}({call.function.arguments})" for call in wrong.tool_calls or ()]
-    return [
-        {"role": "assistant", "content": "\n".join(calls) or wrong.content or ""},
-        {
-            "role": "user",
-            "content": f"That answer is not valid: {ConstraintViolation(invalid.errors)}. Correct it.",
-        },
-    ]

@@ -3,50 +3,26 @@
 import difflib
 import json
 import math
-import numbers
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pydantic
 
 from hfclient.errors import UsageError
 from hfclient.structured.formats import Format, resolve_format
 from hfclient.structured.tools import ToolSet
+from hfclient.types.ranges import NumericSettings, check_range
 from hfclient.types.request import Params, Request
 from hfclient.types.settings import Settings
 
-
-class _Range(NamedTuple):
-    whole: bool
-    low: float
-    high: float = math.inf
-    low_included: bool = True
-
-
-_RANGES = {
-    "max_tokens": _Range(True, 1),
-    "temperature": _Range(False, 0),
-    "top_p": _Range(False, 0, 1, low_included=False),
-    "top_k": _Range(True, 0),
-    "min_p": _Range(False, 0, 1),
-    "repetition_penalty": _Range(False, 0, low_included=False),
-    "frequency_penalty": _Range(False, -2, 2),
-    "presence_penalty": _Range(False, -2, 2),
-    "seed": _Range(True, 0, 2**63 - 1),
-    "n": _Range(True, 1, 128),
-    "top_logprobs": _Range(True, 0, 20),
-    "validation_retries": _Range(True, 0),
-    "max_retries": _Range(True, 0),
-    "cold_start_timeout": _Range(False, 0),
-    "timeout": _Range(False, 0, low_included=False),
-    "deadline": _Range(False, 0, low_included=False),
-}
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 
 
 class Arguments(NamedTuple):
+    """A call's checked arguments: the request to send, and what its answer is validated against."""
+
     request: Request
     format: Format | None
     tools: ToolSet
@@ -65,26 +41,32 @@ def only_one(**names: Any) -> Any:
     """The value of a setting that goes by several names."""
     given = [name for name, value in names.items() if value is not None]
     if len(given) > 1:
-        raise UsageError(f"{' and '.join(given)} are names for one setting. Pass only one.")
+        raise UsageError(f"{' and '.join(given)} are names for one setting.", hint="Pass only one.")
     return names[given[0]] if given else None
 
 
 def check_settings(settings: Settings) -> Settings:
-    _number("max_retries", settings.max_retries)
+    check_range("max_retries", settings.max_retries)
     for name in ("cold_start_timeout", "timeout", "deadline"):
         if getattr(settings, name) not in (None, math.inf):
-            _number(name, getattr(settings, name))
+            check_range(name, getattr(settings, name))
     if settings.on_status is not None and not callable(settings.on_status):
         raise UsageError("on_status must be a function that takes a Status.")
     # These messages never quote a value, since it may be a secret.
     key = settings.api_key
     if key is not None and not (isinstance(key, str) and _HEADER_VALUE.fullmatch(key.strip())):
-        raise UsageError("api_key must be one line of ASCII text. Check that it was copied whole and alone.")
+        raise UsageError(
+            "api_key must be one line of ASCII text.",
+            code="invalid_key",
+            hint="Check that it was copied whole and alone.",
+        )
     if not isinstance(settings.headers, Mapping | None):
         raise UsageError("headers must be a dict of names and values.")
     for name, value in (settings.headers or {}).items():
         if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
-            raise UsageError("A name in headers is not a valid header name. Use letters, digits and '-'.")
+            raise UsageError(
+                "A name in headers is not a valid header name.", hint="Use letters, digits and '-'."
+            )
         if not (isinstance(value, str) and _HEADER_VALUE.fullmatch(value)):
             raise UsageError(
                 f"The header {name} must be one line of ASCII text, with no space at either end."
@@ -107,16 +89,29 @@ def check_call(method: str, source: Any, response_format: Any, keywords: Params)
         raise UsageError("top_logprobs needs logprobs=True.")
     retries = params.pop("validation_retries", 0)
     if retries and method != "chat":
-        raise UsageError(f"validation_retries asks again in a new turn, which {method}() cannot. Use chat().")
+        raise UsageError(
+            f"validation_retries asks again in a new turn, which {method}() cannot.",
+            code="needs_chat",
+            hint="Use chat().",
+        )
     is_chat = method.startswith("chat")
     if not is_chat and not isinstance(source, str):
-        raise UsageError(f"{method}() takes a prompt as one string. For a list of messages, use chat().")
+        raise UsageError(
+            f"{method}() takes a prompt as one string.",
+            code="needs_chat",
+            hint="For a list of messages, use chat().",
+        )
     params |= _plain_json("tools", tools.params())
     for name in ("chat_template_kwargs", "tools"):
         if not is_chat and params.get(name):
-            raise UsageError(f"{method}() applies no chat template. Drop {name}, or use chat().")
+            raise UsageError(
+                f"{method}() applies no chat template.",
+                code="needs_chat",
+                hint=f"Drop {name}, or use chat().",
+            )
     request = Request(
-        messages=_plain_json("messages", _messages(source)) if is_chat else None,
+        task="chat" if is_chat else "completion",
+        messages=check_messages(source) if is_chat else None,
         prompt="" if is_chat else _plain_json("prompt", source),
         stream=method.endswith("_stream"),
         constraint=form.constraint if form else None,
@@ -126,19 +121,9 @@ def check_call(method: str, source: Any, response_format: Any, keywords: Params)
     return Arguments(request, form, tools, retries)
 
 
-def _number(name: str, value: Any) -> float:
-    whole, low, high, low_included = _RANGES[name]
-    number: Any = value
-    is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
-    if is_number and low <= number <= high and number != math.inf and (low_included or number > low):
-        return int(number) if whole else float(number)
-    bounds = f"{'at least' if low_included else 'above'} {low}" + (f" and at most {high}" * (high < math.inf))
-    raise UsageError(f"{name} must be a {'whole ' * whole}number, {bounds}, not {value!r}.")
-
-
 def _param(name: str, value: Any) -> Any:
-    if name in _RANGES:
-        return _number(name, value)
+    if name in NumericSettings.model_fields:
+        return check_range(name, value)
     if name == "stop":
         stops = [value] if isinstance(value, str) else value
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
@@ -161,9 +146,9 @@ def _param(name: str, value: Any) -> Any:
     return _plain_json(name, dict(value))
 
 
-def _messages(source: Any) -> list[dict[str, Any]]:
+def check_messages(source: Any) -> list[dict[str, Any]]:
     if isinstance(source, str):
-        return [{"role": "user", "content": source}]
+        source = [{"role": "user", "content": source}]
     if not isinstance(source, Sequence) or not source:
         raise UsageError(
             'messages must be a string, or a non-empty list of {"role": ..., "content": ...} dicts.'
@@ -173,7 +158,11 @@ def _messages(source: Any) -> list[dict[str, Any]]:
         if isinstance(item, pydantic.BaseModel):
             item = item.model_dump(mode="json", exclude={"reasoning"})
         if not isinstance(item, Mapping) or not isinstance(item.get("role"), str):
-            raise UsageError(f'messages[{index}] must be a dict with a "role", or a result\'s .message.')
+            raise UsageError(
+                f'messages[{index}] must be a dict with a "role".',
+                code="invalid_message",
+                hint="A result's .message will do too.",
+            )
         # Servers answer 400 to `tool_calls: []` and to most nulls.
         message = {key: value for key, value in item.items() if value is not None and value != []}
         if message["role"] == "assistant" and "tool_calls" not in message:
@@ -183,7 +172,7 @@ def _messages(source: Any) -> list[dict[str, Any]]:
         ):
             raise UsageError(f'messages[{index}] needs a "content": a string, or a list of parts.')
         messages.append(message)
-    return messages
+    return cast("list[dict[str, Any]]", _plain_json("messages", messages))
 
 
 def _plain_json(name: str, value: Any) -> Any:
@@ -194,7 +183,7 @@ def _plain_json(name: str, value: Any) -> Any:
         )
     except UnicodeEncodeError:
         raise UsageError(
-            f"{name} holds a lone surrogate, which is not text. Check how it was decoded."
+            f"{name} holds a lone surrogate, which is not text.", hint="Check how it was decoded."
         ) from None
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"{name} must be plain JSON data: {error}.") from None

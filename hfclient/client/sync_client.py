@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from typing_extensions import TypeForm
 
-from hfclient.backends.runtimes import BlockingRuntime, finish
-from hfclient.batch.job import Job
-from hfclient.client import views
+from hfclient.backends.runtimes import SyncRuntime, run_sync
+from hfclient.batch.job import BatchJob
 from hfclient.client.base import BaseClient
-from hfclient.client.streams import ChatStream, TextStream
+from hfclient.client.streams import ChatStream, TextStream, chunks, texts
 from hfclient.types.constraints import OtherFormat
 from hfclient.types.request import Messages, Params
 from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, T, TextGeneration
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 class Client(BaseClient):
     """Generates text on a server or in this process. Safe to share between threads."""
 
-    _runtime = BlockingRuntime()
+    _runtime = SyncRuntime()
 
     @overload
     def chat(
@@ -39,7 +38,7 @@ class Client(BaseClient):
     ) -> ChatCompletion[Any]:
         """Answer a conversation, or a single user message."""
         call = self._call("chat", messages, response_format, params)
-        return cast("ChatCompletion[Any]", finish(call.final()))
+        return cast("ChatCompletion[Any]", run_sync(call.final()))
 
     @overload
     def chat_stream(
@@ -53,7 +52,7 @@ class Client(BaseClient):
         self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
     ) -> ChatStream[Any]:
         """`chat`, chunk by chunk."""
-        return ChatStream(self._call("chat_stream", messages, response_format, params), views.chunks)
+        return ChatStream(self._call("chat_stream", messages, response_format, params), chunks)
 
     @overload
     def text_generation(
@@ -68,7 +67,7 @@ class Client(BaseClient):
     ) -> TextGeneration[Any]:
         """Continue a prompt, with no chat template."""
         call = self._call("text_generation", prompt, response_format, params)
-        return cast("TextGeneration[Any]", finish(call.final()))
+        return cast("TextGeneration[Any]", run_sync(call.final()))
 
     @overload
     def text_generation_stream(
@@ -82,7 +81,7 @@ class Client(BaseClient):
         self, prompt: str, *, response_format: object = None, **params: Unpack[Params]
     ) -> TextStream[Any]:
         """`text_generation`, piece by piece."""
-        return TextStream(self._call("text_generation_stream", prompt, response_format, params), views.texts)
+        return TextStream(self._call("text_generation_stream", prompt, response_format, params), texts)
 
     @overload
     def batch(
@@ -118,20 +117,20 @@ class Client(BaseClient):
     ) -> Generator[BatchItem[Any], None, None]:
         """`chat` for each conversation, several at once, in input order. A bad row fails alone.
 
-        A fault that dooms every row is raised. With `checkpoint`, a rerun asks only for what is missing.
+        An error that every row would meet is raised. With `checkpoint`, a rerun skips what is stored.
         """
         from hfclient.batch.iterators import iterate  # here, to keep `import hfclient` quick
 
-        job = Job(self._target, response_format, params, concurrency, checkpoint, progress)
+        job = BatchJob(self._handle, response_format, params, concurrency, checkpoint, progress)
         return iterate(job, conversations)
 
     def wait_until_ready(self) -> ServerInfo:
         """Wake the endpoint, or load the local model, within `cold_start_timeout`."""
-        return finish(self._ready())
+        return run_sync(self._ready())
 
     def close(self) -> None:
         """Free the connections, or the local model."""
-        finish(self._close())
+        run_sync(self._close())
 
     def __enter__(self) -> Self:
         return self
@@ -139,7 +138,7 @@ class Client(BaseClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _transport(self, http_client: object) -> Transport:
-        from hfclient.backends.http.transport.sync_transport import BlockingTransport
+    def _make_transport(self, http_client: object) -> Transport:
+        from hfclient.backends.http.transport.sync_transport import SyncTransport
 
-        return BlockingTransport(http_client)
+        return SyncTransport(http_client)

@@ -11,11 +11,11 @@ import anyio.to_thread
 
 from hfclient import errors
 from hfclient.backends.base import Event
-from hfclient.backends.http.backend import HttpBackend
 from hfclient.client.async_client import AsyncClient
+from hfclient.client.base import get_handle
 from hfclient.client.call import Call
 from hfclient.client.parameters import Arguments, check_call
-from hfclient.client.validation import Verdict
+from hfclient.client.validation import validate_result
 from hfclient.server.faults import Fault, Json, lasting_fault, loading, logger
 from hfclient.server.fields import check_self_contained
 from hfclient.types.request import Params
@@ -28,13 +28,14 @@ _LONGEST_PAUSE = 30.0
 class Model:
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
+        self._handle = get_handle(client)
         self._name: str | None = None
         self._trouble: Fault | None = None
         """Why the last try at loading failed, if waiting will not mend it."""
         self._waking: set[object] = set()
         """The requests that have found the model asleep, and are still waiting."""
-        self.is_local = not isinstance(client._backend, HttpBackend)
-        self.secret = client._settings.api_key
+        self.is_local = self._handle.info.is_local
+        self.secret = self._handle.settings.api_key
         self.started = int(time.time())
 
     @property
@@ -51,7 +52,7 @@ class Model:
     @property
     def context_length(self) -> int | None:
         """Only a loaded local model tells."""
-        return getattr(self._client._backend, "context_length", None)
+        return self._handle.info.context_length
 
     async def load(self) -> None:
         """Raises only what a restart with other options must mend. An upstream may yet recover."""
@@ -84,12 +85,9 @@ class Model:
         def note(status: Status) -> None:
             if status.kind == "cold":
                 self._waking.add(note)
-            if (theirs := self._client._settings.on_status) is not None:
-                theirs(status)
 
         arguments = await anyio.to_thread.run_sync(check)  # a large schema takes a while
-        client = self._client.with_options(on_status=note)
-        call = Call(client._routes, client._runtime, arguments)
+        call = self._handle.replace(observer=note).call(arguments)
         try:
             await call.open()
             self._waking.discard(note)
@@ -141,15 +139,15 @@ class Generation:
     async def _read(self) -> Event | None:
         try:
             if (event := await self._call.read()) is None:
-                self.answer = self._call.assembly.build((await self._call.final()).meta)
+                self.answer = self._call.accumulator.build((await self._call.final()).meta)
             return event
         except errors.OutputError as error:
             self.truncated = isinstance(error, errors.OutputTruncated)
-            self.answer = self._call.assembly.build(error.result.meta)
+            self.answer = self._call.accumulator.build(error.result.meta)
         # The client stops at the first choice at fault, and a later one may have no excuse.
         for choice in self.answer.choices:
             if not _explains_itself(choice):
-                Verdict(self._arguments, self.answer.model_copy(update={"choices": [choice]}), None).result()
+                validate_result(self._arguments, self.answer.model_copy(update={"choices": [choice]}))
         return None
 
 

@@ -5,7 +5,7 @@ import importlib.metadata
 import anyio.to_thread
 
 from hfclient.backends.base import Event
-from hfclient.client import views
+from hfclient.client import streams
 from hfclient.server.config import Config
 from hfclient.server.faults import Fault, Json
 from hfclient.server.fields import MAX_STOPS, TGI_NEUTRAL, Fields, Sampling, parse
@@ -97,7 +97,7 @@ async def generate(body: bytes, model: Model, outlet: Outlet, *, stream: bool | 
 
 
 def _add_step(steps: list[Json], event: Event, most: int | None) -> None:
-    for token in views.tokens(event):
+    for token in streams.tokens(event):
         if len(steps) == most:  # text that was held back for a stop string which never came
             steps[-1]["token"]["text"] += token.text
             steps[-1]["token"]["special"] &= not token.text

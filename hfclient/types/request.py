@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from hfclient.types.constraints import Constraint
 from hfclient.types.wire import Message
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any] | Message]
+Task = Literal["chat", "completion"]
 
 
 class Params(TypedDict, total=False):
@@ -39,8 +40,9 @@ class Params(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One generation: a chat if there are `messages`, and else the continuation of `prompt`."""
+    """What a backend is asked: a chat of `messages`, or the completion of `prompt`."""
 
+    task: Task
     messages: list[dict[str, Any]] | None = None
     prompt: str = ""
     stream: bool = False
@@ -53,7 +55,7 @@ class Request:
 
     @property
     def is_chat(self) -> bool:
-        return self.messages is not None
+        return self.task == "chat"
 
     @property
     def n(self) -> int:

@@ -8,11 +8,13 @@ from pydantic import PrivateAttr
 from typing_extensions import TypeVar
 
 from hfclient.errors import HFClientError, OutputError
+from hfclient.types.pickling import unpickles_with_defaults
 from hfclient.types.wire import ChatBody, FinishReason, Logprobs, Message, ToolCall, Usage
 
 T = TypeVar("T", default=Any)
 
 
+@unpickles_with_defaults
 @dataclass(slots=True)
 class Meta:
     """How an answer came about."""
@@ -54,7 +56,12 @@ class ChatCompletion(ChatBody, Generic[T]):
     def parsed(self) -> T:
         """The answer as validated against `response_format`; `None` if there was none."""
         if self.tool_calls and self.message.parsed is None:
-            raise OutputError("The model called a tool instead of answering. Read .tool_calls.", self)
+            raise OutputError(
+                "The model called a tool instead of answering.",
+                self,
+                code="tool_called",
+                hint="Read .tool_calls.",
+            )
         return cast(T, self.message.parsed)
 
     @property
@@ -73,6 +80,7 @@ class ChatCompletion(ChatBody, Generic[T]):
         return self.text
 
 
+@unpickles_with_defaults
 @dataclass(frozen=True, slots=True)
 class BatchItem(Generic[T]):
     """What became of one row of a batch. Exactly one of `result` and `error` is set."""
@@ -84,8 +92,11 @@ class BatchItem(Generic[T]):
     """Whether the result was read from the checkpoint, and so cost nothing in this run."""
 
 
+@unpickles_with_defaults
 @dataclass(slots=True)
 class TextChoice(Generic[T]):
+    """One of a `TextGeneration`'s choices."""
+
     index: int
     text: str
     parsed: T
@@ -93,6 +104,7 @@ class TextChoice(Generic[T]):
     logprobs: Logprobs | None
 
 
+@unpickles_with_defaults
 @dataclass(slots=True)
 class TextGeneration(Generic[T]):
     """A prompt's continuation, without the prompt, and shortcuts to the first choice."""
@@ -119,6 +131,7 @@ class TextGeneration(Generic[T]):
         return self.text
 
 
+@unpickles_with_defaults
 @dataclass(frozen=True, slots=True)
 class Token:
     """A generated token. `text` is what it adds to the answer, so the texts of a stream join to the whole.
@@ -132,6 +145,7 @@ class Token:
     special: bool = False
 
 
+@unpickles_with_defaults
 @dataclass(frozen=True, slots=True)
 class ServerInfo:
     """What `wait_until_ready()` found."""
@@ -144,6 +158,7 @@ class ServerInfo:
 StatusKind = Literal["cold", "rate_limited", "passing", "fallback"]
 
 
+@unpickles_with_defaults
 @dataclass(frozen=True, slots=True)
 class Status:
     """A wait that is about to begin: why, after which try, how far into the call, and for how long."""

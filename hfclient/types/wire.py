@@ -26,22 +26,39 @@ Omittable = Annotated[
 
 
 class WireModel(BaseModel):
+    """A strict model of JSON that goes over the wire."""
+
     model_config = ConfigDict(strict=True, defer_build=True)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data in OpenAI's format."""
         return self.model_dump(mode="json")
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release gets the defaults of the attributes that were added since."""
+        super().__setstate__(state)
+        blank = self.model_construct()
+        for name, default in vars(blank).items():
+            vars(self).setdefault(name, default)
+        if blank.__pydantic_private__:
+            self.__pydantic_private__ = blank.__pydantic_private__ | (self.__pydantic_private__ or {})
+
 
 class PromptTokensDetails(WireModel):
+    """How many prompt tokens came from the prefix cache."""
+
     cached_tokens: Omittable[int] = None
 
 
 class CompletionTokensDetails(WireModel):
+    """How many generated tokens were reasoning."""
+
     reasoning_tokens: Omittable[int] = None
 
 
 class Usage(WireModel):
+    """Token counts."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -50,26 +67,36 @@ class Usage(WireModel):
 
 
 class TopLogprob(WireModel):
+    """A token and its log-probability."""
+
     token: str
     logprob: float
     bytes: list[int] | None
 
 
 class TokenLogprob(TopLogprob):
+    """A generated token, with the likeliest alternatives."""
+
     top_logprobs: list[TopLogprob]
 
 
 class Logprobs(WireModel):
+    """The log-probabilities of a choice's tokens."""
+
     content: list[TokenLogprob] | None
     refusal: list[TokenLogprob] | None
 
 
 class FunctionDelta(WireModel):
+    """A piece of a tool call's name or arguments."""
+
     name: Omittable[str] = None
     arguments: Omittable[str] = None
 
 
 class ToolCallDelta(WireModel):
+    """A piece of a streamed tool call."""
+
     index: int
     id: Omittable[str] = None
     type: Omittable[Literal["function"]] = None
@@ -77,6 +104,8 @@ class ToolCallDelta(WireModel):
 
 
 class Delta(WireModel):
+    """What a chunk adds to a message."""
+
     role: Omittable[Literal["developer", "system", "user", "assistant", "tool"]] = None
     content: Nullable[str] = None
     reasoning: Nullable[str] = None
@@ -85,6 +114,8 @@ class Delta(WireModel):
 
 
 class ChunkChoice(WireModel):
+    """One choice's part of a chunk."""
+
     index: int
     delta: Delta
     finish_reason: FinishReason | None
@@ -92,6 +123,8 @@ class ChunkChoice(WireModel):
 
 
 class Envelope(WireModel):
+    """The fields that every body and chunk has."""
+
     id: str
     created: int
     model: str
@@ -108,11 +141,15 @@ class ChatCompletionChunk(Envelope):
 
 
 class Function(WireModel):
+    """A called tool's name, and its arguments as JSON text."""
+
     name: str
     arguments: str
 
 
 class ToolCall(WireModel):
+    """The model's call of a tool."""
+
     id: str
     type: Literal["function"]
     function: Function
@@ -143,6 +180,8 @@ class Message(WireModel):
 
 
 class ChatChoice(WireModel):
+    """One of a chat's `n` answers."""
+
     index: int
     message: Message
     finish_reason: FinishReason
@@ -150,6 +189,8 @@ class ChatChoice(WireModel):
 
 
 class ChatBody(Envelope):
+    """The body of an unstreamed chat answer."""
+
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     usage: Omittable[Usage] = None

@@ -8,8 +8,7 @@ import anyio
 import pytest
 
 from hfclient import AsyncClient, ColdStartTimeout, EndpointPaused
-from hfclient.backends import cold_start as waker
-from hfclient.backends import retry
+from hfclient.backends import cold_start, retry
 from tests.support.fake import ASLEEP, Answer, document, says
 
 
@@ -41,7 +40,7 @@ def test_one_series_of_polls_serves_a_hundred_callers(client, server, monkeypatc
 
 def test_the_others_do_not_wait_for_a_long_answer_to_the_poll(client, server, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_DELAY", 0.3)
-    monkeypatch.setattr(waker, "_SLOW_POLL", 0.1)
+    monkeypatch.setattr(cold_start, "_SLOW_POLL", 0.1)
     together = threading.Barrier(5, timeout=10)
 
     def generate(seen):

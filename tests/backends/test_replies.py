@@ -10,7 +10,7 @@ import pytest
 
 from hfclient import OutputInvalid, OutputTruncated, ProtocolError, Regex, StreamInterrupted
 from hfclient.backends.http import exchange
-from hfclient.backends.http.decoder import Decoder
+from hfclient.backends.http.protocols.decoder import ChunkDecoder
 from tests.support.fake import CUT, DONE, USAGE, Answer, chunk, completion, document, events, says, streams
 from tests.support.parts import Person
 
@@ -192,8 +192,10 @@ def test_the_short_way_gives_what_the_long_way_gives(client, server, monkeypatch
         chunk("f", role=None),
     ]
     server.script(events(*plain, *quirky, *plain, chunk("g", "stop")))
-    short_way, taken = Decoder.decode_plain, []
-    monkeypatch.setattr(Decoder, "decode_plain", lambda *args: taken.append(short_way(*args)) or taken[-1])
+    short_way, taken = ChunkDecoder.decode_fast, []
+    monkeypatch.setattr(
+        ChunkDecoder, "decode_fast", lambda *args: taken.append(short_way(*args)) or taken[-1]
+    )
 
     def read():
         stream = client.chat_stream("Hi")
@@ -201,7 +203,7 @@ def test_the_short_way_gives_what_the_long_way_gives(client, server, monkeypatch
 
     fast = read()
     assert sum(event is not None for event in taken) >= 3
-    monkeypatch.setattr(Decoder, "decode_plain", lambda *args: None)
+    monkeypatch.setattr(ChunkDecoder, "decode_fast", lambda *args: None)
     assert fast == read()
 
 
@@ -221,16 +223,16 @@ def test_a_body_with_neither_text_nor_reason_is_no_answer(client, server):
     [
         ("gzip", lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:])),
         ("deflate", zlib.compress),
-        ("deflate", lambda data: zlib.compress(data, wbits=-15)),
     ],
 )
 def test_compressed_streams(client, server, encoding, pack):
     packed = pack(b"".join(streams("a" * 600_000, "b").parts))
     server.script(Answer([packed[:5], packed[5:]], 200, {"Content-Encoding": encoding}))
     assert client.chat_stream("Hi").final().text == "a" * 600_000 + "b"
+    assert server.posts[0].headers["Accept-Encoding"] == "gzip"
 
 
-@pytest.mark.parametrize("encoding", ["gzip", "gzip, gzip", "br"])
+@pytest.mark.parametrize("encoding", ["gzip", "gzip, gzip", "br", "deflate"])
 def test_a_body_that_cannot_be_unpacked(client, server, encoding):
     server.script(Answer([b"not packed"], 200, {"Content-Encoding": encoding}))
     with pytest.raises(ProtocolError, match="content-encoding"):

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from hfclient import Regex, StreamInterrupted
-from hfclient.backends.http import backend
+from hfclient.backends import resume
 from tests.support.fake import CUT, DONE, USAGE, chunk, document, events, native_stream, streams
 from tests.support.servers import free_port, llama_server, wait_for
 
@@ -97,7 +97,7 @@ def test_killing_and_restarting_a_real_llama_server(connect, tmp_path, method, p
 
 
 def test_a_server_that_stays_dead(connect, tmp_path, monkeypatch):
-    monkeypatch.setattr(backend, "_RESTART_SECONDS", 0.2)
+    monkeypatch.setattr(resume, "_RESTART_SECONDS", 0.2)
     with llama_server(tmp_path / "server.log") as url:
         stream = connect(wait_for(url), resume=True, max_retries=0).text_generation_stream(
             "1, 2,", temperature=0

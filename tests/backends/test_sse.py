@@ -93,7 +93,7 @@ def test_the_short_way_agrees_with_the_long_way():
         chunks = re.split(rb"(?=data)", data)
         framer, found = SSEDecoder(), []
         for chunk in chunks:
-            lone = framer.lone_data(chunk)
+            lone = framer.single_event(chunk)
             taken += lone is not None
             found += map(tuple, framer.feed(chunk)) if lone is None else [("message", lone.decode())]
         assert found == frame(data), data

@@ -32,7 +32,7 @@ def test_a_cold_start_spends_no_retries(client, server, cold):
 
 
 def test_waits_double_with_jitter_up_to_a_cap(client, server, monkeypatch, caplog):
-    monkeypatch.setattr(retry, "LONGEST_COLD_DELAY", 0.04)
+    monkeypatch.setattr(retry, "MAX_COLD_DELAY", 0.04)
     server.script(*[ASLEEP] * 6, says("up"))
     statuses = []
     with caplog.at_level(logging.WARNING, "hfclient"):

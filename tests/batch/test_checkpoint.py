@@ -227,7 +227,7 @@ def test_a_file_that_is_cut_anywhere_resumes(plain, server, path):
 
 
 def test_a_damaged_line_costs_only_its_own_row(plain, server, path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_TABLE_IN_MEMORY", 16)
+    monkeypatch.setattr(checkpoints, "_OFFSETS_IN_MEMORY", 16)
     run(plain, prompts(5), checkpoint=path, concurrency=1)
     header, *records = lines(path)
     records[1]["answer"]["choices"] = []

@@ -97,11 +97,11 @@ def test_every_row_comes_out_once_though_a_worker_is_killed(ray, server):
 
 def test_an_actor_checks_the_columns_first_and_raises_what_dooms_every_row(server):
     pyarrow = pytest.importorskip("pyarrow")
-    from hfclient.batch.datasets import Answer, _Plan
+    from hfclient.batch.datasets import Answer, _ActorConfig
 
     def attempt(prompt, prefix):
         with Client("m", base_url=server.url) as client:
-            return Answer(_Plan(lambda: client, prompt, prefix, {}))(pyarrow.table({"text": ["a"]}))
+            return Answer(_ActorConfig(lambda: client, prompt, prefix, {}))(pyarrow.table({"text": ["a"]}))
 
     server.script(echo_but({}))
     with pytest.raises(UsageError, match="already has a column 'text'"):

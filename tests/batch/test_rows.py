@@ -13,7 +13,7 @@ from pydantic import field_validator
 
 import hfclient
 from hfclient import AsyncClient, BadRequest, Client, OutputInvalid, ServerError, UsageError
-from hfclient.batch.throttle import Throttle
+from hfclient.backends.limit import AdaptiveLimiter
 from tests.batch.parts import BAD, Echo, asked, echo, echo_but, prompt_of, prompts, run, said, until
 from tests.support.fake import ASLEEP, HOLD, Answer, document, says
 
@@ -215,18 +215,18 @@ def test_a_wait_that_the_server_asks_for_binds_the_next_row_too(connect, server)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_throttle_keeps_its_limit_and_leaves_nobody_waiting(seed):
+def test_the_limiter_keeps_its_limit_and_leaves_nobody_waiting(seed):
     chance, most = random.Random(seed), seed + 1
-    throttle, inside, waiting = Throttle(most), 0, []
+    limiter, inside, waiting = AdaptiveLimiter(most), 0, []
     for _ in range(500):
         if inside and chance.random() < 0.5:
             inside -= 1
             if chance.random() > seed / 40:
-                throttle.answered()
-                throttle.leave()
-            elif throttle.refused(0, 1):
-                throttle.leave()
-        elif place := throttle.enter():
+                limiter.record_success()
+            else:
+                limiter.record_refusal(0, 1)
+            limiter.release()
+        elif place := limiter.acquire():
             waiting.append(place)
         else:
             inside += 1
@@ -234,7 +234,7 @@ def test_the_throttle_keeps_its_limit_and_leaves_nobody_waiting(seed):
             inside += 1
             del waiting[0]
         assert inside <= most
-        assert not waiting or inside >= throttle.limit >= 1
+        assert not waiting or inside >= limiter.limit >= 1
         assert not any(place.done() for place in waiting)
 
 

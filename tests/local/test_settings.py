@@ -10,7 +10,8 @@ import transformers
 import hfclient as hf
 from hfclient import Client, LocalOptions
 from hfclient.backends import base as backend
-from hfclient.backends.runtimes import finish
+from hfclient.backends.runtimes import run_sync
+from hfclient.types.results import Meta
 from local_backend import reply
 from local_backend.generator import Generator, Job
 from local_backend.mailbox import Mailbox, Piece
@@ -129,10 +130,12 @@ class TestWaiting:
                 return future.done()
 
             settings = types.SimpleNamespace(timeout=10, deadline=deadline)
-            budget = backend.CallContext(settings, types.SimpleNamespace(wait=pass_time), started=0)
+            budget = backend.CallContext(settings, types.SimpleNamespace(wait=pass_time))
             job = Job([None], 1, [], last_step=lambda: min(clock.now, engine_works_until))
             try:
-                return finish(reply.LocalReply("m", job, mailbox, budget).read()).token.text, clock.now
+                return run_sync(
+                    reply.LocalReply("m", job, mailbox, budget, Meta()).read()
+                ).token.text, clock.now
             except hf.RequestTimeout as error:
                 return str(error), clock.now
 

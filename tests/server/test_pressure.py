@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from hfclient import NotFound
+from hfclient.client.base import get_handle
 from tests.server.calls import (
     BODIES,
     CHAT,
@@ -46,7 +47,7 @@ def test_a_client_that_leaves_cancels_the_upstreams_work(url, upstream, path, st
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_the_engines_work(local_url, local_client, stream):
-    engine = local_client._backend._worker.generator.engine
+    engine = get_handle(local_client).backend._worker.generator.engine
     endless = {"n": 64, "max_tokens": 500, "logit_bias": {"2": -100}, "stream": stream}
     with raw_post(local_url, CHAT, BODIES[CHAT] | endless):
         until(lambda: len(engine.rows) == 64)

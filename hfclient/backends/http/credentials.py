@@ -1,6 +1,7 @@
 """Finding the user's token, and keeping it out of error messages."""
 
 import base64
+import json
 import os
 import re
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from hfclient.types.settings import Settings
 # Not hf.space: anyone can run a server there.
 _OWN_DOMAINS = (".huggingface.co", ".endpoints.huggingface.cloud", ".hf.co")
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig|password", re.IGNORECASE)
-_SHORTEST_SECRET = 6  # placeholders such as "x" or "EMPTY" would garble every message
+_MIN_SECRET_LENGTH = 6  # placeholders such as "x" or "EMPTY" would garble every message
 
 
 def request_headers(url: httpx.URL, settings: Settings) -> httpx.Headers:
@@ -39,7 +40,7 @@ def redactor(request: httpx.Request) -> Callable[[str], str]:
 
     def redact(text: str) -> str:
         for secret in secrets:
-            if len(secret) >= _SHORTEST_SECRET:
+            if len(secret) >= _MIN_SECRET_LENGTH:
                 text = text.replace(secret, "***")
         return text
 
@@ -62,13 +63,16 @@ def _stored_token() -> str | None:
         data = path.read_bytes()
     except OSError:
         return None
-    # Windows' shell and editors add a byte order mark, and may write UTF-16.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return _clean(data.decode(encoding, "replace"), str(path)) or None
+    # Not `read_text`: PowerShell writes UTF-16, and Notepad a byte order mark.
+    return _clean(data.decode(json.detect_encoding(data), "replace"), str(path)) or None
 
 
 def _clean(text: str, source: str) -> str:
     token = text.strip()
     if not re.fullmatch(r"[!-~]*", token):
-        raise UsageError(f"{source} should hold one token and nothing else. Log in again, or pass api_key=.")
+        raise UsageError(
+            f"{source} should hold one token and nothing else.",
+            code="invalid_token",
+            hint="Log in again, or pass api_key=.",
+        )
     return token

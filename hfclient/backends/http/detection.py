@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,72 +9,76 @@ import pydantic_core
 
 from hfclient import errors
 from hfclient.backends.base import CallContext
-from hfclient.backends.http import servers as dialects
-from hfclient.backends.http.exchange import Exchange
-from hfclient.backends.http.protocols.base import Dialect, Server
+from hfclient.backends.http import servers
+from hfclient.backends.http.exchange import send
+from hfclient.backends.http.servers.base import DetectedServer
+from hfclient.backends.http.transport.base import Transport
+from hfclient.backends.http.urls import Endpoint
 from hfclient.types.json import Json, objects_in
+from hfclient.types.request import Request
 
-Send = Callable[[CallContext, str, object], Awaitable[Exchange]]
+# Every server reads these alike in a chat, so they need no detection.
+_PORTABLE = {"max_tokens", "temperature", "seed", "frequency_penalty", "logprobs", "top_logprobs"}
 
 
-class Discovery:
-    def __init__(self, send: Send, model: str | None, named: Dialect | None) -> None:
-        self._send = send
-        self._model = model
-        self._named = named
+class ServerDetector:
+    """Probes one endpoint for its dialect, model and version, and caches them for all callers."""
+
+    def __init__(self, transport: Transport, endpoint: Endpoint, dialect: str | None) -> None:
+        self._transport = transport
+        self._endpoint = endpoint
+        self._model = endpoint.model
+        self._named = servers.choose(dialect, endpoint.url.host)
         self._lock = threading.Lock()
         self._probing: Future[errors.ModelLoading | None] | None = None
         self._asleep: errors.ModelLoading | None = None
-        self._refused = False
-        self._blind = False
-        self.found: Server | None = None
+        self._key_refused = False
+        self._learnt_nothing = False
+        self._cached: DetectedServer | None = None
 
-    async def server(self, budget: CallContext) -> Server:
-        """What was found before, or what one probe finds now, however many callers ask."""
-        while (found := self.found) is None:
-            with self._lock:
-                theirs = self._probing
-                self._probing = probing = theirs or Future()
-            if theirs is None:
-                try:
-                    return await self.probe(budget)
-                finally:
-                    self._probing = None
-                    probing.set_result(self._asleep)
-            # A probe of a sleeping endpoint may be held for long, and this caller has limits of its own.
-            if (cold := self._asleep) is None:
-                if not await budget.runtime.wait(probing, budget.patience()):
-                    raise budget.expired()
-                cold = probing.result()
-            if cold is not None:
-                raise copy.copy(cold)
-        return found
+    async def server_for(self, request: Request, context: CallContext) -> DetectedServer:
+        """Probes only if the request depends on the answer."""
+        assumed = self._cached or DetectedServer(self._named or servers.openai.DIALECT, self._model)
+        if self._named is not None:
+            enough = self._model is not None or not self._named.needs_model
+        else:
+            portable = (
+                request.task == "chat" and request.constraint is None and request.params.keys() <= _PORTABLE
+            )
+            enough = self._model is not None and portable
+        if enough and not request.continues:
+            return assumed
+        try:
+            return await self._probe_once(context)
+        except errors.ServerError:
+            if not context.is_last_retry:
+                raise
+            return assumed  # the route that generates may work all the same
 
-    def doubt(self, *, model_is_gone: bool = False) -> None:
+    async def ready(self, context: CallContext) -> DetectedServer:
+        if self._named is servers.router.DIALECT and self._model is not None:
+            # The router is always up. Only a request tells whether the model is.
+            await self.send_warmup(context, raise_refusal=True)
+            return DetectedServer(self._named, self._model)
+        try:
+            return await self._probe(context, check_key=True)
+        finally:
+            self.invalidate()
+
+    def invalidate(self, *, model_is_gone: bool = False) -> None:
         """Forget a probe that learnt nothing, perhaps too early, or a model's name that no longer serves."""
-        if self._blind or (model_is_gone and self._model is None):
-            self.found = None
+        if self._learnt_nothing or (model_is_gone and self._model is None):
+            self._cached = None
 
-    async def probe(self, budget: CallContext, *, prove_key: bool = False) -> Server:
-        server = None
-        if self._asleep is None:
-            try:
-                server = await self._identify(budget, awake=False)
-            except errors.ModelLoading as error:
-                self._asleep = copy.copy(error)
-        if server is None or (prove_key and self._refused):
-            await self.knock(budget)
-        return server or await self._identify(budget, awake=True)
-
-    async def knock(self, budget: CallContext, *, heed_refusal: bool = False) -> None:
+    async def send_warmup(self, context: CallContext, *, raise_refusal: bool = False) -> None:
         """Ask for one token: only a real request is known to wake an endpoint that has scaled to zero."""
         body: Json = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         if self._model is not None:
             body["model"] = self._model
         try:
-            await (await self._send(budget, "chat/completions", body)).close()
-        except (errors.BadRequest, errors.NotFound):  # awake enough to refuse
-            if heed_refusal:
+            await (await send(self._transport, self._endpoint, context, "chat/completions", body)).close()
+        except (errors.BadRequest, errors.NotFound):  # a server that refuses is awake
+            if raise_refusal:
                 raise
         except errors.ModelLoading:
             raise
@@ -84,37 +87,70 @@ class Discovery:
             raise
         self._asleep = None
 
-    async def _identify(self, budget: CallContext, *, awake: bool) -> Server:
-        self._refused = False
-        listed = objects_in((await self._get(budget, "models", awake)).get("data"))
+    async def _probe_once(self, context: CallContext) -> DetectedServer:
+        """The cached result, or that of one probe, however many callers ask at once."""
+        while (server := self._cached) is None:
+            with self._lock:
+                in_flight = self._probing
+                self._probing = probing = in_flight or Future()
+            if in_flight is None:
+                try:
+                    return await self._probe(context)
+                finally:
+                    self._probing = None
+                    probing.set_result(self._asleep)
+            # A proxy may hold a probe of a sleeping endpoint for long, and this caller has its own limits.
+            if (cold := self._asleep) is None:
+                if not await context.runtime.wait(probing, context.next_timeout()):
+                    raise context.timeout_error()
+                cold = probing.result()
+            if cold is not None:
+                raise copy.copy(cold)
+        return server
+
+    async def _probe(self, context: CallContext, *, check_key: bool = False) -> DetectedServer:
+        server = None
+        if self._asleep is None:
+            try:
+                server = await self._identify(context, awake=False)
+            except errors.ModelLoading as error:
+                self._asleep = copy.copy(error)
+        if server is None or (check_key and self._key_refused):
+            await self.send_warmup(context)
+        return server or await self._identify(context, awake=True)
+
+    async def _identify(self, context: CallContext, *, awake: bool) -> DetectedServer:
+        self._key_refused = False
+        listed = objects_in((await self._get(context, "models", awake)).get("data"))
         listed = [entry for entry in listed if isinstance(entry.get("id"), str)]
         first = listed[0] if listed else {}
-        dialect, about = self._named, {}
-        for candidate in [dialect] if dialect else dialects.DETECTABLE:
-            if dialect or candidate.may_be(first):
-                about = await self._get(budget, candidate.about_route, awake)
-                if dialect or candidate.confirms(first, about):
+        dialect, about = servers.openai.DIALECT, {}
+        for candidate in [self._named] if self._named else servers.DIALECTS:
+            if self._named or candidate.matches(first):
+                about = await self._get(context, candidate.about_route, awake)
+                if self._named or candidate.confirms(first, about):
                     dialect = candidate
                     break
-        dialect = dialect or dialects.OPENAI
         names = [entry["id"] for entry in listed]
         if self._model is None and len(names) > 1 and dialect.needs_model:
             raise errors.UsageError(
-                f"This server has several models. Name one as model=: {', '.join(names[:10])}."
+                f"This server has several models: {', '.join(names[:10])}.",
+                code="needs_model",
+                hint="Name one as model=.",
             )
         model = self._model or next(iter(names), None) or _string(about.get("model_id"))
-        server = Server(dialect, model, _string(about.get(dialect.version_key)))
-        self._blind, self.found = not (listed or about), server
+        server = DetectedServer(dialect, model, _string(about.get(dialect.version_key)))
+        self._learnt_nothing, self._cached = not (listed or about), server
         return server
 
-    async def _get(self, budget: CallContext, path: str | None, awake: bool) -> Json:
+    async def _get(self, context: CallContext, path: str | None, awake: bool) -> Json:
         """A route's JSON object; empty if the server has no such route."""
         if path is None:
             return {}
         try:
-            reply = await self._send(budget, path, None)
-        except errors.AuthError:  # a key may generate without being allowed to look round
-            self._refused = True
+            exchange = await send(self._transport, self._endpoint, context, path)
+        except errors.AuthError:  # a key may be allowed to generate, and nothing else
+            self._key_refused = True
             return {}
         except errors.ModelLoading:
             if awake:  # so it is only this route that a proxy cannot serve
@@ -125,13 +161,13 @@ class Discovery:
                 return {}
             raise
         try:
-            value = pydantic_core.from_json(data := await reply.read_all())
+            value = pydantic_core.from_json(data := await exchange.read_all())
         except ValueError as error:
             if data.startswith(b"{") and "EOF" in str(error):
                 raise errors.StreamInterrupted(f"The server's answer to {path} was cut short.") from None
             return {}
         finally:
-            await reply.close()
+            await exchange.close()
         return value if isinstance(value, dict) else {}
 
 

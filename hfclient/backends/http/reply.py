@@ -7,24 +7,31 @@ from collections.abc import Iterator
 import pydantic_core
 
 from hfclient.backends.base import Event
-from hfclient.backends.http.decoder import Decoder
 from hfclient.backends.http.exchange import Exchange
-from hfclient.backends.http.protocols import failures
-from hfclient.backends.http.transport.sse import ServerEvent, SSEDecoder
-from hfclient.errors import HFClientError, ProtocolError, RequestTimeout, StreamInterrupted
+from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.protocols.decoder import ChunkDecoder
+from hfclient.backends.http.protocols.errors import is_error, request_id
+from hfclient.backends.http.transport.sse import ServerSentEvent, SSEDecoder
+from hfclient.errors import HFClientError, ProtocolError, RequestTimeout, StreamInterrupted, summary
+from hfclient.types.results import Meta
 
 _KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
 _PING = re.compile(r'\{\s*"type":\s*"ping"\s*\}')
-_LONGEST_PREAMBLE = 16  # chunks with only a role, or with text that is being held back
+_MAX_PREAMBLE = 16  # chunks with only a role, or with text that is being held back
 
 
 class HttpReply:
-    def __init__(self, exchange: Exchange, decoder: Decoder, *, json_lines: bool) -> None:
+    """The `BackendReply` of a server."""
+
+    def __init__(
+        self, exchange: Exchange, prepared: PreparedRequest, choices: int, name: str, *, repair: bool
+    ) -> None:
+        self.meta = Meta(name, request_id(exchange.headers), exchange.headers, unenforced=prepared.unenforced)
         self._exchange = exchange
-        self._decoder = decoder
-        self._json_lines = json_lines
-        self._framer = SSEDecoder(json_lines=json_lines)
-        self._framed: Iterator[ServerEvent] = iter(())
+        self._decoder = ChunkDecoder(prepared, choices, self.meta, repair=repair)
+        self._json_lines = prepared.json_lines
+        self._sse = SSEDecoder(json_lines=prepared.json_lines)
+        self._pending: Iterator[ServerSentEvent] = iter(())
         self._opening: deque[Event] = deque()
         self._ended = False
 
@@ -39,11 +46,11 @@ class HttpReply:
             self._opening.append(self._decode(await self._exchange.read_all(start), whole=True))
             self._end(marked=True)
             return
-        self._framed = self._framer.feed(start)
+        self._pending = self._sse.feed(start)
         opening: deque[Event] = deque()
-        while len(opening) < _LONGEST_PREAMBLE and (event := await self.read()):
+        while len(opening) < _MAX_PREAMBLE and (event := await self.read()):
             opening.append(event)
-            if event.has_substance:
+            if event.has_content:
                 break
         self._opening = opening
 
@@ -54,17 +61,17 @@ class HttpReply:
         if decoder.aborted is not None:
             raise decoder.aborted
         while not self._ended:
-            for name, data in self._framed:
+            for name, data in self._pending:
                 if name == "error":
-                    raise exchange.failure(data)
+                    raise exchange.error_from(data)
                 data = data.strip()
                 if data == "[DONE]":
-                    await exchange.finish()
+                    await exchange.drain()
                     return self._end(marked=True)
                 if data and name not in _KEEP_ALIVES and not _PING.fullmatch(data):
-                    plain = decoder.decode_plain(data.encode())
-                    event = plain or self._decode(data, whole=False)
-                    if plain or decoder.advanced:
+                    fast = decoder.decode_fast(data.encode())
+                    event = fast or self._decode(data, whole=False)
+                    if fast or decoder.made_progress:
                         exchange.idle = 0.0
                     return event
             try:
@@ -75,10 +82,10 @@ class HttpReply:
                 chunk = b""  # only the usage or the closing marker is lost
             if not chunk:
                 return self._end(marked=False)
-            if (lone := self._framer.lone_data(chunk)) and (plain := decoder.decode_plain(lone)):
+            if (single := self._sse.single_event(chunk)) and (fast := decoder.decode_fast(single)):
                 exchange.idle = 0.0
-                return plain
-            self._framed = self._framer.feed(chunk)
+                return fast
+            self._pending = self._sse.feed(chunk)
         return None
 
     async def close(self) -> None:
@@ -95,12 +102,13 @@ class HttpReply:
             start = self._exchange.redact(_text(data[:1000]))[:80]
             kind: type[HFClientError] = StreamInterrupted if whole and "EOF" in str(error) else ProtocolError
             raise kind(
-                f"The server's reply is not whole JSON ({error}). It begins {start!r}. Check base_url."
+                f"The server's reply is not whole JSON ({error}). It begins {start!r}.",
+                hint="Check base_url.",
             ) from None
         if whole and isinstance(payload, list) and len(payload) == 1:  # TGI's root route
             payload = payload[0]
-        if failures.is_error(payload):
-            raise self._exchange.failure(_text(data))
+        if is_error(payload):
+            raise self._exchange.error_from(_text(data))
         if not isinstance(payload, dict):
             raise ProtocolError(
                 f"The server's reply should be a JSON object, and is a {type(payload).__name__}."
@@ -108,8 +116,9 @@ class HttpReply:
         try:
             return self._decoder.decode(payload, whole=whole)
         except ProtocolError as error:
-            error.args = (self._exchange.redact(str(error)),)
-            raise
+            # It quotes the server, which may echo a key. Raised outside, so that the original is not chained.
+            redacted = ProtocolError(self._exchange.redact(summary(error)), code=error.code, hint=error.hint)
+        raise redacted
 
 
 def _text(data: str | bytearray) -> str:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import httpx
 
+from hfclient.backends.http import servers
+from hfclient.backends.http.servers.router import HOST as ROUTER_HOST
 from hfclient.errors import UsageError
 
-ROUTER_HOST = "router.huggingface.co"
 _RETIRED_HOST = "api-inference.huggingface.co"
 _ROUTE = re.compile(r"/(chat/completions|completions)$")
 _VERSIONED = re.compile(r"/v\d+[a-z0-9]*(/openai)?$")
@@ -16,6 +17,8 @@ _VERSIONED = re.compile(r"/v\d+[a-z0-9]*(/openai)?$")
 
 @dataclass(frozen=True, repr=False)
 class Endpoint:
+    """A server's address, and the model to ask it for."""
+
     url: httpx.URL
     prefix: str
     """The path that OpenAI's routes hang from, usually ending in /v1."""
@@ -28,34 +31,42 @@ class Endpoint:
         return self.url.copy_with(raw_path=full.encode() + query)
 
     @property
-    def is_shared(self) -> bool:
+    def is_hosted(self) -> bool:
         """Whether this is a service that never sleeps as a whole, so that a bare 503 is an outage."""
-        return self.url.host in (ROUTER_HOST, "api.openai.com")
+        return any(dialect.host == self.url.host for dialect in servers.DIALECTS)
 
     def __str__(self) -> str:
         # Without the user name and the query, which may hold keys.
         return f"{self.url.scheme}://{self.url.netloc.decode()}{self.prefix.removesuffix('/v1')}"
 
 
-def locate(model: str | None, base_url: str | httpx.URL | None) -> Endpoint:
+def resolve_endpoint(model: str | None, base_url: str | httpx.URL | None) -> Endpoint:
     if model is not None and "://" in model:
         if base_url is not None:
-            raise UsageError("Both model and base_url are URLs. Pass the URL once.")
+            raise UsageError("Both model and base_url are URLs.", hint="Pass the URL once.")
         model, base_url = None, model
     if model is not None and not model.strip():
-        raise UsageError("model is empty. Pass a model id, or leave it out.")
+        raise UsageError("model is empty.", hint="Pass a model id, or leave it out.")
     try:
         url = httpx.URL(f"https://{ROUTER_HOST}" if base_url is None else str(base_url).strip())
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) <= 65535:
-        raise UsageError("base_url must be an http:// or https:// URL, such as http://localhost:8080.")
+        raise UsageError(
+            "The server's address is not an http:// or https:// URL.",
+            code="invalid_url",
+            hint="Give base_url as in http://localhost:8080.",
+        )
     path = url.raw_path.partition(b"?")[0].decode().rstrip("/")
     if url.host == _RETIRED_HOST:
         warnings.warn(f"{_RETIRED_HOST} is retired. Using the router, {ROUTER_HOST}, instead.", stacklevel=3)
         named = _ROUTE.sub("", path).removesuffix("/v1").partition("/models/")[2]
-        return locate(model or named or None, None)
+        return resolve_endpoint(model or named or None, None)
     if url.host == ROUTER_HOST and model is None:
-        raise UsageError('Name a model, as in Client("meta-llama/Llama-3.1-8B-Instruct"), or pass base_url=.')
+        raise UsageError(
+            "There is neither a model nor a server.",
+            code="needs_model",
+            hint='Name a model, as in Client("meta-llama/Llama-3.1-8B-Instruct"), or pass base_url=.',
+        )
     prefix, had_route = _ROUTE.subn("", re.sub(r"/generate(_stream)?$", "", path))
     return Endpoint(url, prefix if had_route or _VERSIONED.search(prefix) else f"{prefix}/v1", model)

@@ -1,7 +1,5 @@
 """Make the contract's requests through a client, but round its repairs, retries and fallbacks."""
 
-import copy
-import dataclasses
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,11 +7,9 @@ from typing import Any
 import anyio
 
 from hfclient import errors
-from hfclient.backends.fallback import Route
-from hfclient.backends.http.backend import HttpBackend
-from hfclient.backends.runtimes import finish
-from hfclient.client.base import BaseClient
-from hfclient.client.call import Call
+from hfclient.backends.http.transport.base import Transport
+from hfclient.backends.runtimes import run_sync
+from hfclient.client.base import BaseClient, get_handle
 from hfclient.client.parameters import check_call
 from hfclient.client.sync_client import Client
 from hfclient.testing.contract.sighting import Sighting, payloads_of
@@ -34,7 +30,7 @@ class Probe:
     def __init__(self, client: BaseClient, max_tokens: int) -> None:
         self._client = client
         self.max_tokens = max_tokens
-        self.is_remote = isinstance(client._backend, HttpBackend)
+        self.is_remote = not get_handle(client).info.is_local
         self.sightings: list[Sighting] = []
         self._answers: dict[bool, Sighting] = {}
 
@@ -52,23 +48,23 @@ class Probe:
 
     async def call(self, method: str, source: Any, params: Any, *, patient: bool = False) -> Sighting:
         """Cold starts and rate limits are waited out. Other failures are retried only if it is `patient`."""
-        client, backend, tap = self._client, self._client._backend, None
-        if isinstance(backend, HttpBackend):
-            backend = copy.copy(backend)
-            backend._transport = tap = Tap(backend._transport)
+        handle = get_handle(self._client).replace(fallbacks=()).with_settings(repair=True, resume=False)
+        taps: list[Tap] = []
 
-        def on_status(status: Status) -> None:
+        def record(transport: Transport) -> Transport:
+            taps.append(Tap(transport))
+            return taps[0]
+
+        backend = handle.backend.wrap_transport(record)
+        tap = taps[0] if taps else None
+
+        def observe(status: Status) -> None:
             if not patient and tap and tap.last and tap.last.status not in _NOT_NOW:
                 raise _NotRetried(status.message.rpartition(" Trying again")[0])
-            if client._settings.on_status is not None:
-                client._settings.on_status(status)
 
-        settings = dataclasses.replace(client._settings, repair=True, resume=False, on_status=on_status)
         arguments = check_call(method, source, params.pop("response_format", None), params)
-        call, seen = (
-            Call([Route(backend, settings)], client._runtime, arguments),
-            Sighting(arguments.request.stream),
-        )
+        call = handle.replace(backend=backend, observer=observe).call(arguments)
+        seen = Sighting(arguments.request.stream)
         try:
             while event := await call.read():
                 seen.payloads.append(event.chunk.to_dict())
@@ -89,7 +85,7 @@ class Probe:
     async def together(self, works: Sequence[Work]) -> list[Sighting]:
         if isinstance(self._client, Client):
             with ThreadPoolExecutor(len(works)) as pool:
-                return list(pool.map(lambda work: finish(work()), works))
+                return list(pool.map(lambda work: run_sync(work()), works))
         done: dict[int, Sighting] = {}
 
         async def run(index: int) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, overload
 
 from hfclient import errors
-from hfclient.backends.runtimes import finish
+from hfclient.backends.runtimes import run_sync
 from hfclient.client.async_client import AsyncClient
-from hfclient.client.base import BaseClient
+from hfclient.client.base import BaseClient, get_handle
 from hfclient.client.sync_client import Client
 from hfclient.testing.contract import enforcement, settings, shapes
 from hfclient.testing.contract.outcomes import Failed, NotSupported
@@ -56,7 +56,7 @@ def run_contract(
     if not names:
         raise errors.UsageError("That leaves no check to run. Skip fewer.")
     running = _run(client, names, max_tokens)
-    return finish(running) if isinstance(client, Client) else running
+    return run_sync(running) if isinstance(client, Client) else running
 
 
 def _names(given: Iterable[str]) -> list[str]:
@@ -72,7 +72,7 @@ async def _run(client: BaseClient, names: list[str], max_tokens: int) -> Contrac
     checks = tuple([await _result(name, probe) for name in names])
     answers = [seen for seen in probe.sightings if seen.result is not None or seen.choices]
     return ContractReport(
-        endpoint=str(client._backend),
+        endpoint=get_handle(client).info.name,
         dialect=info.dialect if info else None,
         model=info.model if info else None,
         version=info.version if info else None,
@@ -90,7 +90,7 @@ async def _meet(client: BaseClient, probe: Probe) -> ServerInfo | None:
     if first.error is not None and not isinstance(first.error, _JUDGEABLE):
         raise first.error
     try:
-        return await client._ready()
+        return await get_handle(client).with_settings(wait_for_model=True).ready()
     except _JUDGEABLE:
         return None
 

@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 
 from hfclient.backends.http.credentials import redactor
-from hfclient.backends.http.transport.base import Body, Transport
+from hfclient.backends.http.transport.base import ResponseBody, Transport
 from hfclient.backends.http.transport.gzip import GzipDecoder
 from hfclient.backends.http.transport.sse import SSEDecoder
 from hfclient.errors import ProtocolError
@@ -46,7 +46,7 @@ class Capture:
         with contextlib.suppress(ProtocolError):
             inflater = GzipDecoder(self.encoding)
             inflater.feed(bytes(self.data))
-            while len(plain) < _MOST_BYTES and (piece := inflater.take()):
+            while len(plain) < _MOST_BYTES and (piece := inflater.read()):
                 plain += piece
         return plain
 
@@ -59,7 +59,7 @@ class Tap:
         self.last: Capture | None = None
         self.build, self.close = inner.build, inner.close
 
-    async def send(self, request: httpx.Request, seconds: float) -> Body:
+    async def send(self, request: httpx.Request, seconds: float) -> ResponseBody:
         self.last = capture = Capture(request)
         try:
             body = await self._inner.send(request, seconds)
@@ -74,7 +74,7 @@ class Tap:
 
 
 class _TappedBody:
-    def __init__(self, inner: Body, capture: Capture) -> None:
+    def __init__(self, inner: ResponseBody, capture: Capture) -> None:
         self._inner = inner
         self._capture = capture
         self.response = inner.response

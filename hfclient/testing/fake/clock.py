@@ -1,6 +1,7 @@
 """A clock that jumps ahead whenever every call that runs on it is waiting."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from hfclient.backends.base import CallContext, Runtime
+from hfclient.backends.base import CallContext, Runtime, Stopwatch
 
 _T = TypeVar("_T")
 
@@ -17,7 +18,7 @@ class Clock:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._offset = -time.monotonic()
-        self._budgets: dict[int, CallContext] = {}
+        self._calls: set[Stopwatch] = set()
         self._alarms: dict[Future[None], float] = {}
         """One for each call that is waiting, with when it is due."""
 
@@ -25,17 +26,18 @@ class Clock:
         return time.monotonic() + self._offset
 
     @contextlib.contextmanager
-    def running(self, budget: CallContext) -> Iterator[None]:
-        """Meanwhile a call waits on this clock, and its limits count the time that is skipped."""
-        real, budget.runtime = budget.runtime, _Skipping(budget.runtime, self)
+    def running(self, context: CallContext) -> Iterator[CallContext]:
+        """Gives a context that waits on this clock. Meanwhile the call's limits count the skipped time."""
+        stopwatch, real_now = context.stopwatch, context.stopwatch.now
         with self._lock:
-            self._budgets[id(budget)] = budget
+            stopwatch.now, stopwatch.started = self.now, self.now() - context.elapsed
+            self._calls.add(stopwatch)
         try:
-            yield
+            yield dataclasses.replace(context, runtime=_Skipping(context.runtime, self))
         finally:
-            budget.runtime = real
             with self._lock:
-                del self._budgets[id(budget)]
+                stopwatch.now, stopwatch.started = real_now, real_now() - context.elapsed
+                self._calls.remove(stopwatch)
                 self._skip()
 
     async def wait(self, real: Runtime, future: Future[Any], seconds: float) -> bool:
@@ -53,13 +55,11 @@ class Clock:
     def _skip(self) -> None:
         with self._lock:
             # A call that is not waiting has a request in flight, whose answer the others must not outrun.
-            if not self._alarms or len(self._alarms) < len(self._budgets):
+            if not self._alarms or len(self._alarms) < len(self._calls):
                 return
             alarm = min(self._alarms, key=self._alarms.__getitem__)
             if (gap := max(0.0, self._alarms[alarm] - self.now())) < math.inf:
                 self._offset += gap
-                for budget in self._budgets.values():
-                    budget.started -= gap
                 self._ring(alarm)
 
     def _ring(self, alarm: Future[None]) -> None:

@@ -4,11 +4,13 @@ import json
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import httpx
 
+from hfclient.backends.resume import ResumeBackend
 from hfclient.client.async_client import AsyncClient
+from hfclient.client.base import get_handle, set_handle
 from hfclient.client.sync_client import Client
 from hfclient.errors import UsageError
 from hfclient.testing.fake import players
@@ -113,7 +115,12 @@ class FakeEndpoint:
             model = model or self._player.model
             options.setdefault("dialect", "router")
         client = kind(model, **options)
-        client._backend = SimulatedBackend(client, model, options, self._clock)
+        handle = get_handle(client)
+        # Inside the resuming, so that the request for a continuation runs on this clock too.
+        resuming = cast(ResumeBackend, handle.backend)
+        set_handle(
+            client, handle.replace(backend=ResumeBackend(SimulatedBackend(resuming.inner, self._clock)))
+        )
         return client
 
     def _receive(

@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
+from hfclient.backends.http.protocols.unwrap import KEY
 from hfclient.errors import UsageError
+from hfclient.structured.schema.traversal import wrap_in_object
 from hfclient.testing.fake.samples import sample
 from hfclient.testing.fake.script import Reply, as_text
 from hfclient.types.constraints import Compiled, JsonSchema
@@ -106,10 +108,20 @@ def _invent(ask: Ask) -> tuple[str, list[tuple[str, str]]]:
     if tool := ask.must_call:
         return "", [(tool.name, sample(JsonSchema({**(tool.parameters or {}), "type": "object"}, tool.name)))]
     if ask.constraint is not None:
-        return sample(MEANT.get() or ask.constraint), []
+        return sample(_original(ask.constraint)), []
     if ask.seed is None or ask.temperature == 0:
         return _STOCK, []
     return " ".join(random.Random(ask.seed).choices(_STOCK.rstrip(".").split(), k=8)) + ".", []
+
+
+def _original(sent: Compiled) -> Compiled:
+    """The caller's own constraint if it is known, wrapped in an object where the client wrapped it."""
+    meant = MEANT.get()
+    if isinstance(meant, JsonSchema) and isinstance(sent, JsonSchema):
+        has_wrapper = sent.schema.get("properties", {}).keys() == {KEY}
+        if has_wrapper and meant.schema.get("properties", {}).keys() != {KEY}:
+            return JsonSchema(wrap_in_object(meant.schema, KEY), meant.name)
+    return meant or sent
 
 
 def json_schema(schema: object) -> JsonSchema:

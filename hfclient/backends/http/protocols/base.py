@@ -1,23 +1,22 @@
-"""What a dialect is."""
+"""What every protocol produces: an HTTP request, and the way to read its reply."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, Protocol, TypeVar
 
-from hfclient.backends.http import unwrap
-from hfclient.backends.http.protocols.openai import Reader
-from hfclient.errors import Unsupported
-from hfclient.structured.grammar.gbnf import normalise
+import pydantic
+
+from hfclient.backends.http.protocols import unwrap
+from hfclient.errors import ProtocolError, Unsupported
 from hfclient.structured.schema.relax import SchemaSupport, relax
 from hfclient.structured.schema.traversal import Schema, wrap_in_object
-from hfclient.types.constraints import Grammar
 from hfclient.types.json import Json
-from hfclient.types.request import Request
+from hfclient.types.results import Token
 
-# Sent only where a server's own default (16 or 100) would cut the answer.
-DEFAULT_MAX_TOKENS = 1024
-_NEUTRAL = {
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
+
+DEFAULT_MAX_TOKENS = 1024  # sent only where a server's own default (16 or 100) would cut the answer
+_NO_EFFECT = {
     "n": 1,
     "top_k": 0,
     "min_p": 0,
@@ -25,9 +24,24 @@ _NEUTRAL = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
 }
+_WAYS_OUT = {
+    "needs_local": 'use backend="local"',
+    "needs_text_generation": "use text_generation()",
+    "needs_modelfile": "set it in the model's Modelfile",
+}
+
+
+class PayloadReader(Protocol):
+    """Turns a route's JSON body (if `whole`) or event into a chat chunk, which is not yet validated."""
+
+    def __call__(
+        self, payload: Json, headers: Mapping[str, str], *, whole: bool, repair: bool
+    ) -> tuple[Json, Token | None]: ...
 
 
 class TextFilter(Protocol):
+    """Edits one choice's text as it streams. It may hold some back until `flush`."""
+
     stopped: bool
 
     def feed(self, text: str) -> str: ...
@@ -36,82 +50,59 @@ class TextFilter(Protocol):
 
 
 @dataclass
-class Plan:
-    """A request in one server's words, and how to read its reply."""
+class PreparedRequest:
+    """A request encoded for one server, and how to decode the reply."""
 
     path: str
     body: Json
-    reader: Reader
+    reader: PayloadReader
     model: str | None
     filters: list[Callable[[], TextFilter]] = field(default_factory=list)
     unenforced: list[str] = field(default_factory=list)
     native: bool = False
     """The route has a format of its own, so OpenAI's schema does not apply to it."""
-    limit_is_ours: bool = False
+    uses_default_limit: bool = False
     json_lines: bool = False
-    splits_reasoning: bool = False
-    otherwise: "Callable[[], Plan] | None" = None
+    parses_reasoning: bool = False
+    if_not_found: "Callable[[], PreparedRequest] | None" = None
     """What to send, or to raise, if the route turns out not to exist."""
 
-    def fit(self, schema: Schema, abilities: SchemaSupport, *root_needs: str) -> Schema:
+    def fit_schema(self, schema: Schema, support: SchemaSupport, *root_needs: str) -> Schema:
         """The schema to send. Given `root_needs`, a root that is no object or has none of them is wrapped."""
-        fitted, self.unenforced = relax(schema, abilities)
+        fitted, self.unenforced = relax(schema, support)
         if root_needs and (fitted.get("type", "object") != "object" or not fitted.keys() & root_needs):
             self.filters.append(unwrap.ValueFilter)
             return wrap_in_object(fitted, unwrap.KEY)
         return fitted
 
 
-class Dialect:
-    name: ClassVar[str]
-    needs_model: ClassVar[bool] = True
-    about_route: ClassVar[str | None] = None
-    """Where the server describes itself."""
-    version_key: ClassVar[str] = "version"
-
-    def may_be(self, listed: Json) -> bool:
-        """Whether this first entry of /v1/models, empty if there is none, could come from such a server."""
-        return False
-
-    def confirms(self, listed: Json, about: Json) -> bool:
-        return True
-
-    def encode(self, request: Request, server: "Server") -> Plan:
-        raise NotImplementedError
-
-    def continuation(self, server: "Server") -> Json | None:
-        """The fields that make it go on with a final assistant message; `None` if it cannot."""
-        return None
-
-    def gbnf(self, grammar: Grammar) -> str:
-        if grammar.is_lark:
+def refuse_settings(server: str, params: Json, codes: Mapping[str, str]) -> None:
+    """Remove the settings in `codes`, which the server would ignore. Raises unless a value has no effect."""
+    for name, code in codes.items():
+        if name in params and params.pop(name) != _NO_EFFECT.get(name):
             raise Unsupported(
-                f'A {self.name} server takes GBNF and not Lark. Rewrite it, or use backend="local".'
+                f"This route of a {server} server cannot honour {name}.",
+                code=code,
+                hint=f"Drop it, or {_WAYS_OUT[code]}.",
             )
-        return normalise(grammar.source)
-
-    def refuse(self, params: Json, *names: str, way_out: str = 'use backend="local"') -> None:
-        """Take out settings that the server would ignore. Only a value that changes nothing may go unsaid."""
-        for name in names:
-            if name in params and params.pop(name) != _NEUTRAL.get(name):
-                raise Unsupported(
-                    f"This route of a {self.name} server cannot honour {name}. Drop it, or {way_out}."
-                )
 
 
-class Server(NamedTuple):
-    dialect: Dialect
-    model: str | None
-    version: str | None = None
+def validate(model: type[_Model], payload: object, *, repair: bool = True) -> _Model:
+    try:
+        return model.model_validate(payload)
+    except pydantic.ValidationError as error:
+        problems = error.errors(include_url=False)
+    described = [
+        f"{'.'.join(map(str, problem['loc'])) or 'the reply'}: {problem['msg']}"
+        + ("" if isinstance(problem["input"], dict | list) else f" (got {repr(problem['input'])[:200]})")
+        for problem in problems[:8]
+    ]
+    text = f"The server's reply does not fit the schema. {'; '.join(described)}."
+    if repair:
+        raise ProtocolError(text)
+    raise ProtocolError(text, code="needs_repair", hint="With repair=True, known departures are mended.")
 
-    def is_at_least(self, *version: int) -> bool:
-        """False if the version is not known. So is `is_before`."""
-        return self._numbers >= version
 
-    def is_before(self, *version: int) -> bool:
-        return () < self._numbers < version
-
-    @property
-    def _numbers(self) -> tuple[int, ...]:
-        release = re.match(r"v?([0-9]{1,6})\.([0-9]{1,6})\.([0-9]{1,6})", self.version or "")
-        return tuple(map(int, release.groups())) if release else ()
+def logprob_entry(token: str, logprob: float | None, top: list[tuple[str, Any]]) -> Json:
+    others = [{"token": text, "logprob": value, "bytes": None} for text, value in top]
+    return {"token": token, "logprob": logprob, "bytes": None, "top_logprobs": others}

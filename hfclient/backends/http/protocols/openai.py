@@ -1,40 +1,112 @@
-"""Read the payloads of OpenAI's two generation routes as chat chunks, which are not yet validated."""
+"""OpenAI's protocol: /v1/chat/completions and /v1/completions. A `Dialect` supplies each server's quirks."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
-import pydantic
-
-from hfclient.errors import ProtocolError
+from hfclient.backends.http.protocols import unwrap
+from hfclient.backends.http.protocols.base import (
+    DEFAULT_MAX_TOKENS,
+    PreparedRequest,
+    logprob_entry,
+    refuse_settings,
+    validate,
+)
+from hfclient.errors import ProtocolError, Unsupported
+from hfclient.structured.schema.traversal import Schema, walk, wrap_in_object
+from hfclient.structured.streaming.reasoning import mentions_reasoning_tag
+from hfclient.types.constraints import Choice, JsonSchema
 from hfclient.types.json import Json, objects_in
+from hfclient.types.request import Request
 from hfclient.types.results import Token
 from hfclient.types.wire import ChatBody, Envelope, WireModel
 
-_Model = TypeVar("_Model", bound=pydantic.BaseModel)
+if TYPE_CHECKING:
+    from hfclient.backends.http.servers.base import DetectedServer
 
 
-class Reader(Protocol):
-    def __call__(
-        self, payload: Json, headers: Mapping[str, str], *, whole: bool, repair: bool
-    ) -> tuple[Json, Token | None]:
-        """`whole` tells an unstreamed body from an event."""
-        ...
+def encode(request: Request, server: DetectedServer) -> PreparedRequest:
+    dialect = server.dialect
+    body: Json = {"model": server.model} if server.model is not None else {}
+    body |= {dialect.renamed.get(name, name): value for name, value in request.params.items()}
+    body["stream"] = request.stream
+    if request.stream:
+        body["stream_options"] = {"include_usage": True}
+    if request.task == "chat":
+        body["messages"] = request.messages
+        prepared = PreparedRequest("chat/completions", body, read_chat, server.model)
+        prepared.parses_reasoning = not (request.continues or mentions_reasoning_tag(request.constraint))
+    else:
+        top = body.pop("top_logprobs", 0)
+        if body.pop("logprobs", False):
+            body["logprobs"] = top or 1
+        body["prompt"] = request.prompt
+        prepared = PreparedRequest("completions", body, read_completion, server.model)
+        if dialect.completions_need_limit and "max_tokens" not in request.params:
+            body["max_tokens"], prepared.uses_default_limit = DEFAULT_MAX_TOKENS, True
+    if request.continues:
+        if dialect.continuation is None or not server.is_at_least(*dialect.continuation_since):
+            raise Unsupported(f"this {dialect.name} server cannot continue a chat message.")
+        body |= dialect.continuation
+    refuse_settings(dialect.name, body, dialect.unsupported)
+    if body.get("top_k") == 0:
+        body["top_k"] = dialect.top_k_off
+    if dialect.adapt is not None:
+        dialect.adapt(prepared, request, server)
+    if request.constraint is not None:
+        dialect.constrain(prepared, request, server)
+    body |= request.extra_body
+    return prepared
 
 
-def validate(model: type[_Model], payload: object, hint: str = "") -> _Model:
-    try:
-        return model.model_validate(payload)
-    except pydantic.ValidationError as error:
-        problems = error.errors(include_url=False)
-    described = [
-        f"{'.'.join(map(str, problem['loc'])) or 'the reply'}: {problem['msg']}"
-        + ("" if isinstance(problem["input"], dict | list) else f" (got {repr(problem['input'])[:200]})")
-        for problem in problems[:8]
-    ]
-    raise ProtocolError(f"The server's reply does not fit the schema. {'; '.join(described)}. {hint}".strip())
+def constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
+    """Set `response_format`, OpenAI's only field for a constraint."""
+    if request.task != "chat":
+        raise Unsupported(
+            "OpenAI's completions route takes no response_format or grammar.",
+            code="needs_chat",
+            hint="Use chat().",
+        )
+    if isinstance(request.constraint, JsonSchema) and request.constraint.schema == {"type": "object"}:
+        prepared.body["response_format"] = {"type": "json_object"}
+    else:
+        name, schema = constraint_as_schema(prepared, request, server)
+        prepared.body["response_format"] = schema_format(name, schema, strict=_allows_strict(schema))
 
 
-STRICT_HINT = "With repair=True, known departures are mended."
+def constraint_as_schema(
+    prepared: PreparedRequest, request: Request, server: DetectedServer
+) -> tuple[str, Schema]:
+    """A name and a schema, for a server that takes no other kind of constraint."""
+    match request.constraint:
+        case JsonSchema(schema, name):
+            return name, prepared.fit_schema(schema, server.dialect.schemas, "type", "properties")
+        case Choice(options):
+            prepared.filters.append(unwrap.StringFilter)
+            return "choice", wrap_in_object({"type": "string", "enum": list(options)}, unwrap.KEY)
+    raise Unsupported(
+        f"The {server.dialect.name} format has no field for a {type(request.constraint).__name__}.",
+        code="unsupported_constraint",
+        hint="Use a schema (a string field may have a pattern), name another server with dialect=, "
+        'or use backend="local".',
+    )
+
+
+def schema_format(name: str, schema: Schema, *, strict: bool) -> Json:
+    # Never `"strict": false`, which some servers take as leave to skip enforcement.
+    named = {"name": name, "schema": schema, **({"strict": True} if strict else {})}
+    return {"type": "json_schema", "json_schema": named}
+
+
+def _allows_strict(schema: Schema) -> bool:
+    """Strict mode refuses open objects and optional keys, and changing those would change the answer."""
+    return all(
+        node.get("additionalProperties") is False
+        and set(node.get("required", ())) == set(node.get("properties", ()))
+        for _, node in walk(schema)
+        if node.get("type") == "object" or "properties" in node
+    )
 
 
 def read_chat(
@@ -43,7 +115,7 @@ def read_chat(
     if not whole:
         return payload, None
     if not repair:
-        validate(ChatBody, payload, STRICT_HINT)
+        validate(ChatBody, payload, repair=False)
         payload["object"] = "chat.completion.chunk"
     for position, choice in enumerate(objects_in(payload.get("choices"))):
         if not isinstance(choice.get("message"), dict):
@@ -57,6 +129,8 @@ def read_chat(
 
 
 class _CompletionChoice(WireModel):
+    """A choice of /v1/completions."""
+
     index: int
     text: str
     logprobs: dict[str, Any] | None
@@ -64,11 +138,15 @@ class _CompletionChoice(WireModel):
 
 
 class _Completion(Envelope):
+    """A body or an event of /v1/completions."""
+
     object: Literal["text_completion"]
     choices: list[_CompletionChoice]
 
 
 class _LegacyLogprobs(WireModel):
+    """Log-probabilities as /v1/completions lays them out."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None] | None = None
@@ -78,7 +156,7 @@ def read_completion(
     payload: Json, headers: Mapping[str, str], *, whole: bool, repair: bool
 ) -> tuple[Json, Token | None]:
     if not repair:
-        validate(_Completion, payload, STRICT_HINT)
+        validate(_Completion, payload, repair=False)
         payload["object"] = "chat.completion.chunk"
     for position, choice in enumerate(objects_in(payload.get("choices"))):
         # An event may bring only a finish reason.
@@ -101,8 +179,3 @@ def _chat_logprobs(legacy: _LegacyLogprobs) -> Json:
         for token, logprob, top in zip(legacy.tokens, legacy.token_logprobs, alternatives, strict=False)
     ]
     return {"content": content, "refusal": None}
-
-
-def logprob_entry(token: str, logprob: float | None, top: list[tuple[str, Any]]) -> Json:
-    others = [{"token": text, "logprob": value, "bytes": None} for text, value in top]
-    return {"token": token, "logprob": logprob, "bytes": None, "top_logprobs": others}

@@ -1,37 +1,30 @@
 """One module for each kind of server. Nothing outside this package knows their quirks."""
 
-from hfclient.backends.http.protocols.base import Dialect
-from hfclient.backends.http.servers.hfclient import Own
-from hfclient.backends.http.servers.llamacpp import LlamaCpp
-from hfclient.backends.http.servers.ollama import Ollama
-from hfclient.backends.http.servers.openai import OpenAI, OpenAIService
-from hfclient.backends.http.servers.router import Router
-from hfclient.backends.http.servers.sglang import SGLang
-from hfclient.backends.http.servers.tgi import TGI
-from hfclient.backends.http.servers.vllm import VLLM
-from hfclient.backends.http.urls import ROUTER_HOST
+from hfclient.backends.http.servers import hfclient, llamacpp, ollama, openai, router, sglang, tgi, vllm
+from hfclient.backends.http.servers.base import Dialect
 from hfclient.errors import UsageError
-from hfclient.types.request import Request
 
-OPENAI, ROUTER = OpenAI(), Router()
-# Ollama is last: its model list shows nothing distinctive, and SGLang also has its routes.
-DETECTABLE: tuple[Dialect, ...] = (Own(), LlamaCpp(), VLLM(), SGLang(), ROUTER, TGI(), Ollama())
-
-_BY_NAME = {dialect.name: dialect for dialect in (OPENAI, *DETECTABLE)}
-_BY_HOST: dict[str, Dialect] = {ROUTER_HOST: ROUTER, "api.openai.com": OpenAIService()}
-_PORTABLE = {"max_tokens", "temperature", "seed", "frequency_penalty", "logprobs", "top_logprobs"}
+# In the order of detection. Ollama is last: its model list is not distinctive, and SGLang has its routes too.
+DIALECTS = [
+    openai.DIALECT,
+    openai.SERVICE,
+    hfclient.DIALECT,
+    llamacpp.DIALECT,
+    vllm.DIALECT,
+    sglang.DIALECT,
+    router.DIALECT,
+    tgi.DIALECT,
+    ollama.DIALECT,
+]
 
 
 def choose(name: str | None, host: str) -> Dialect | None:
     """The dialect, if it is known without asking the server."""
-    known = _BY_HOST.get(host)
-    if name is None or (known is not None and known.name == name):
-        return known
-    if name not in _BY_NAME:
-        raise UsageError(f"dialect must be one of {', '.join(_BY_NAME)}, or None to detect it, not {name!r}.")
-    return _BY_NAME[name]
-
-
-def is_portable(request: Request) -> bool:
-    """Whether every server reads this request alike."""
-    return request.is_chat and request.constraint is None and request.params.keys() <= _PORTABLE
+    hosted = next((dialect for dialect in DIALECTS if dialect.host == host), None)
+    if name is None or (hosted is not None and hosted.name == name):
+        return hosted
+    for dialect in DIALECTS:
+        if dialect.name == name:
+            return dialect
+    names = ", ".join(dict.fromkeys(dialect.name for dialect in DIALECTS))
+    raise UsageError(f"dialect must be one of {names}, or None to detect it, not {name!r}.")

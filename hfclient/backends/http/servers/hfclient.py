@@ -1,32 +1,36 @@
 """`hfclient serve`. It has TGI's routes too, but OpenAI's take more settings and every constraint."""
 
-from hfclient.backends.http.protocols.base import Plan, Server
-from hfclient.backends.http.servers.openai import OpenAI, schema_format
+from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.protocols.openai import schema_format
+from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
-from hfclient.types.json import Json
 from hfclient.types.request import Request
 
-# Checked here and not there, so that breaking one is an OutputInvalid, which can be asked again.
-_ABILITIES = SchemaSupport(lacks=BEYOND_GRAMMARS)
+# Checked by this client and not by the server, so that breaking one is an OutputInvalid, to be retried.
+_SCHEMAS = SchemaSupport(lacks=BEYOND_GRAMMARS)
 
 
-class Own(OpenAI):
-    name = "hfclient"
-    needs_model = False
-    completions_need_limit = False
-    about_route = "/info"
+def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
+    match request.constraint:
+        case JsonSchema(schema, name):
+            prepared.body["response_format"] = schema_format(
+                name, prepared.fit_schema(schema, _SCHEMAS), strict=False
+            )
+        case Regex(pattern):
+            prepared.body["structured_outputs"] = {"regex": pattern}
+        case Choice(options):
+            prepared.body["structured_outputs"] = {"choice": list(options)}
+        case Grammar(source):
+            prepared.body["structured_outputs"] = {"grammar": source}
 
-    def may_be(self, listed: Json) -> bool:
-        return listed.get("served_by") == "hfclient"
 
-    def constrain(self, plan: Plan, request: Request, server: Server) -> None:
-        match request.constraint:
-            case JsonSchema(schema, name):
-                plan.body["response_format"] = schema_format(name, plan.fit(schema, _ABILITIES), strict=False)
-            case Regex(pattern):
-                plan.body["structured_outputs"] = {"regex": pattern}
-            case Choice(options):
-                plan.body["structured_outputs"] = {"choice": list(options)}
-            case Grammar(source):
-                plan.body["structured_outputs"] = {"grammar": source}
+DIALECT = Dialect(
+    name="hfclient",
+    matches=lambda model: model.get("served_by") == "hfclient",
+    about_route="/info",
+    needs_model=False,
+    completions_need_limit=False,
+    schemas=_SCHEMAS,
+    constrain=_constrain,
+)

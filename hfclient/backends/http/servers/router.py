@@ -1,33 +1,32 @@
 """Hugging Face's serverless router, which passes OpenAI's format on to a provider."""
 
-from hfclient.backends.http.protocols.base import Plan, Server
-from hfclient.backends.http.servers.openai import OpenAI
+from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import Unsupported
-from hfclient.types.json import Json
 from hfclient.types.request import Request
 
+HOST = "router.huggingface.co"
 _COMPLETIONS_PROVIDER = "featherless-ai"
 _POLICIES = ("", "fastest", "cheapest", "preferred")
 
 
-class Router(OpenAI):
-    name = "router"
+def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
+    if request.task == "chat":
+        return
+    model, _, provider = (server.model or "").partition(":")
 
-    def may_be(self, listed: Json) -> bool:
-        return "providers" in listed
+    def unavailable() -> PreparedRequest:
+        raise Unsupported(
+            f"The router has no plain text generation for {server.model}: only {_COMPLETIONS_PROVIDER} "
+            "offers it, and only for its own models.",
+            code="needs_chat",
+            hint="Use chat(), or a dedicated endpoint.",
+        )
 
-    def adapt(self, plan: Plan, request: Request, server: Server) -> None:
-        if request.is_chat:
-            return
-        model, _, provider = (server.model or "").partition(":")
+    prepared.if_not_found = unavailable
+    if provider not in (*_POLICIES, _COMPLETIONS_PROVIDER):
+        unavailable()
+    prepared.path, prepared.body["model"] = f"/{_COMPLETIONS_PROVIDER}/v1/completions", model
 
-        def unavailable() -> Plan:
-            raise Unsupported(
-                f"The router has no plain text generation for {server.model}: only {_COMPLETIONS_PROVIDER} "
-                "offers it, and only for its own models. Use chat(), or a dedicated endpoint."
-            )
 
-        plan.otherwise = unavailable
-        if provider not in (*_POLICIES, _COMPLETIONS_PROVIDER):
-            unavailable()
-        plan.path, plan.body["model"] = f"/{_COMPLETIONS_PROVIDER}/v1/completions", model
+DIALECT = Dialect(name="router", host=HOST, matches=lambda model: "providers" in model, adapt=_adapt)

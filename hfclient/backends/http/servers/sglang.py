@@ -1,36 +1,33 @@
 """SGLang."""
 
-from hfclient.backends.http.protocols.base import Plan, Server
-from hfclient.backends.http.servers.openai import OpenAI, schema_format
-from hfclient.backends.http.servers.vllm import ABILITIES
+from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.protocols.openai import schema_format
+from hfclient.backends.http.servers import vllm
+from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.structured.regex.translation import alternation
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
-from hfclient.types.json import Json
 from hfclient.types.request import Request
 
 
-class SGLang(OpenAI):
-    name = "sglang"
-    about_route = "/server_info"
+def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
+    match request.constraint:
+        case JsonSchema(schema, name):
+            fitted = prepared.fit_schema(schema, server.dialect.schemas)
+            prepared.body["response_format"] = schema_format(name, fitted, strict=True)
+        case Regex(pattern):
+            prepared.body["regex"] = pattern
+        case Choice(options):
+            prepared.body["regex"] = alternation(options)
+        case Grammar() as grammar:
+            prepared.body["ebnf"] = server.gbnf(grammar)
 
-    def may_be(self, listed: Json) -> bool:
-        return listed.get("owned_by") == "sglang"
 
-    def continuation(self, server: Server) -> Json | None:
-        return {"continue_final_message": True}
-
-    def adapt(self, plan: Plan, request: Request, server: Server) -> None:
-        if plan.body.get("top_k") == 0:  # "off"
-            plan.body["top_k"] = -1
-
-    def constrain(self, plan: Plan, request: Request, server: Server) -> None:
-        match request.constraint:
-            case JsonSchema(schema, name):
-                fitted = plan.fit(schema, ABILITIES)  # the same grammar engine as vLLM's
-                plan.body["response_format"] = schema_format(name, fitted, strict=True)
-            case Regex(pattern):
-                plan.body["regex"] = pattern
-            case Choice(options):
-                plan.body["regex"] = alternation(options)
-            case Grammar() as grammar:
-                plan.body["ebnf"] = self.gbnf(grammar)
+DIALECT = Dialect(
+    name="sglang",
+    matches=lambda model: model.get("owned_by") == "sglang",
+    about_route="/server_info",
+    top_k_off=-1,
+    continuation={"continue_final_message": True},
+    schemas=vllm.SCHEMAS,  # both use xgrammar
+    constrain=_constrain,
+)

@@ -8,32 +8,34 @@ from typing import cast
 import anyio
 import httpx
 
-from hfclient.backends.http.transport.base import CONNECT_SECONDS, Body, build_request, timeouts
-from hfclient.backends.http.transport.pools import Pools
+from hfclient.backends.http.transport.base import CONNECT_SECONDS, ResponseBody, build_request, timeouts
+from hfclient.backends.http.transport.pools import ClientPools
 from hfclient.backends.http.transport.watchdog import Watchdog
-from hfclient.backends.runtimes import Loop
+from hfclient.backends.runtimes import EventLoop
 from hfclient.errors import UsageError
 
 
 class AsyncTransport:
-    def __init__(self, theirs: object) -> None:
-        if not isinstance(theirs, httpx.AsyncClient | None):
+    """The `Transport` of `AsyncClient`."""
+
+    def __init__(self, user_client: object) -> None:
+        if not isinstance(user_client, httpx.AsyncClient | None):
             raise UsageError(
-                f"AsyncClient needs an httpx.AsyncClient as http_client, not {type(theirs).__name__}."
+                f"AsyncClient needs an httpx.AsyncClient as http_client, not {type(user_client).__name__}."
             )
-        self._theirs = theirs
+        self._user_client = user_client
         # Connections belong to the event loop that made them, so each loop gets pools of its own.
-        self._by_loop: dict[object, tuple[Loop, Pools[httpx.AsyncClient]]] = {}
+        self._by_loop: dict[object, tuple[EventLoop, ClientPools[httpx.AsyncClient]]] = {}
         self._lock = threading.Lock()
         self._closed = False
         self._watchdog = Watchdog()
 
-    def _pools(self) -> Pools[httpx.AsyncClient]:
-        loop = Loop()
+    def _pools(self) -> ClientPools[httpx.AsyncClient]:
+        loop = EventLoop()
         with self._lock:
             if loop.native not in self._by_loop:
                 self._by_loop = {key: entry for key, entry in self._by_loop.items() if entry[0].is_alive()}
-                self._by_loop[loop.native] = loop, Pools(httpx.AsyncClient, self._theirs)
+                self._by_loop[loop.native] = loop, ClientPools(httpx.AsyncClient, self._user_client)
             pools = self._by_loop[loop.native][1]
             if self._closed:
                 pools.retire()
@@ -43,25 +45,26 @@ class AsyncTransport:
         with self._pools().borrow() as client:
             return build_request(client, method, url, headers, json)
 
-    async def send(self, request: httpx.Request, seconds: float) -> Body:
+    async def send(self, request: httpx.Request, seconds: float) -> ResponseBody:
         request.extensions["timeout"] = timeouts(CONNECT_SECONDS, math.inf)
         try:
-            with contextlib.ExitStack() as loan, anyio.fail_after(seconds):
-                client = loan.enter_context(self._pools().borrow())
+            with contextlib.ExitStack() as lease, anyio.fail_after(seconds):
+                client = lease.enter_context(self._pools().borrow())
                 response = await client.send(request, stream=True, follow_redirects=False)
-                return _Body(response, self._watchdog, loan.pop_all())
+                return _AsyncBody(response, self._watchdog, lease.pop_all())
         except RuntimeError as error:
             if "event loop" not in str(error).lower():
                 raise
             raise UsageError(
-                "http_client holds connections from another event loop. Make it inside the loop that uses it."
+                "http_client holds connections from another event loop.",
+                hint="Make it inside the loop that uses it.",
             ) from None
 
     async def close(self) -> None:
         with self._lock:
             self._closed = True
             clients = [(loop, client) for loop, pools in self._by_loop.values() for client in pools.retire()]
-        here = Loop().native
+        here = EventLoop().native
         for loop, client in clients:
             if loop.native is here:
                 with anyio.CancelScope(shield=True):
@@ -70,39 +73,41 @@ class AsyncTransport:
                 loop.spawn_soon(client.aclose)
 
 
-class _Body:
-    def __init__(self, response: httpx.Response, watchdog: Watchdog, loan: contextlib.ExitStack) -> None:
+class _AsyncBody:
+    """A response's raw bytes. It holds its pool's lease until it is closed."""
+
+    def __init__(self, response: httpx.Response, watchdog: Watchdog, lease: contextlib.ExitStack) -> None:
         self.response = response
-        self._loan = loan
-        self._watch = watchdog.watch(response)
+        self._lease = lease
+        self._timer = watchdog.watch(response)
         raw = cast(httpx.AsyncByteStream, response.stream)
         self._chunks = response.aiter_bytes() if response.is_stream_consumed else aiter(raw)
 
     async def read(self, seconds: float) -> bytes:
-        if (watch := self._watch) is None:
+        if (timer := self._timer) is None:
             with anyio.fail_after(seconds):
                 async for chunk in self._chunks:
                     if chunk:
                         return chunk
                 return b""
-        watch.arm(seconds)
+        timer.arm(seconds)
         try:
             chunk = await self._chunks.__anext__()
         except StopAsyncIteration:
             chunk = b""
         except httpx.HTTPError:
-            if not watch.fired:
+            if not timer.fired:
                 raise
         finally:
-            watch.due = math.inf
-        if watch.fired:  # whatever the read made of its socket being shut
+            timer.due = math.inf
+        if timer.fired:  # the socket was shut down, so the read's own outcome means nothing
             raise TimeoutError
         return chunk
 
     async def close(self) -> None:
-        if self._watch is not None:
-            self._watch.end()
-        with self._loan, anyio.CancelScope(shield=True):
+        if self._timer is not None:
+            self._timer.end()
+        with self._lease, anyio.CancelScope(shield=True):
             if not self.response.is_closed and "network_stream" in self.response.extensions:
                 # httpx nests async generators and closes none of them, which trio warns about. A read that
                 # is already cancelled unwinds them all, without waiting for the network.

@@ -5,10 +5,12 @@ from typing import Protocol
 import httpx
 
 CONNECT_SECONDS = 10.0
-_LONGEST_TIMEOUT = 1e6  # sockets overflow not far above this
+_MAX_TIMEOUT = 1e6  # sockets overflow not far above this
 
 
-class Body(Protocol):
+class ResponseBody(Protocol):
+    """The unread body of a response."""
+
     response: httpx.Response
 
     async def read(self, seconds: float) -> bytes:
@@ -19,9 +21,11 @@ class Body(Protocol):
 
 
 class Transport(Protocol):
+    """Sends httpx requests, by blocking or on an event loop."""
+
     def build(self, method: str, url: httpx.URL, headers: httpx.Headers, json: object) -> httpx.Request: ...
 
-    async def send(self, request: httpx.Request, seconds: float) -> Body:
+    async def send(self, request: httpx.Request, seconds: float) -> ResponseBody:
         """Wait for the response's headers. Raises `TimeoutError` or one of httpx's errors."""
         ...
 
@@ -30,7 +34,7 @@ class Transport(Protocol):
 
 def timeouts(connect: float, others: float) -> dict[str, float | None]:
     """The "timeout" extension of an httpx request."""
-    limit = None if others > _LONGEST_TIMEOUT else others
+    limit = None if others > _MAX_TIMEOUT else others
     return httpx.Timeout(limit, connect=connect).as_dict()
 
 

@@ -4,30 +4,27 @@ import zlib
 
 from hfclient.errors import ProtocolError, StreamInterrupted
 
-ACCEPTED = "gzip, deflate"
+ACCEPTED = "gzip"
 _PIECE = 256 * 1024
 
 
 class GzipDecoder:
+    """An incremental decompressor. It also reads zlib's format, which is labelled deflate."""
+
     def __init__(self, encoding: str) -> None:
         if encoding not in ("gzip", "x-gzip", "deflate"):
             raise ProtocolError(
                 f"The reply's content-encoding is {encoding[:50]!r}, and we asked for {ACCEPTED}."
             )
-        self._may_be_raw = encoding == "deflate"  # some servers leave out its zlib header
         self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
         self._input = b""
 
     def feed(self, data: bytes) -> None:
         if not data and not self._stream.eof:
             raise StreamInterrupted("The compressed reply ended before it was complete.")
-        if data and self._may_be_raw:
-            self._may_be_raw = False
-            if data[0] & 0x0F != zlib.DEFLATED:
-                self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
         self._input += data
 
-    def take(self) -> bytes:
+    def read(self) -> bytes:
         """Some bytes, or none if more input is needed."""
         while True:
             if self._stream.eof:

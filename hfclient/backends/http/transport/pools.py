@@ -12,27 +12,29 @@ import httpx
 
 from hfclient.errors import UsageError
 
-_Client = TypeVar("_Client", httpx.Client, httpx.AsyncClient)
+_HttpClient = TypeVar("_HttpClient", httpx.Client, httpx.AsyncClient)
 
 _POOL_SIZE = 4
-_LASTING_POOLS = 32  # further pools serve a burst, and keep no idle connections
+_MAX_KEEPALIVE_POOLS = 32  # further pools serve a burst, and keep no idle connections
 
 
-class Pools(Generic[_Client]):
-    def __init__(self, kind: type[_Client], theirs: _Client | None) -> None:
+class ClientPools(Generic[_HttpClient]):
+    """Lends each request an httpx client that has a free connection."""
+
+    def __init__(self, kind: type[_HttpClient], user_client: _HttpClient | None) -> None:
         """The user's own client is used for everything, and is not ours to close."""
-        self._kind: type[_Client] = kind
-        self._theirs: _Client | None = theirs
+        self._kind: type[_HttpClient] = kind
+        self._user_client: _HttpClient | None = user_client
         self._lock = threading.RLock()  # a stream's finalizer may run at any time
-        self._busy: dict[_Client, int] = {}
+        self._busy: dict[_HttpClient, int] = {}
         self._closed = False
 
     @contextlib.contextmanager
-    def borrow(self) -> Iterator[_Client]:
-        if self._closed or (self._theirs is not None and self._theirs.is_closed):
-            raise UsageError("This client is closed. Make a new one.")
-        if self._theirs is not None:
-            yield self._theirs
+    def borrow(self) -> Iterator[_HttpClient]:
+        if self._closed or (self._user_client is not None and self._user_client.is_closed):
+            raise UsageError("This client is closed.", code="client_closed", hint="Make a new one.")
+        if self._user_client is not None:
+            yield self._user_client
             return
         with self._lock:
             client = next((one for one, busy in self._busy.items() if busy < _POOL_SIZE), None) or self._add()
@@ -43,14 +45,14 @@ class Pools(Generic[_Client]):
             with self._lock:
                 self._busy[client] -= 1
 
-    def retire(self) -> list[_Client]:
+    def retire(self) -> list[_HttpClient]:
         """Lend no more. Returns the clients that are to be closed."""
         with self._lock:
             self._closed = True
             return list(self._busy)
 
-    def _add(self) -> _Client:
-        idle = _POOL_SIZE if len(self._busy) < _LASTING_POOLS else 0
+    def _add(self) -> _HttpClient:
+        idle = _POOL_SIZE if len(self._busy) < _MAX_KEEPALIVE_POOLS else 0
         try:
             if not self._busy:  # only now, because it reads the certificates from disk
                 self._tls = httpx.create_ssl_context()
@@ -58,8 +60,10 @@ class Pools(Generic[_Client]):
         except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
             # Not its text, which may quote a proxy's password.
             raise UsageError(
-                f"httpx cannot use this environment's settings ({type(error).__name__}). Check SSL_CERT_FILE "
-                "and the *_PROXY variables (SOCKS needs httpx[socks]), or pass http_client=."
+                f"httpx cannot use this environment's settings ({type(error).__name__}).",
+                code="invalid_environment",
+                hint="Check SSL_CERT_FILE and the *_PROXY variables (SOCKS needs httpx[socks]), "
+                "or pass http_client=.",
             ) from None
         self._busy[client] = 0
         return client

@@ -14,12 +14,16 @@ MAX_EVENT_BYTES = 16 * 1024 * 1024
 _BOM = b"\xef\xbb\xbf"
 
 
-class ServerEvent(NamedTuple):
+class ServerSentEvent(NamedTuple):
+    """One event's name and data."""
+
     name: str
     data: str
 
 
 class SSEDecoder:
+    """An incremental decoder of server-sent events, or of JSON lines."""
+
     def __init__(self, limit: int = MAX_EVENT_BYTES, *, json_lines: bool = False) -> None:
         """With `json_lines` there are no fields, and each line is an event."""
         self._json_lines = json_lines
@@ -30,7 +34,7 @@ class SSEDecoder:
         self._at_start = True
         self._after_cr = False
 
-    def feed(self, chunk: bytes) -> Iterator[ServerEvent]:
+    def feed(self, chunk: bytes) -> Iterator[ServerSentEvent]:
         """The events that `chunk` completes. One that the input ends inside is never dispatched."""
         if not chunk:
             return
@@ -54,8 +58,8 @@ class SSEDecoder:
             if (self._json_lines or not line) and (event := self._dispatch()):
                 yield event
 
-    def lone_data(self, chunk: bytes) -> bytes | None:
-        """The short way: the data of a chunk that is exactly one plain event, as most are."""
+    def single_event(self, chunk: bytes) -> bytes | None:
+        """The fast path: the data of a chunk that is exactly one plain event, as most are."""
         if self._line or self._data or self._name or self._at_start or self._after_cr or self._json_lines:
             return None
         size = len(chunk)
@@ -71,10 +75,10 @@ class SSEDecoder:
         if name in (b"event", b"error"):
             self._name = value if name == b"event" else name
 
-    def _dispatch(self) -> ServerEvent | None:
+    def _dispatch(self) -> ServerSentEvent | None:
         name, data = self._name, self._data
         self._name, self._data = b"", bytearray()
         try:
-            return ServerEvent(name.decode() or "message", data[:-1].decode()) if data else None
+            return ServerSentEvent(name.decode() or "message", data[:-1].decode()) if data else None
         except UnicodeDecodeError as error:
             raise ProtocolError(f"An event of the stream is not UTF-8, at its byte {error.start}.") from None

@@ -14,11 +14,11 @@ from typing import Any
 
 import httpx
 
-_ROUND = 1.0  # every watch is looked at this often, so a longer wait needs no word to the thread
+_CHECK_INTERVAL = 1.0  # every timer is checked this often, so a longer one need not wake the thread
 
 
-class Watch:
-    """A reader calls `arm` before each read, and afterwards sets `due` to infinity and checks `fired`."""
+class ReadTimer:
+    """One response's read timeout. Call `arm` before a read; after it, reset `due` and check `fired`."""
 
     __slots__ = ("_connection", "_watchdog", "due", "fired")
 
@@ -30,12 +30,12 @@ class Watch:
 
     def arm(self, seconds: float) -> None:
         self.due = time.monotonic() + seconds
-        if seconds < 2 * _ROUND:
+        if seconds < 2 * _CHECK_INTERVAL:
             self._watchdog.alert(self.due)
 
     def end(self) -> None:
         if self.due < math.inf:  # someone else is reading, and closing the socket would not wake them
-            self.shut()
+            self.shut_down()
         self._watchdog.forget(self)
 
     def has_data(self) -> bool:
@@ -44,7 +44,7 @@ class Watch:
             return bool(selector.select(0))
         return False
 
-    def shut(self) -> None:
+    def shut_down(self) -> None:
         # Not a TLS socket's own method, which discards state that the reader is using.
         kind = socket.socket if isinstance(self._connection, socket.socket) else type(self._connection)
         with contextlib.suppress(OSError):
@@ -56,49 +56,51 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._watches: set[Watch] = set()
+        self._timers: set[ReadTimer] = set()
         self._next_check = math.inf
         self._thread: threading.Thread | None = None
 
-    def watch(self, response: httpx.Response) -> Watch | None:
+    def watch(self, response: httpx.Response) -> ReadTimer | None:
         """`None` without a socket of the response's own: under a mock transport, uvloop or HTTP/2."""
         stream = response.extensions.get("network_stream")
         connection = stream.get_extra_info("socket") if stream else None
         if connection is None or "uvloop" in type(connection).__module__ or response.http_version == "HTTP/2":
             return None
         with self._changed:
-            self._watches.add(watch := Watch(self, connection))
+            self._timers.add(timer := ReadTimer(self, connection))
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._run, name="hfclient-watchdog", daemon=True)
                 self._thread.start()
-        return watch
+        return timer
 
     def alert(self, due: float) -> None:
         with self._changed:
             if due < self._next_check:
                 self._changed.notify()
 
-    def forget(self, watch: Watch) -> None:
+    def forget(self, timer: ReadTimer) -> None:
         with self._changed:
-            self._watches.discard(watch)
-            if not self._watches:
+            self._timers.discard(timer)
+            if not self._timers:
                 self._changed.notify()
 
     def end_all(self) -> None:
         with self._changed:
-            for watch in tuple(self._watches):
-                watch.end()
+            for timer in tuple(self._timers):
+                timer.end()
 
     def _run(self) -> None:
         with self._changed:
-            while self._watches:
+            while self._timers:
                 now = time.monotonic()
-                watches = tuple(self._watches)  # a stream's finalizer may change the set at any time
-                for watch in watches:
+                timers = tuple(self._timers)  # a stream's finalizer may change the set at any time
+                for timer in timers:
                     # If data is waiting, it is the reader's event loop that is slow, and not the server.
-                    if watch.due <= now and not watch.has_data():
-                        watch.due, watch.fired = math.inf, True
-                        watch.shut()
-                self._next_check = min([now + _ROUND, *(watch.due for watch in watches if watch.due > now)])
+                    if timer.due <= now and not timer.has_data():
+                        timer.due, timer.fired = math.inf, True
+                        timer.shut_down()
+                self._next_check = min(
+                    [now + _CHECK_INTERVAL, *(timer.due for timer in timers if timer.due > now)]
+                )
                 self._changed.wait(self._next_check - now)
             self._thread = None

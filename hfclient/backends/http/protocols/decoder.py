@@ -1,39 +1,39 @@
 """Turn one reply's payloads into strict events, and judge whether it was complete. No I/O."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from hfclient.backends.base import Event
-from hfclient.backends.http.protocols.base import Plan, TextFilter
-from hfclient.backends.http.protocols.openai import STRICT_HINT, read_chat, validate
-from hfclient.backends.http.protocols.repair import Repairer, is_abort, standard_reason
-from hfclient.errors import ProtocolError, StreamInterrupted
+from hfclient.backends.http.protocols.base import PreparedRequest, TextFilter, validate
+from hfclient.backends.http.protocols.openai import read_chat
+from hfclient.backends.http.protocols.repair import ChunkRepairer, is_abort, standard_reason
+from hfclient.errors import PARTIAL_TEXT_HINT, ProtocolError, StreamInterrupted
 from hfclient.structured.streaming.reasoning import ReasoningParser
 from hfclient.types.json import Json, objects_in
 from hfclient.types.results import Meta, Token
 from hfclient.types.wire import ChatCompletionChunk, ChunkChoice, Delta
 
 
-class Decoder:
-    def __init__(
-        self, plan: Plan, choices: int, headers: Mapping[str, str], meta: Meta, *, repair: bool
-    ) -> None:
-        self._plan = plan
+class ChunkDecoder:
+    """Reads, repairs, validates and filters the payloads of one reply."""
+
+    def __init__(self, prepared: PreparedRequest, choices: int, meta: Meta, *, repair: bool) -> None:
+        self._prepared = prepared
         self._choices = choices
-        self._headers = headers
         self._meta = meta
-        self._repair = repair or plan.native
-        self._repairer = Repairer(plan.model or "")
-        self._filters: list[list[TextFilter]] = [[make() for make in plan.filters] for _ in range(choices)]
-        self._thinking = {
-            index: ReasoningParser() for index in range(choices) if repair and plan.splits_reasoning
+        self._repair = repair or prepared.native
+        self._repairer = ChunkRepairer(prepared.model or "")
+        self._filters: list[list[TextFilter]] = [
+            [make() for make in prepared.filters] for _ in range(choices)
+        ]
+        self._reasoning = {
+            index: ReasoningParser() for index in range(choices) if repair and prepared.parses_reasoning
         }
-        self._shortcut = plan.reader is read_chat and choices == 1 and not plan.filters
+        self._fast_path = prepared.reader is read_chat and choices == 1 and not prepared.filters
         self._misses = 0
         self._answered: set[int] = set()
         self._finished: set[int] = set()
         self._last: ChatCompletionChunk | None = None
-        self.advanced = False
+        self.made_progress = False
         """Whether the last event brought any of the answer. Some servers send empty ones as keep-alives."""
         self.aborted: StreamInterrupted | None = None
         """Set when the server gave up. It is raised after the text that came with it is delivered."""
@@ -42,10 +42,10 @@ class Decoder:
     def finished(self) -> bool:
         return len(self._finished) == self._choices
 
-    def decode_plain(self, data: bytes) -> Event | None:
-        """The short way for most events: more text alone, in a chunk that is valid as it stands."""
+    def decode_fast(self, data: bytes) -> Event | None:
+        """The fast path, for most events: text alone, in a chunk that is valid as it stands."""
         # `find`, because `in` is several times slower on bytes.
-        if not (self._shortcut and self._answered) or self._thinking or data.find(b'"error"') >= 0:
+        if not (self._fast_path and self._answered) or self._reasoning or data.find(b'"error"') >= 0:
             return None
         if data.find(b"reasoning_content") >= 0 and data.find(b'"reasoning_content":null') < 0:
             return None
@@ -54,7 +54,7 @@ class Decoder:
             (choice,) = chunk.choices
         except ValueError:
             self._misses += 1
-            self._shortcut = self._misses < 3  # this server's chunks all need mending
+            self._fast_path = self._misses < 3  # this server's chunks all need mending
             return None
         delta = choice.delta
         text = delta.content
@@ -66,17 +66,17 @@ class Decoder:
         return Event(chunk, None, None, text)
 
     def decode(self, payload: Json, *, whole: bool) -> Event:
-        data, token = self._plan.reader(payload, self._headers, whole=whole, repair=self._repair)
+        data, token = self._prepared.reader(payload, self._meta.headers, whole=whole, repair=self._repair)
         reasons = [choice.get("finish_reason") for choice in objects_in(data.get("choices"))]
         if self._repair:
-            self._repairer.mend(data)
-        chunk = self._last = validate(ChatCompletionChunk, data, "" if self._repair else STRICT_HINT)
+            self._repairer.repair(data)
+        chunk = self._last = validate(ChatCompletionChunk, data, repair=self._repair)
         if whole and len(chunk.choices) != self._choices:
             raise ProtocolError(
                 f"choices: asked for {self._choices}, and the server sent {len(chunk.choices)}."
             )
-        doubt = None
-        self.advanced = any(reasons) or self._repairer.is_holding or Event(chunk).has_substance
+        unknown_reason = None
+        self.made_progress = any(reasons) or self._repairer.has_buffered_call or Event(chunk).has_content
         for choice, reason in zip(chunk.choices, reasons, strict=True):
             if not 0 <= choice.index < self._choices:
                 raise ProtocolError(
@@ -86,12 +86,12 @@ class Decoder:
             if reason or delta.content or delta.tool_calls or delta.refusal:
                 self._answered.add(choice.index)
             if reason:
-                doubt = self._finish(choice.index, reason) or doubt
-            if self._plan.filters or self._thinking:
+                unknown_reason = self._finish(choice.index, reason) or unknown_reason
+            if self._prepared.filters or self._reasoning:
                 self._filter(choice, last=whole or bool(reason))
             if choice.index == 0:
                 token = _token(token, choice)
-        return Event(chunk, token, doubt)
+        return Event(chunk, token, unknown_reason)
 
     def end(self, *, marked: bool) -> Event | None:
         """The input has ended, with `[DONE]` if `marked`. Returns any text that was still held back."""
@@ -99,10 +99,10 @@ class Decoder:
             return None
         if not marked:
             raise StreamInterrupted(
-                "The stream ended before the answer was complete, with neither a finish reason nor [DONE]. "
-                "The text so far is in .partial_text."
+                "The stream ended before the answer was complete, with neither a finish reason nor [DONE].",
+                hint=PARTIAL_TEXT_HINT,
             )
-        if self._repairer.is_holding:
+        if self._repairer.has_buffered_call:
             return self.decode({"choices": [{"finish_reason": "stop"}]}, whole=False)
         if self._last is None or len(self._answered) < self._choices:
             raise StreamInterrupted("The server ended the reply without an answer. Check its logs.")
@@ -123,20 +123,20 @@ class Decoder:
             return None
         if is_abort(reason):
             self.aborted = StreamInterrupted(
-                f"The server gave up on the answer, with finish_reason {reason[:100]!r}. "
-                "The text so far is in .partial_text."
+                f"The server gave up on the answer, with finish_reason {reason[:100]!r}.",
+                hint=PARTIAL_TEXT_HINT,
             )
             return None
         return reason[:100]
 
     def _filter(self, choice: ChunkChoice, *, last: bool) -> None:
         text = choice.delta.content or ""
-        if splitter := self._thinking.get(choice.index):
-            thought, text = splitter.feed(text, last=last)
+        if parser := self._reasoning.get(choice.index):
+            thought, text = parser.feed(text, last=last)
             if thought:
                 choice.delta.reasoning = (choice.delta.reasoning or "") + thought
-            if splitter.is_done:
-                del self._thinking[choice.index]
+            if parser.is_done:
+                del self._reasoning[choice.index]
         for step in self._filters[choice.index]:
             text = step.feed(text) + (step.flush() if last else "")
             if step.stopped and choice.finish_reason == "length":

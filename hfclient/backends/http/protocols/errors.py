@@ -1,4 +1,4 @@
-"""Read a server's refusal, in any of its shapes, as one of our errors."""
+"""Decode a server's error as one of ours. Proxies mix the protocols' shapes, so one decoder knows all."""
 
 import email.utils
 import json
@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hfclient import errors
+from hfclient.backends.http.protocols import tgi
 
 _OVERFLOW = re.compile(
     r"exceed_context_size|context_length_exceeded|maximum context length"
@@ -28,15 +29,8 @@ _LOADING = re.compile(
 )
 _BUSY = re.compile(r"overloaded|queue is full|server busy|waiting timeout", re.IGNORECASE)
 _PAUSED = re.compile(r"endpoint is paused|Bad Request: Invalid state", re.IGNORECASE)
-# TGI's events carry no status, or a constant 422, so its words decide.
-_TGI_STATUSES = {
-    "Model is overloaded": 429,
-    "Request failed during generation": 424,
-    "Input validation error": 422,
-}
-_TGI_TYPES = {"overloaded": 429, "generation": 424, "validation": 422, "incomplete_generation": 500}
 
-_ADVICE: dict[type[errors.APIError], str] = {
+_HINTS: dict[type[errors.APIError], str] = {
     errors.AuthError: "Pass a valid api_key=. For Hugging Face's hosts, setting HF_TOKEN also works.",
     errors.PaymentRequired: "Add credit to the account, or use another endpoint.",
     errors.NotFound: "Check the model's name and base_url.",
@@ -45,6 +39,10 @@ _ADVICE: dict[type[errors.APIError], str] = {
     errors.ModelLoading: "Try again soon, or let the call wait with wait_for_model=True.",
     errors.ContextOverflow: "Shorten the prompt, or lower max_tokens.",
 }
+_CONSTRAINT_HINT = (
+    "The request carried a grammar (response_format), which servers can fail on, above all in a batch. "
+    'Try a simpler one, another server, or backend="local".'
+)
 
 
 def request_id(headers: Mapping[str, str]) -> str | None:
@@ -55,7 +53,9 @@ def is_error(payload: Any) -> bool:
     return isinstance(payload, dict) and (bool(payload.get("error")) or payload.get("object") == "error")
 
 
-def read_failure(status: int, text: str, headers: Mapping[str, str], *, can_sleep: bool) -> errors.APIError:
+def decode_error(
+    status: int, text: str, headers: Mapping[str, str], *, can_sleep: bool, constrained: bool
+) -> errors.APIError:
     """`text` is the body, or an error event in a 200. With `can_sleep`, a bare 502 or 503 is a cold start."""
     try:
         body: Any = json.loads(text)
@@ -72,17 +72,27 @@ def read_failure(status: int, text: str, headers: Mapping[str, str], *, can_slee
     if in_band:
         status = _status_of_event(fields, message)
     kind = _classify(status, text, fields, can_sleep=can_sleep and not in_band)
-    advice = _ADVICE.get(kind, "")
+    code, hint = None, _HINTS.get(kind)
     if 300 <= status < 400:
-        advice = f"Redirects are not followed. If {headers.get('location')} is right, make it the base_url."
+        code, hint = (
+            "redirect",
+            f"Redirects are not followed. If {headers.get('location')} is right, make it the base_url.",
+        )
+    elif kind is errors.ServerError and constrained and status not in (502, 503, 504):
+        code, hint = "constraint_failed", _CONSTRAINT_HINT
     shown = " ".join(message[:500].split()).rstrip(".") or "no message"
+    text = f"The server {'reported an error' if in_band else 'answered'} ({status}): {shown}."
+    if retry_after := _retry_after(headers):
+        text += f" It asked for a wait of {retry_after:g} s."
     error = kind(
-        f"The server {'reported an error' if in_band else 'answered'} ({status}): {shown}. {advice}".strip(),
+        text,
+        code=code,
+        hint=hint,
         status=status,
         message=message,
         body=body,
         request_id=request_id(headers),
-        retry_after=_retry_after(headers),
+        retry_after=retry_after,
     )
     if isinstance(error, errors.ContextOverflow):
         counts = next((m.groupdict() for pattern in _OVERFLOW_COUNTS if (m := pattern.search(message))), {})
@@ -97,8 +107,7 @@ def _count(value: object) -> int | None:
 
 def _status_of_event(fields: dict[str, Any], message: str) -> int:
     codes = [
-        _TGI_TYPES.get(str(fields.get("error_type"))),
-        *(status for start, status in _TGI_STATUSES.items() if message.startswith(start)),
+        tgi.event_status(fields.get("error_type"), message),
         *(_count(fields.get(key)) for key in ("code", "http_status_code", "status")),
         400 if fields.get("type") == "invalid_request_error" else None,
         429 if fields.get("code") == "rate_limit_exceeded" else None,

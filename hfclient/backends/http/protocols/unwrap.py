@@ -1,4 +1,4 @@
-"""Take an answer back out of the `{"value": ...}` that a server needed round it."""
+"""Take an answer back out of the `{"value": ...}`, for servers whose schemas must be objects."""
 
 import json
 import re

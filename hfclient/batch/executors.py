@@ -9,23 +9,21 @@ from typing import Any, Protocol, TypeVar
 import anyio
 
 from hfclient.backends.base import Runtime
-from hfclient.backends.runtimes import Loop, finish
+from hfclient.backends.runtimes import POLL_SECONDS, EventLoop, run_sync
 
 _T = TypeVar("_T")
 Work = Callable[[], Coroutine[Any, Any, None]]
 
-_SLICE = 0.25
 
-
-class Stopped(BaseException):
+class BatchStopped(BaseException):
     """Unwinds a worker whose batch has ended. Like a cancellation, it is not for a call to handle."""
 
 
-class Crew(Protocol):
-    @property
-    def runtime(self) -> Runtime:
-        """How its workers wait."""
-        ...
+class Executor(Protocol):
+    """Runs a batch's workers in the background."""
+
+    runtime: Runtime
+    """How its workers wait."""
 
     def start(self, work: Work) -> None: ...
 
@@ -34,21 +32,18 @@ class Crew(Protocol):
         ...
 
 
-class Threads:
-    """A thread cannot be cancelled, so its waits look up now and then. One in a request sees it out."""
+class ThreadExecutor:
+    """Threads cannot be cancelled, so their waits poll a stop flag. A request in flight runs to its end."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._inner = runtime
+        self.runtime: Runtime = self
         self._stopped = False
-
-    @property
-    def runtime(self) -> Runtime:
-        return self
 
     def start(self, work: Work) -> None:
         context = contextvars.copy_context()
         threading.Thread(
-            target=lambda: context.run(finish, work()), name="hfclient-batch", daemon=True
+            target=lambda: context.run(run_sync, work()), name="hfclient-batch", daemon=True
         ).start()
 
     def stop(self) -> None:
@@ -57,15 +52,15 @@ class Threads:
     async def sleep(self, seconds: float) -> None:
         while seconds > 0:
             self._check()
-            await self._inner.sleep(min(seconds, _SLICE))
-            seconds -= _SLICE
+            await self._inner.sleep(min(seconds, POLL_SECONDS))
+            seconds -= POLL_SECONDS
 
     async def wait(self, future: Future[Any], seconds: float) -> bool:
         while True:
             self._check()
-            if await self._inner.wait(future, min(seconds, _SLICE)):
+            if await self._inner.wait(future, min(seconds, POLL_SECONDS)):
                 return True
-            if (seconds := seconds - _SLICE) <= 0:
+            if (seconds := seconds - POLL_SECONDS) <= 0:
                 return False
 
     async def compute(self, work: Callable[[], _T]) -> _T:
@@ -74,19 +69,19 @@ class Threads:
 
     def _check(self) -> None:
         if self._stopped:
-            raise Stopped
+            raise BatchStopped
 
 
-class Tasks:
-    """Each task stands alone, because a task group would hold a cancel scope open between two items."""
+class TaskExecutor:
+    """Independent tasks, because a task group would hold a cancel scope open in the caller's loop."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._scopes: dict[anyio.CancelScope, Loop] = {}
+        self._scopes: dict[anyio.CancelScope, EventLoop] = {}
         self._stopped = False
 
     def start(self, work: Work) -> None:
-        loop = Loop()
+        loop = EventLoop()
 
         async def guarded() -> None:
             with anyio.CancelScope() as scope:

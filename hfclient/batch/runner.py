@@ -1,6 +1,6 @@
 """One batch, from its first row to its last. The same for `Client` and `AsyncClient`.
 
-The caller turns the crank: each `next` reads ahead into a window of rows, and waits for the window's first.
+Each `next` reads ahead into a window of rows, and waits for the first of them.
 Workers take the rows that the checkpoint lacks, ask for them in the background, and store each answer as it
 comes. Only the caller's side touches the input, the window and the progress bar.
 """
@@ -12,13 +12,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from hfclient.batch.crews import Crew, Stopped
-from hfclient.batch.job import Job
-from hfclient.batch.ledger import Ledger
-from hfclient.batch.progress import Progress
-from hfclient.batch.source import END, Source
-from hfclient.batch.throttle import Throttle
-from hfclient.batch.worker import Worker
+from hfclient.backends.limit import AdaptiveLimiter, LimiterSlot
+from hfclient.batch.executors import BatchStopped, Executor
+from hfclient.batch.job import BatchJob
+from hfclient.batch.progress import BatchProgress
+from hfclient.batch.source import END, BatchSource
+from hfclient.batch.store import ResultStore
+from hfclient.batch.worker import answer_row
+from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import Arguments
 from hfclient.errors import HFClientError, StreamInterrupted, UsageError
 from hfclient.types.results import BatchItem
@@ -27,36 +28,40 @@ from hfclient.types.results import BatchItem
 _UNANSWERED = 2  # so that a worker finds its next row ready
 _WINDOW = 64  # how far the others may run ahead of a slow row
 
-_READING_SECONDS = 0.02  # after which a slow input must let a finished row out
-_GRACE_SECONDS = 1.0  # for answers that are on their way, and paid for, when the run is doomed
+_READING_SECONDS = 0.02  # the longest that reading ahead may delay a finished row
+_GRACE_SECONDS = 1.0  # for answers that are on their way, and paid for, after a fatal error
 _REDRAW_SECONDS = 0.25
 
 
 @dataclass(slots=True)
-class _Row:
+class _WindowRow:
+    """A row that has been read, with its item once it is finished."""
+
     index: int
     item: BatchItem[Any] | None = None
 
 
-class Run:
-    def __init__(self, job: Job, source: Source, crew: Crew) -> None:
+class BatchRunner:
+    """Feeds rows to the workers, and returns their items in input order."""
+
+    def __init__(self, job: BatchJob, source: BatchSource, executor: Executor) -> None:
         self._job = job
-        self._runtime = job.target.runtime
+        self._runtime = job.handle.runtime
         self._source = source
-        self._crew = crew
-        self._throttle = Throttle(job.concurrency)
-        self._progress = Progress(job, source.total, self._throttle)
-        self._ledger: Ledger | None = None
-        self._window: deque[_Row] = deque()
+        self._executor = executor
+        self._limiter = AdaptiveLimiter(job.concurrency)
+        self._progress = BatchProgress(job, source.total, self._limiter)
+        self._store: ResultStore | None = None
+        self._window: deque[_WindowRow] = deque()
         self._read = 0
         self._begun = self._exhausted = self._closed = False
         self._input_error: Exception | None = None
         # Shared with the workers.
         self._lock = threading.Lock()
-        self._queue: deque[tuple[_Row, Arguments]] = deque()
+        self._queue: deque[tuple[_WindowRow, Arguments]] = deque()
         self._unanswered = self._workers = 0
-        self._bell: Future[None] | None = None
-        self._doom: Exception | None = None
+        self._changed: Future[None] | None = None
+        self._fatal_error: Exception | None = None
         self._grace_ends = 0.0
 
     async def next(self) -> BatchItem[Any] | None:
@@ -72,32 +77,34 @@ class Run:
             with self._lock:
                 if self._has_item:
                     return self._window.popleft().item
-                if self._doom is not None and (not self._workers or time.monotonic() > self._grace_ends):
-                    raise self._doom
+                if self._fatal_error is not None and (
+                    not self._workers or time.monotonic() > self._grace_ends
+                ):
+                    raise self._fatal_error
                 if not self._window and self._exhausted:
                     if self._input_error is not None:
                         raise self._input_error
                     return None
                 if self._wants_input:
                     continue
-                self._bell = bell = Future[None]()
-            await self._runtime.wait(bell, _REDRAW_SECONDS)
+                self._changed = changed = Future[None]()
+            await self._runtime.wait(changed, _REDRAW_SECONDS)
         return None
 
     def close(self) -> None:
         """Does not wait, and takes no lock that a worker holds, because a finalizer may call it anywhere."""
         self._closed = True
-        self._crew.stop()
-        if self._ledger is not None:
-            self._ledger.close()
+        self._executor.stop()
+        if self._store is not None:
+            self._store.close()
         self._progress.close()
 
     async def _begin(self) -> None:
         if self._job.checkpoint is not None:
-            self._ledger = Ledger(self._job, self._job.checkpoint)
+            self._store = ResultStore(self._job, self._job.checkpoint)
         self._progress.open()
-        if self._ledger is not None:
-            await self._ledger.load(self._source.whole, self._progress.show_status)
+        if self._store is not None:
+            await self._store.load(self._source.rereadable, self._progress.show_status)
 
     @property
     def _has_item(self) -> bool:
@@ -114,7 +121,7 @@ class Run:
         )
 
     def _has_ended(self) -> bool:
-        return self._closed or self._doom is not None
+        return self._closed or self._fatal_error is not None
 
     async def _read_ahead(self) -> None:
         enough = time.monotonic() + _READING_SECONDS
@@ -129,14 +136,14 @@ class Run:
                 self._admit(conversation)
 
     def _admit(self, conversation: object) -> None:
-        row = _Row(self._read)
+        row = _WindowRow(self._read)
         self._read += 1
         try:
             arguments = self._job.arguments(conversation)
         except UsageError as error:
             row.item = BatchItem(row.index, error=error)
         else:
-            if self._ledger and (stored := self._ledger.recall(row.index, arguments)) is not None:
+            if self._store and (stored := self._store.lookup(row.index, arguments)) is not None:
                 row.item = BatchItem(row.index, stored, resumed=True)
         self._window.append(row)
         with self._lock:
@@ -148,58 +155,69 @@ class Run:
             if self._workers == self._job.concurrency:
                 return
             self._workers += 1
-        self._crew.start(self._work)
+        self._executor.start(self._work)
 
     async def _work(self) -> None:
         """Ends when the queue is empty, so that a batch that nobody reads holds no thread or task."""
-        worker = Worker(self._job, self._crew.runtime, self._throttle, self._progress.note, self._has_ended)
+        handle = self._job.handle.replace(runtime=self._executor.runtime, observer=self._progress.note)
         try:
             while (taken := self._take()) is not None:
-                row, arguments = taken
-                outcome = await worker.ask(arguments)
-                if isinstance(outcome, HFClientError):
-                    self._finish(row, BatchItem(row.index, error=outcome))
-                else:
-                    if self._ledger is not None:  # first, so that whatever the caller sees is stored
-                        self._ledger.store(row.index, arguments, outcome)
-                    self._finish(row, BatchItem(row.index, outcome))
-                await worker.rest()
-        except Stopped:
-            self._give_up(None)
-        except Exception as error:
-            self._give_up(error)
+                await self._answer(handle, *taken)
         except BaseException as error:
-            self._give_up(StreamInterrupted(f"The batch was ended by {type(error).__name__}."))
-            if not isinstance(error, SystemExit | KeyboardInterrupt):  # which would crash an event loop
+            with self._lock:
+                self._workers -= 1
+                self._notify()
+            if not isinstance(error, BatchStopped):
+                self._fail(StreamInterrupted(f"The batch was ended by {type(error).__name__}."))
+            if not isinstance(
+                error, BatchStopped | SystemExit | KeyboardInterrupt
+            ):  # these would crash a loop
                 raise
 
-    def _take(self) -> tuple[_Row, Arguments] | None:
+    async def _answer(self, handle: ClientHandle, row: _WindowRow, arguments: Arguments) -> None:
+        slot = LimiterSlot(self._limiter, self._check_stopped)
+        try:
+            outcome = await answer_row(handle, slot, arguments, self._job.sample)
+            if isinstance(outcome, HFClientError):
+                self._finish(row, BatchItem(row.index, error=outcome))
+            else:
+                if self._store is not None:  # first, so that whatever the caller sees is stored
+                    self._store.save(row.index, arguments, outcome)
+                self._finish(row, BatchItem(row.index, outcome))
+        except Exception as error:
+            self._fail(error)  # before the slot is released, so that the next in line sends nothing
+        finally:
+            slot.release()
+
+    def _check_stopped(self) -> None:
+        if self._has_ended():
+            raise BatchStopped
+
+    def _take(self) -> tuple[_WindowRow, Arguments] | None:
         with self._lock:
             if self._queue and not self._has_ended():
                 return self._queue.popleft()
             self._workers -= 1
-            if self._doom is not None:
-                self._ring()
+            if self._fatal_error is not None:
+                self._notify()
             return None
 
-    def _finish(self, row: _Row, item: BatchItem[Any]) -> None:
+    def _finish(self, row: _WindowRow, item: BatchItem[Any]) -> None:
         with self._lock:
             row.item = item
             self._unanswered -= 1
             self._progress.count(item)
-            self._ring()
+            self._notify()
 
-    def _give_up(self, error: Exception | None) -> None:
+    def _fail(self, error: Exception) -> None:
         with self._lock:
-            self._workers -= 1
-            if self._doom is None and error is not None:
-                if self._ledger is not None:
+            if self._fatal_error is None:
+                if self._store is not None:
                     error.add_note(f"The answers so far are in {self._job.checkpoint}. Run again to go on.")
-                self._doom, self._grace_ends = error, time.monotonic() + _GRACE_SECONDS
-            self._ring()
-        self._throttle.leave()  # whoever waits in line then finds that the run has ended
+                self._fatal_error, self._grace_ends = error, time.monotonic() + _GRACE_SECONDS
+            self._notify()
 
-    def _ring(self) -> None:
-        bell, self._bell = self._bell, None
-        if bell is not None:
-            bell.set_result(None)
+    def _notify(self) -> None:
+        changed, self._changed = self._changed, None
+        if changed is not None:
+            changed.set_result(None)

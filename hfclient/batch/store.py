@@ -1,19 +1,16 @@
 """One job's use of a checkpoint: which stored answers are its own, and how an answer becomes a record."""
 
 import contextlib
-import dataclasses
-import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
 import pydantic
 
-from hfclient.backends.base import CallContext
 from hfclient.batch import fingerprint
 from hfclient.batch.checkpoint import Checkpoint, Record
-from hfclient.batch.job import Job
+from hfclient.batch.job import BatchJob
 from hfclient.client.parameters import Arguments
-from hfclient.client.validation import Verdict
+from hfclient.client.validation import validate_result
 from hfclient.errors import HFClientError, UsageError
 from hfclient.types.results import ChatCompletion, Meta, Status
 from hfclient.types.wire import ChatChoice
@@ -22,24 +19,26 @@ from hfclient.types.wire import ChatChoice
 _META = ("answered_by", "request_id", "attempts", "waited", "raw_finish_reason", "validated", "unenforced")
 
 
-class Ledger:
-    def __init__(self, job: Job, path: str) -> None:
+class ResultStore:
+    """Saves a job's answers in a checkpoint, and finds those that an earlier run saved."""
+
+    def __init__(self, job: BatchJob, path: str) -> None:
         self._job = job
         self._path = path
         self._checkpoint = Checkpoint(path)
         self._fingerprint: fingerprint.Fingerprint = {}
-        self._checked = -1
+        self._verified_index = -1
         """Up to this index, the stored answers are known to belong to this input."""
-        self._speaker: str | None = None
+        self._answering_model: str | None = None
 
     async def load(self, conversations: Collection[object], on_status: Callable[[Status], object]) -> None:
         """Refuse a checkpoint of another job, as far as that can be known before the input is read."""
         self._fingerprint = fingerprint.fingerprint(self._job, await self._model(on_status))
         header = self._checkpoint.header
         if header and (found := fingerprint.differences(header, self._fingerprint)):
-            raise self._foreign(" and ".join(found))
+            raise self._mismatch(" and ".join(found))
 
-        def look_through() -> None:
+        def check_inputs() -> None:
             self._checkpoint.scan()
             for index, conversation in zip(
                 range(self._checkpoint.last_index + 1), conversations, strict=False
@@ -48,14 +47,14 @@ class Ledger:
                     arguments = self._job.arguments(conversation)
                 except UsageError:
                     continue
-                self._own_record(index, arguments)
+                self._matching_record(index, arguments)
 
         if header:
-            await self._job.target.runtime.compute(look_through)
+            await self._job.handle.runtime.compute(check_inputs)
 
-    def recall(self, index: int, arguments: Arguments) -> ChatCompletion[Any] | None:
+    def lookup(self, index: int, arguments: Arguments) -> ChatCompletion[Any] | None:
         """The stored answer, if there is one and it is still valid. Raises if it answers another input."""
-        if (record := self._own_record(index, arguments)) is None:
+        if (record := self._matching_record(index, arguments)) is None:
             return None
         try:
             chat: ChatCompletion[Any] = ChatCompletion.model_validate(record.get("answer"))
@@ -63,15 +62,15 @@ class Ledger:
             return None
         if isinstance(meta := record.get("meta"), dict):
             chat._meta = Meta(**{name: meta[name] for name in _META if name in meta})
-        self._speaker = self._speaker or chat.model
+        self._answering_model = self._answering_model or chat.model
         if len(chat.choices) == arguments.request.n and not any(map(_is_withheld, chat.choices)):
             with contextlib.suppress(HFClientError):
-                Verdict(arguments, chat, None).result()
+                validate_result(arguments, chat)
                 return chat
         return None
 
-    def store(self, index: int, arguments: Arguments, chat: ChatCompletion[Any]) -> None:
-        self._check_speaker(chat.model)
+    def save(self, index: int, arguments: Arguments, chat: ChatCompletion[Any]) -> None:
+        self._check_model(chat.model)
         meta = chat.meta
         record = {
             "index": index,
@@ -80,59 +79,49 @@ class Ledger:
             "meta": {name: getattr(meta, name) for name in _META},
         }
         # A lazy input may yet prove to be the wrong one, and must not then lock the right one out.
-        if self._checked < self._checkpoint.last_index:
+        if self._verified_index < self._checkpoint.last_index:
             record["tentative"] = True
         self._checkpoint.add(self._fingerprint, record)
 
     def close(self) -> None:
         self._checkpoint.close()
 
-    def _own_record(self, index: int, arguments: Arguments) -> Record | None:
+    def _matching_record(self, index: int, arguments: Arguments) -> Record | None:
         record = self._checkpoint.find(index)
         if record and record["input"] != fingerprint.digest(arguments.request.messages):
             if not record.get("tentative"):
-                raise self._foreign(f"other inputs (the row at index {index} has changed or moved)")
+                raise self._mismatch(f"other inputs (the row at index {index} has changed or moved)")
             record = None
-        self._checked = max(self._checked, index)
+        self._verified_index = max(self._verified_index, index)
         return record or None
 
-    def _check_speaker(self, model: str) -> None:
+    def _check_model(self, model: str) -> None:
         """An endpoint can be given another model in mid-run. A named one may go by several names."""
-        target = self._job.target
-        self._speaker = self._speaker or model
-        if target.model is None and len(target.routes) == 1 and model and model != self._speaker:
+        handle = self._job.handle
+        self._answering_model = self._answering_model or model
+        if handle.info.model is None and not handle.fallbacks and model and model != self._answering_model:
             raise UsageError(
                 f"The endpoint now answers as {model!r:.200}, and the answers in {self._path} are from "
-                f"{self._speaker!r:.200}. If these are one model, pass its name as model=."
+                f"{self._answering_model!r:.200}.",
+                code="model_changed",
+                hint="If these are one model, pass its name as model=.",
             )
 
     async def _model(self, on_status: Callable[[Status], object]) -> str:
-        target = self._job.target
-        if (name := target.model) is not None:
-            return (
-                await target.runtime.compute(lambda: fingerprint.local_model(name)) if target.local else name
-            )
-        from hfclient.backends.http.backend import HttpBackend
+        handle = self._job.handle
+        if (name := handle.info.model) is None:
+            found = await handle.replace(observer=on_status).ready(connect_grace=0)
+            return found.model or f"url:{fingerprint.digest(handle.info.name)}"
+        if handle.info.is_local:
+            return await handle.runtime.compute(lambda: fingerprint.local_model(name))
+        return name
 
-        backend, settings = target.routes[0]
-        assert isinstance(backend, HttpBackend)
-
-        def tell_both(status: Status) -> None:
-            on_status(status)
-            if settings.on_status is not None:
-                settings.on_status(status)
-
-        loudest = logging.INFO if self._job.progress else logging.WARNING
-        budget = CallContext(
-            dataclasses.replace(settings, on_status=tell_both, loudest=loudest), target.runtime
-        )
-        found = await backend.ready(budget, refused_grace=0)
-        return found.model or f"url:{fingerprint.digest(str(backend))}"
-
-    def _foreign(self, cause: str) -> UsageError:
+    def _mismatch(self, cause: str) -> UsageError:
         return UsageError(
-            f"The checkpoint {self._path} was made with {cause}. "
-            "Run with what it was made with, or name a new checkpoint, or delete this one to start afresh."
+            f"The checkpoint {self._path} was made with {cause}.",
+            code="checkpoint_mismatch",
+            hint="Run with what it was made with, or name a new checkpoint, "
+            "or delete this one to start afresh.",
         )
 
 

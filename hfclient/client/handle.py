@@ -1,0 +1,61 @@
+"""The one internal handle on a client. The batch, the server and the test kit use nothing else of it."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from hfclient.backends.base import Backend, BackendInfo, CallContext, Runtime
+from hfclient.backends.fallback import FallbackBackend, Route
+from hfclient.client.call import Call
+from hfclient.client.parameters import Arguments
+from hfclient.types.results import ServerInfo, Status
+from hfclient.types.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class ClientHandle:
+    """A client's backend, settings and runtime. Make a variant with `replace`; the client is not affected."""
+
+    backend: Backend
+    settings: Settings
+    runtime: Runtime
+    fallbacks: tuple[Route, ...] = ()
+    observer: Callable[[Status], object] | None = None
+    """Told of every wait, on any of the backends, before the user's `on_status`."""
+    max_log_level: int = logging.WARNING
+
+    @property
+    def info(self) -> BackendInfo:
+        return self.backend.info
+
+    def call(self, arguments: Arguments) -> Call:
+        """A call that is sent when it is first opened or read."""
+        backend = FallbackBackend(self.backend, self.fallbacks) if self.fallbacks else self.backend
+        return Call(backend, self._new_context, arguments)
+
+    async def ready(self, connect_grace: float = math.inf) -> ServerInfo:
+        """A failed connection counts as a cold start for `connect_grace` seconds."""
+        return await self.backend.ready(dataclasses.replace(self._new_context(), connect_grace=connect_grace))
+
+    def replace(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)
+
+    def with_settings(self, **changes: Any) -> Self:
+        """With these settings changed, for the fallbacks too."""
+        return self._map(lambda route: Route(route.backend, dataclasses.replace(route.settings, **changes)))
+
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Self:
+        """With `wrap` inside the retries of each backend, the fallbacks' too."""
+        return self._map(lambda route: Route(route.backend.wrap_attempts(wrap), route.settings))
+
+    def _map(self, change: Callable[[Route], Route]) -> Self:
+        (backend, settings), *fallbacks = map(change, (Route(self.backend, self.settings), *self.fallbacks))
+        return self.replace(backend=backend, settings=settings, fallbacks=tuple(fallbacks))
+
+    def _new_context(self) -> CallContext:
+        return CallContext(
+            self.settings, self.runtime, observer=self.observer, max_log_level=self.max_log_level
+        )
