@@ -4,12 +4,12 @@ import dataclasses
 from email.message import Message
 
 from hfclient.testing import FakeEndpoint
-from hfclient.testing.fake import players
 from hfclient.testing.fake.raw import DONE as DONE
-from hfclient.testing.fake.raw import Mishap, document, events
-from hfclient.testing.fake.raw import Raw as Answer
+from hfclient.testing.fake.raw import NetworkFault, document, events
+from hfclient.testing.fake.raw import RawResponse as Answer
+from hfclient.testing.fake.servers import create_server
 
-CUT, HOLD = Mishap.CUT, Mishap.HOLD
+CUT, HOLD = NetworkFault.DISCONNECT, NetworkFault.STALL
 USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
 
 
@@ -75,8 +75,8 @@ class FakeServer(FakeEndpoint):
         return super().script(*answers, repeat=True)
 
     def play_tgi(self, version="3.3.6"):
-        self._player = players.choose("tgi", "org/m", version)
-        self.pages |= {path: document(page) for path, page in self._player.pages().items()}
+        self._server = create_server("tgi", "org/m", version)
+        self.pages |= {path: document(page) for path, page in self._server.get_routes().items()}
         return self
 
     def play(self, owner, pages):
@@ -97,7 +97,7 @@ class FakeServer(FakeEndpoint):
     @property
     def left(self):
         """Released when a client hangs up on a held answer."""
-        return self._listener.left
+        return self._loopback.client_disconnects
 
     def shutdown(self):
         self.close()
@@ -116,4 +116,4 @@ class FakeServer(FakeEndpoint):
             page = self.pages.get(seen.path.partition("?")[0], Answer([], 404))
             return page(seen) if callable(page) else page
         answer = self._script.next(seen)
-        return answer if isinstance(answer, Answer) else self._player.answer(seen, lambda: answer)
+        return answer if isinstance(answer, Answer) else self._server.handle(seen, lambda _: answer)

@@ -3,21 +3,20 @@ import contextlib
 import anyio.from_thread
 import pytest
 
-from tests.support.modes import MODES, Blocking
+from tests.support.modes import Blocking
 from tests.support.parts import ROOT
 from tests.support.servers import llama_server, ollama_server, wait_for
 
 
-@pytest.fixture(scope="module", params=MODES)
-def portal(request):
+@pytest.fixture
+def portal(mode):
     with contextlib.ExitStack() as stack:
-        is_sync = request.param == "sync"
-        yield None if is_sync else stack.enter_context(anyio.from_thread.start_blocking_portal(request.param))
+        yield None if mode == "sync" else stack.enter_context(anyio.from_thread.start_blocking_portal(mode))
 
 
 @pytest.fixture(params=["in process", "on a port"])
 def reach(request, portal):
-    """Makes a fake endpoint's own client: sync, on asyncio and on trio, with a socket and without."""
+    """Makes a fake endpoint's own client, in the test's mode, with a socket and without."""
     with contextlib.ExitStack() as stack:
 
         def make(fake, *model, **options):

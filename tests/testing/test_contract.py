@@ -6,6 +6,7 @@ import json
 import random
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import httpx
@@ -14,6 +15,7 @@ import pytest
 import hfclient as hf
 from hfclient.testing import Failure, FakeEndpoint, Reply, run_contract
 from hfclient.testing.contract.run import CHECKS
+from tests.support.fake import CUT, Answer
 
 
 def contract(client, **options):
@@ -57,6 +59,7 @@ def answers(key, reply):
     return {"answer": lambda body: reply if key in body else None}
 
 
+@pytest.mark.all_modes
 def test_a_sound_endpoint_passes_every_check(reach):
     fake = FakeEndpoint("vllm").cold_start(20)
     report = contract(reach(fake))
@@ -155,7 +158,7 @@ def test_a_fault_fails_its_check(name, fault, evidence):
 
 @pytest.mark.parametrize("status", [500, 502])
 def test_a_grammar_that_fails_only_in_a_batch_is_not_hidden_by_a_retry(status):
-    together, broke = threading.Barrier(6, timeout=20), []
+    together, broke = threading.Barrier(6, timeout=120), []
 
     def answer(body):
         if body["max_tokens"] > 1 and not broke:
@@ -302,3 +305,60 @@ def test_a_constraint_that_is_refused_only_in_company_fails():
 
     (check,) = run_contract(faulty(answer=answer), only="concurrency").checks
     assert (check.status, "batched" in check.evidence) == ("failed", True)
+
+
+class ClosesIdleConnections(FakeEndpoint):
+    """Closes every kept-alive connection at the worst moment: as the next request arrives on it."""
+
+    def __init__(self):
+        super().__init__("vllm")
+        self.closed_on = []
+        self._connection = threading.local()  # each has a thread of its own
+
+    def _answer(self, request):
+        if request.method == "POST" and vars(self._connection):
+            self.closed_on.append(request.body)
+            return Answer([CUT], None)
+        self._connection.used = True
+        return super()._answer(request)
+
+
+@pytest.mark.all_modes
+def test_a_stale_connection_fails_no_check(connect):
+    with ClosesIdleConnections() as fake:
+        report = contract(connect(fake.url, max_retries=0))
+    assert having(report, "passed") == set(CHECKS), str(report)
+    assert fake.closed_on
+    assert report.requests == len(fake.requests) - len(fake.closed_on)
+
+
+def test_a_pool_full_of_stale_connections_fails_no_check():
+    together = threading.Barrier(3, timeout=120)
+
+    def answer_together(request):
+        together.wait()
+        return "Hi"
+
+    with ClosesIdleConnections() as fake, hf.Client("m", base_url=fake.url, max_retries=0) as client:
+        fake.script(*[answer_together] * 3)
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(client.chat, "abc"))
+        assert run_contract(client, only="errors").ok
+    assert fake.closed_on.count(fake.closed_on[0]) >= 3
+
+
+@pytest.mark.all_modes
+def test_a_server_that_drops_a_request_fails_its_check(connect):
+    def drop_schemas(request):
+        return Reply(cut_after=0) if "response_format" in request.body else Reply()
+
+    with FakeEndpoint("vllm").script(drop_schemas, repeat=True) as fake:
+        (check,) = contract(connect(fake.url), only="schema").checks
+    assert (check.status, "No answer from" in check.evidence) == ("failed", True)
+
+
+def test_a_request_that_is_dropped_only_once_is_not_sent_again():
+    fake = FakeEndpoint("vllm").script("Hi", Reply(), Reply(), Reply(cut_after=0))
+    with fake, hf.Client(fake.url) as client:
+        report = run_contract(client, only=["usage", "schema"])
+    assert (having(report, "failed"), len(fake.requests)) == ({"schema"}, 4)

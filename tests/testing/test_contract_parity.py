@@ -32,6 +32,7 @@ def test_our_server():
     assert not_passed(report) == {}
 
 
+@pytest.mark.servers
 @pytest.mark.parametrize(("dialect", "expected"), [("llamacpp", {}), ("ollama", {"regex": "unsupported"})])
 def test_other_servers(request, dialect, expected):
     with Client(request.getfixturevalue(dialect)) as client:

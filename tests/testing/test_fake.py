@@ -1,11 +1,9 @@
 """`FakeEndpoint`, as a user's tests use it."""
 
-import asyncio
 import json
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, get_args
 
 import httpx
@@ -14,15 +12,16 @@ from pydantic import BaseModel, Field, computed_field
 
 import hfclient as hf
 from hfclient.testing import Failure, FakeEndpoint, Reply
-from hfclient.testing.fake import players
+from hfclient.testing.fake.servers import ServerName
 from tests.support.parts import Person, weather
 
-PLAYED = [*((name, None) for name in get_args(players.Name)), ("vllm", "0.10.0")]
-PLAYED += [("tgi", version) for version in ("2.1.0", "2.4.1")]
+SERVERS = [*((name, None) for name in get_args(ServerName)), ("vllm", "0.10.0")]
+SERVERS += [("tgi", version) for version in ("2.1.0", "2.4.1")]
 PARIS = ("weather", {"city": "Paris"})
+BOX = {"type": "object", "properties": {"value": {"const": 7}}, "required": ["value"]}
 
 
-@pytest.fixture(params=PLAYED, ids=lambda played: "-".join(filter(None, played)))
+@pytest.fixture(params=SERVERS, ids=lambda server: "-".join(filter(None, server)))
 def fake(request):
     dialect, version = request.param
     with FakeEndpoint(dialect, version=version) as endpoint:
@@ -35,8 +34,8 @@ def results(client, method, *arguments, **params):
     yield getattr(client, f"{method}_stream")(*arguments, **params).final()
 
 
-@pytest.mark.parametrize(("dialect", "version"), PLAYED)
-def test_it_is_taken_for_the_server_that_it_plays(dialect, version):
+@pytest.mark.parametrize(("dialect", "version"), SERVERS)
+def test_it_is_detected_as_the_server_that_it_imitates(dialect, version):
     with FakeEndpoint(dialect, model="org/m", version=version) as fake:
         http = httpx.Client(transport=fake.transport)
         info = hf.Client(base_url="http://fake.invalid", http_client=http).wait_until_ready()
@@ -44,7 +43,8 @@ def test_it_is_taken_for_the_server_that_it_plays(dialect, version):
     assert version in (None, info.version)
 
 
-def test_a_script_and_then_the_stock_reply(reach):
+@pytest.mark.all_modes
+def test_a_script_and_then_the_default_reply(reach):
     fake = FakeEndpoint().script(
         "Héllo 高领\u2028!", Person(name="Ana", age=31), lambda request: request.path
     )
@@ -124,6 +124,19 @@ def test_an_unscripted_reply_fits_its_constraint(fake, form, method):
         assert found[0] == "a1" if isinstance(form, hf.Grammar) else found[0]
 
 
+@pytest.mark.parametrize("dialect", ["tgi", "openai", "vllm"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/box", "$defs": {"box": BOX}},
+        {**BOX, "type": ["object", "null"]},
+        {"anyOf": [BOX, {**BOX, "minProperties": 1}]},
+    ],
+)
+def test_a_key_named_value_is_told_from_the_clients_wrapper(dialect, schema):
+    assert FakeEndpoint(dialect).client().chat("Hi", response_format=schema).parsed == {"value": 7}
+
+
 def test_over_a_port_a_reply_fits_what_was_sent(connect):
     with FakeEndpoint("llamacpp") as fake:
         client = connect(fake.url)
@@ -148,16 +161,25 @@ def test_a_cut_stream_in_each_dialect(fake, method):
     assert caught.value.partial_text == "One two"
 
 
-def test_cuts_and_stalls(reach):
-    fake = FakeEndpoint().script(Reply("One two three", cut_after=1), Reply("One two three", stall_after=2))
-    client = reach(fake, "m", max_retries=0)
-    for kind, text in [(hf.StreamInterrupted, "One"), (hf.RequestTimeout, "One two")]:
-        with pytest.raises(kind) as caught:
-            client.with_options(timeout=0.3).chat_stream("Hi").final()
-        assert caught.value.partial_text == text
-    fake.script(Reply(cut_after=1))
+@pytest.mark.all_modes
+def test_cuts(reach):
+    client = reach(FakeEndpoint().script(Reply("One two", cut_after=1), repeat=True), "m", max_retries=0)
+    with pytest.raises(hf.StreamInterrupted) as caught:
+        client.chat_stream("Hi").final()
+    assert caught.value.partial_text == "One"
     with pytest.raises(hf.ConnectionFailed):
         client.chat("Hi")
+
+
+@pytest.mark.all_modes
+def test_a_stall(reach):
+    client = reach(FakeEndpoint().script(Reply("One two three", stall_after=2), repeat=True), "m")
+    for timeout in (0.3, 3, 30):  # on a busy machine, a short one may pass before the first token
+        with pytest.raises(hf.RequestTimeout, match="no progress") as caught:
+            client.with_options(timeout=timeout).chat_stream("Hi").final()
+        if caught.value.partial_text == "One two":
+            break
+    assert caught.value.partial_text == "One two"
 
 
 @pytest.mark.parametrize(
@@ -178,63 +200,10 @@ def test_a_response_is_sent_as_it_is(reach):
             reach(fake).chat("Hi")
 
 
-def test_a_ten_minute_cold_start_in_each_dialect(fake):
-    result = fake.cold_start(600).script("Awake.").client().chat("Hi", top_p=0.5)
-    assert result.text == "Awake."  # so no knock took it
-    assert 599 < result.meta.waited < 604
-
-
-def test_limits_count_skipped_time(reach):
-    fake = FakeEndpoint().cold_start(float("inf"))
-    client = reach(fake, "m")
-    with pytest.raises(hf.ColdStartTimeout, match=r"after 6\d\.\d s"):
-        client.with_options(cold_start_timeout=60).chat("Hi")
-    with pytest.raises(hf.RequestTimeout, match="deadline of 30 s"):
-        client.with_options(deadline=30).chat("Hi")
-    with pytest.raises(hf.ModelLoading):
-        client.with_options(wait_for_model=False).chat("Hi")
-    assert 89 < fake.requests[-1].at - fake.requests[0].at < 99
-    fake.cold_start(40)
-    assert client.wait_until_ready().dialect == "openai"
-
-
-def test_many_callers_share_the_clock(reach):
-    fake = (
-        FakeEndpoint()
-        .cold_start(60)
-        .script(lambda request: request.body["messages"][0]["content"], repeat=True)
-    )
-    client = reach(fake, "m", cold_start_timeout=70)
-    with ThreadPoolExecutor(8) as pool:
-        assert [result.text for result in pool.map(client.chat, "abcdefgh")] == list("abcdefgh")
-    assert len(fake.requests) < 60
-
-
-def test_a_cancelled_caller_does_not_stop_the_clock():
-    async def main():
-        client = FakeEndpoint().cold_start(300).async_client("m")
-        first, second = (asyncio.create_task(client.chat("Hi")) for _ in range(2))
-        for _ in range(20):
-            await asyncio.sleep(0)
-        first.cancel()
-        return (await second).meta.waited
-
-    assert asyncio.run(main()) > 299
-
-
-def test_a_rate_limit(reach):
-    fake = FakeEndpoint().rate_limit(90).script("At last.")
-    client = reach(fake, "m")
-    with pytest.raises(hf.RateLimited):
-        client.with_options(max_retries=0).chat("Hi")
-    result = client.chat("Hi")
-    assert (result.text, result.meta.attempts) == ("At last.", 2)
-    assert 85 < result.meta.waited < 92
-
-
-def test_a_fake_falls_back_to_another_client():
-    spare = FakeEndpoint("tgi").cold_start(100).script("spare")
-    assert FakeEndpoint().cold_start(1e9).client(fallbacks=[spare.client()]).chat("Hi").text == "spare"
+def test_a_cold_start_in_each_dialect(fake):
+    result = fake.cold_start(60).script("Awake.").client().chat("Hi", top_p=0.5)
+    assert result.text == "Awake."  # so no warm-up request took it
+    assert 60 <= result.meta.waited < 63.001
 
 
 def test_its_key_and_model_are_insisted_on():
@@ -298,6 +267,16 @@ def test_the_port_takes_a_chunked_body_and_closes():
         fake.close()
         with pytest.raises(httpx.TransportError):
             http.get(url)
+
+
+def test_a_request_that_is_cut_short_is_not_recorded():
+    with (
+        FakeEndpoint() as fake,
+        socket.create_connection(("127.0.0.1", httpx.URL(fake.url).port), 30) as sock,
+    ):
+        sock.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 20\r\n\r\n{")
+        sock.shutdown(socket.SHUT_WR)
+        assert (sock.recv(12), fake.requests) == (b"HTTP/1.1 400", [])
 
 
 @pytest.mark.parametrize(

@@ -63,14 +63,15 @@ CASES = {
 }
 
 
+@pytest.mark.servers
 @pytest.mark.parametrize("streamed", [{"stream": False}, STREAM], ids=["whole", "streamed"])
 @pytest.mark.parametrize(("dialect", "path", "body", "reply"), CASES.values(), ids=CASES)
 def test_against_the_real_server(request, dialect, path, body, reply, streamed):
     body = {"model": "smol", **body, **streamed}
     with httpx.Client(base_url=request.getfixturevalue(dialect), timeout=120, verify=False) as http:
         real = ask(http, path, body)
-    played = ask_fake(FakeEndpoint(dialect, model="smol").script(reply), path, body)
-    assert (*played[:2], shape(played[2])) == (*real[:2], shape(real[2]))
+    faked = ask_fake(FakeEndpoint(dialect, model="smol").script(reply), path, body)
+    assert (*faked[:2], shape(faked[2])) == (*real[:2], shape(real[2]))
 
 
 def without_nulls(value):
@@ -124,9 +125,9 @@ def test_tgi_against_its_captures(name):
     path = (
         "/generate" if "inputs" in body else "/v1/completions" if "prompt" in body else "/v1/chat/completions"
     )
-    played = without_nulls(ask_fake(FakeEndpoint("tgi", version=version).script(reply), path, body)[2])
+    faked = without_nulls(ask_fake(FakeEndpoint("tgi", version=version).script(reply), path, body)[2])
     recorded = without_nulls(published(f"tgi-captures/{name}.json"))
-    assert shape(played[-1] if "last-chunk" in name else played) == shape(recorded)
+    assert shape(faked[-1] if "last-chunk" in name else faked) == shape(recorded)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The contract: a probe sees what an endpoint sends, and checks judge it."""
+"""The contract: checks of what an endpoint really sends, before the client repairs it."""

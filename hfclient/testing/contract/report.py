@@ -11,6 +11,8 @@ Outcome = Literal["passed", "failed", "unsupported"]
 
 @dataclass(frozen=True)
 class CheckResult:
+    """The outcome of one check, with a line of evidence."""
+
     name: str
     status: Outcome
     evidence: str
@@ -18,7 +20,7 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class ContractReport:
-    """`str()` is a table, and `report[name]` one check."""
+    """The results of `run_contract`. `str()` is a table, and `report[name]` one check."""
 
     endpoint: str
     dialect: str | None
@@ -59,14 +61,13 @@ class ContractReport:
         properties = ElementTree.SubElement(suite, "properties")
         for name, value in self.to_dict().items():
             if name != "checks" and value is not None:
-                ElementTree.SubElement(properties, "property", name=name, value=_inert(str(value)))
+                ElementTree.SubElement(properties, "property", name=name, value=_printable(str(value)))
         for check in self.checks:
             case = ElementTree.SubElement(suite, "testcase", classname="hfclient.contract", name=check.name)
-            evidence = _inert(check.evidence)
+            evidence = _printable(check.evidence)
             if check.status != "passed":
-                ElementTree.SubElement(
-                    case, "failure" if check.status == "failed" else "skipped", message=evidence
-                )
+                tag = "failure" if check.status == "failed" else "skipped"
+                ElementTree.SubElement(case, tag, message=evidence)
             ElementTree.SubElement(case, "system-out").text = evidence
         ElementTree.indent(root)
         return ElementTree.tostring(root, encoding="unicode").encode("ascii", "xmlcharrefreplace").decode()
@@ -81,13 +82,13 @@ class ContractReport:
             f"{counts['passed']} passed, {counts['failed']} failed, {counts['unsupported']} unsupported. "
             f"{self.requests} requests spent {self.prompt_tokens + self.completion_tokens:,} tokens "
             f"({self.prompt_tokens:,} prompt, {self.completion_tokens:,} completion)"
-            + f", besides {self.uncounted} answers that gave no count"
-            * bool(self.uncounted)
         )
-        title = self.endpoint + f" ({about})" * bool(about)
-        return "\n".join(map(_inert, [title, "", *rows, "", f"{summary}."]))
+        if self.uncounted:
+            summary += f", besides {self.uncounted} answers that gave no count"
+        title = f"{self.endpoint} ({about})" if about else self.endpoint
+        return "\n".join(map(_printable, [title, "", *rows, "", f"{summary}."]))
 
 
-def _inert(text: str) -> str:
-    """A server's words must not steer a terminal, nor break XML."""
+def _printable(text: str) -> str:
+    """Escape control characters from a server, which could drive a terminal or break the XML."""
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

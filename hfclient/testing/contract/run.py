@@ -1,32 +1,24 @@
-"""`run_contract`."""
+"""`run_contract`: choose the checks, run them in order, and total their cost."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+import contextlib
+from collections.abc import Coroutine, Iterable
 from typing import Any, overload
 
-from hfclient import errors
 from hfclient.backends.runtimes import run_sync
 from hfclient.client.async_client import AsyncClient
 from hfclient.client.base import BaseClient, get_handle
+from hfclient.client.handle import ClientHandle
 from hfclient.client.sync_client import Client
-from hfclient.testing.contract import enforcement, settings, shapes
-from hfclient.testing.contract.outcomes import Failed, NotSupported
-from hfclient.testing.contract.probe import Probe
-from hfclient.testing.contract.report import CheckResult, ContractReport, Outcome
-from hfclient.types.results import ServerInfo
+from hfclient.errors import BadRequest, ProtocolError, ServerError, StreamInterrupted, UsageError
+from hfclient.testing.contract.checks import CHECKS as CHECKS
+from hfclient.testing.contract.client import ContractClient
+from hfclient.testing.contract.observation import CheckFailed, CheckUnsupported
+from hfclient.testing.contract.report import CheckResult, ContractReport
 
-Check = Callable[[Probe], Awaitable[str]]
-
-_IN_ORDER: list[Check] = [
-    *(shapes.reply_shape, shapes.chunk_shape, shapes.finish_reasons, shapes.usage, shapes.errors),
-    *(settings.token_limit, settings.stop_strings, settings.seeds),
-    *(enforcement.schema, enforcement.regex, enforcement.tools, enforcement.concurrency),
-    *(settings.text_generation, enforcement.text_schema),
-]
-CHECKS = {check.__name__: check for check in _IN_ORDER}
 MAX_TOKENS = 64
 
 # With these the endpoint has at least answered, and the checks can say what is wrong with it.
-_JUDGEABLE = (errors.BadRequest, errors.ServerError, errors.ProtocolError, errors.StreamInterrupted)
+_CHECKABLE_ERRORS = (BadRequest, ServerError, ProtocolError, StreamInterrupted)
 
 
 @overload
@@ -46,61 +38,52 @@ def run_contract(
     An endpoint that cannot be used at all raises, as a call would.
     """
     if not isinstance(client, BaseClient):
-        raise errors.UsageError(
-            f"run_contract takes a Client or an AsyncClient, not {type(client).__name__}."
-        )
+        raise UsageError(f"run_contract takes a Client or an AsyncClient, not {type(client).__name__}.")
     if type(max_tokens) is not int or max_tokens < 16:
-        raise errors.UsageError(f"max_tokens must be a whole number, at least 16, not {max_tokens!r}.")
-    wanted, unwanted = _names(only) or CHECKS, _names(skip)
+        raise UsageError(f"max_tokens must be a whole number, at least 16, not {max_tokens!r}.")
+    wanted, unwanted = _check_names(only) or CHECKS, _check_names(skip)
     names = [name for name in CHECKS if name in wanted and name not in unwanted]
     if not names:
-        raise errors.UsageError("That leaves no check to run. Skip fewer.")
-    running = _run(client, names, max_tokens)
-    return run_sync(running) if isinstance(client, Client) else running
+        raise UsageError("That leaves no check to run.", hint="Skip fewer.")
+    handle, is_async = get_handle(client), not isinstance(client, Client)
+    running = _run(handle, ContractClient(handle, max_tokens, is_async=is_async), names)
+    return running if is_async else run_sync(running)
 
 
-def _names(given: Iterable[str]) -> list[str]:
+def _check_names(given: Iterable[str]) -> list[str]:
     names = [given] if isinstance(given, str) else list(given)
     if unknown := [name for name in names if name not in CHECKS]:
-        raise errors.UsageError(f"There is no check {unknown[0]!r}. The checks are: {', '.join(CHECKS)}.")
+        raise UsageError(f"There is no check {unknown[0]!r}. The checks are: {', '.join(CHECKS)}.")
     return names
 
 
-async def _run(client: BaseClient, names: list[str], max_tokens: int) -> ContractReport:
-    probe = Probe(client, max_tokens)
-    info = await _meet(client, probe)
-    checks = tuple([await _result(name, probe) for name in names])
-    answers = [seen for seen in probe.sightings if seen.result is not None or seen.choices]
+async def _run(handle: ClientHandle, client: ContractClient, names: list[str]) -> ContractReport:
+    # A call comes first: it gives up on a mistyped port in seconds, which `ready` takes for a cold start.
+    first = await client.call("chat", "Hi", {"max_tokens": 1}, retry=True)
+    if first.error is not None and not isinstance(first.error, _CHECKABLE_ERRORS):
+        raise first.error
+    info = None
+    with contextlib.suppress(*_CHECKABLE_ERRORS):
+        info = await handle.with_settings(wait_for_model=True).ready()
+    checks = tuple([await _run_check(name, client) for name in names])
+    answers = [one for one in client.observations if one.result is not None or one.choices]
     return ContractReport(
-        endpoint=get_handle(client).info.name,
+        endpoint=handle.info.name,
         dialect=info.dialect if info else None,
         model=info.model if info else None,
         version=info.version if info else None,
         checks=checks,
-        requests=len(probe.sightings),
-        prompt_tokens=sum(seen.count("prompt_tokens") or 0 for seen in answers),
-        completion_tokens=sum(seen.count("completion_tokens") or 0 for seen in answers),
-        uncounted=sum(not seen.count("prompt_tokens") for seen in answers),
+        requests=len(client.observations),
+        prompt_tokens=sum(answer.count("prompt_tokens") or 0 for answer in answers),
+        completion_tokens=sum(answer.count("completion_tokens") or 0 for answer in answers),
+        uncounted=sum(not answer.count("prompt_tokens") for answer in answers),
     )
 
 
-async def _meet(client: BaseClient, probe: Probe) -> ServerInfo | None:
-    # A call first, because it gives up on a mistyped port in seconds, where a wait would take it for cold.
-    first = await probe.call("chat", "Hi", {"max_tokens": 1}, patient=True)
-    if first.error is not None and not isinstance(first.error, _JUDGEABLE):
-        raise first.error
+async def _run_check(name: str, client: ContractClient) -> CheckResult:
     try:
-        return await get_handle(client).with_settings(wait_for_model=True).ready()
-    except _JUDGEABLE:
-        return None
-
-
-async def _result(name: str, probe: Probe) -> CheckResult:
-    status: Outcome
-    try:
-        status, evidence = "passed", await CHECKS[name](probe)
-    except Failed as failure:
-        status, evidence = "failed", str(failure)
-    except NotSupported as lack:
-        status, evidence = "unsupported", str(lack)
-    return CheckResult(name, status, probe.redact(evidence))
+        return CheckResult(name, "passed", client.redact(await CHECKS[name](client)))
+    except CheckFailed as reason:
+        return CheckResult(name, "failed", client.redact(str(reason)))
+    except CheckUnsupported as reason:
+        return CheckResult(name, "unsupported", client.redact(str(reason)))

@@ -1,1 +1,1 @@
-"""The fake endpoint: a script says what is answered, a player how, and a transport or socket carries it."""
+"""The fake endpoint: a script says what to answer, a fake server encodes it, a transport carries it."""

@@ -1,4 +1,4 @@
-"""A clock that jumps ahead whenever every call that runs on it is waiting."""
+"""Virtual time for a fake endpoint's own clients, and real time for every other client."""
 
 import contextlib
 import dataclasses
@@ -9,67 +9,89 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from hfclient.backends.base import CallContext, Runtime, Stopwatch
+from hfclient.backends.base import Backend, BackendReply, CallContext, Runtime, Stopwatch, WrapperBackend
+from hfclient.errors import RequestTimeout
+from hfclient.testing.fake.generation import FULL_CONSTRAINT
+from hfclient.types.request import Request
+from hfclient.types.results import ServerInfo
+
+CLOCK_HEADER = "x-hfclient-fake-clock"
+"""Tells the endpoint that a request comes from a caller on its clock. It is not recorded."""
 
 _T = TypeVar("_T")
+_TICK = 1e-9  # added to each wait, so that rounding cannot leave a limit with a sliver still to run
 
 
-class Clock:
+class VirtualClock:
+    """Stands still while any call on it is busy, and jumps to the next timer when all of them are waiting."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._offset = -time.monotonic()
-        self._calls: set[Stopwatch] = set()
-        self._alarms: dict[Future[None], float] = {}
-        """One for each call that is waiting, with when it is due."""
+        self._created = time.monotonic()
+        self._now = 0.0
+        self._calls = 0
+        self._timers: dict[Future[None], float] = {}
+        self._real_at_last_call = 0.0
+        self.last_call_began = 0.0
+        """By `wall`."""
 
     def now(self) -> float:
-        return time.monotonic() + self._offset
+        return self._now
+
+    def wall(self) -> float:
+        """Virtual and real time together: the clock of a client that really sleeps."""
+        return self._now + time.monotonic() - self._created
+
+    def timestamp(self, *, virtual: bool) -> float:
+        """When a request arrived. For a `virtual` caller, real time counts only between calls."""
+        return self._now + self._real_at_last_call if virtual else self.wall()
 
     @contextlib.contextmanager
-    def running(self, context: CallContext) -> Iterator[CallContext]:
-        """Gives a context that waits on this clock. Meanwhile the call's limits count the skipped time."""
-        stopwatch, real_now = context.stopwatch, context.stopwatch.now
+    def call(self) -> Iterator[None]:
+        """Count a call as busy, except while it is in `wait`."""
         with self._lock:
-            stopwatch.now, stopwatch.started = self.now, self.now() - context.elapsed
-            self._calls.add(stopwatch)
+            self._calls += 1
+            self.last_call_began = self.wall()
+            self._real_at_last_call = self.last_call_began - self._now
         try:
-            yield dataclasses.replace(context, runtime=_Skipping(context.runtime, self))
+            yield
         finally:
             with self._lock:
-                stopwatch.now, stopwatch.started = real_now, real_now() - context.elapsed
-                self._calls.remove(stopwatch)
-                self._skip()
+                self._calls -= 1
+                self._jump_if_idle()
 
     async def wait(self, real: Runtime, future: Future[Any], seconds: float) -> bool:
-        alarm: Future[None] = Future()
+        timer: Future[None] = Future()
         with self._lock:
-            self._alarms[alarm] = self.now() + seconds
+            self._timers[timer] = due = self._now + seconds + _TICK
         try:
-            future.add_done_callback(lambda _: self._ring(alarm))
-            self._skip()
-            await real.wait(alarm, seconds)
+            future.add_done_callback(lambda _: self._fire(timer))
+            self._jump_if_idle()
+            # A busy call may be stalled, or waiting for this one, so no wait lasts longer than a real one.
+            if not await real.wait(timer, seconds):
+                with self._lock:
+                    self._now = max(self._now, due)
         finally:
-            self._ring(alarm)
+            self._fire(timer)
         return future.done()
 
-    def _skip(self) -> None:
+    def _jump_if_idle(self) -> None:
         with self._lock:
-            # A call that is not waiting has a request in flight, whose answer the others must not outrun.
-            if not self._alarms or len(self._alarms) < len(self._calls):
-                return
-            alarm = min(self._alarms, key=self._alarms.__getitem__)
-            if (gap := max(0.0, self._alarms[alarm] - self.now())) < math.inf:
-                self._offset += gap
-                self._ring(alarm)
+            if len(self._timers) >= self._calls and min(self._timers.values(), default=math.inf) < math.inf:
+                timer = min(self._timers, key=self._timers.__getitem__)
+                self._now = max(self._now, self._timers[timer])
+                self._fire(timer)
 
-    def _ring(self, alarm: Future[None]) -> None:
+    def _fire(self, timer: Future[None]) -> None:
         with self._lock:
-            if self._alarms.pop(alarm, None) is not None:
-                alarm.set_result(None)
+            if self._timers.pop(timer, None) is not None:
+                timer.set_result(None)
 
 
-class _Skipping:
-    def __init__(self, real: Runtime, clock: Clock) -> None:
+class _VirtualRuntime:
+    """A runtime that waits on a virtual clock."""
+
+    def __init__(self, real: Runtime, clock: VirtualClock) -> None:
         self._real = real
         self._clock = clock
 
@@ -81,3 +103,94 @@ class _Skipping:
 
     async def compute(self, work: Callable[[], _T]) -> _T:
         return await self._real.compute(work)
+
+
+class Outage:
+    """A cold start or a rate limit, which lasts `seconds` from now on each caller's own clock."""
+
+    def __init__(self, clock: VirtualClock, seconds: float) -> None:
+        self._clock = clock
+        self._seconds = seconds
+        self._began, self._ends_by_wall = clock.now(), clock.wall() + seconds
+
+    def remaining(self, wall: float | None = None) -> float:
+        """Seconds left at the time `wall`, or else for a caller in virtual time."""
+        if wall is not None:
+            return self._ends_by_wall - wall
+        if self._clock.last_call_began >= self._ends_by_wall:  # the caller's own code slept through it
+            return 0.0
+        return self._seconds - (self._clock.now() - self._began)
+
+
+class VirtualTimeBackend(WrapperBackend):
+    """Runs the retries of `inner` in virtual time. Resuming must be outside it, for its retries to be too."""
+
+    def __init__(self, inner: Backend, clock: VirtualClock) -> None:
+        super().__init__(inner)
+        self._clock = clock
+
+    async def ready(self, context: CallContext) -> ServerInfo:
+        with self._virtual(context) as virtual:
+            return await self.inner.ready(virtual)
+
+    async def run(self, request: Request, context: CallContext) -> BackendReply:
+        with self._virtual(context) as virtual:
+            return await self.inner.run(request, virtual)
+
+    @contextlib.contextmanager
+    def _virtual(self, context: CallContext) -> Iterator[CallContext]:
+        headers = {**(context.settings.headers or {}), CLOCK_HEADER: str(id(self._clock))}
+        with self._clock.call():
+            virtual = dataclasses.replace(
+                context,
+                settings=dataclasses.replace(context.settings, headers=headers, resume=False),
+                runtime=_VirtualRuntime(context.runtime, self._clock),
+                stopwatch=_stopwatch(self._clock.now, context.elapsed if context.stats.attempts else 0.0),
+            )
+            try:
+                yield virtual
+            finally:
+                context.stopwatch.started -= virtual.elapsed - context.elapsed
+
+
+class FakeAttemptBackend(WrapperBackend):
+    """Times each attempt really, so that a deadline can end a slow reply, and shares its full constraint."""
+
+    def __init__(self, inner: Backend, is_down: Callable[[], bool]) -> None:
+        super().__init__(inner)
+        self._is_down = is_down
+
+    async def ready(self, context: CallContext) -> ServerInfo:
+        with self._timed(context) as timed:
+            return await self.inner.ready(timed)
+
+    async def run(self, request: Request, context: CallContext) -> BackendReply:
+        before = FULL_CONSTRAINT.set(request.constraint)
+        try:
+            with self._timed(context) as timed:
+                return await self.inner.run(request, timed)
+        finally:
+            FULL_CONSTRAINT.reset(before)
+
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
+        return wrap(self)  # other wrappers must see the virtual clock
+
+    @contextlib.contextmanager
+    def _timed(self, context: CallContext) -> Iterator[CallContext]:
+        if self._is_down():  # the refusal takes no virtual time, so no deadline can pass meanwhile
+            yield dataclasses.replace(context, settings=dataclasses.replace(context.settings, deadline=None))
+            return
+        timed = dataclasses.replace(context, stopwatch=_stopwatch(time.monotonic, context.elapsed))
+        # The call is charged for an attempt that is answered or times out. Other failures take no time.
+        try:
+            yield timed
+        except RequestTimeout:
+            context.stopwatch.started -= timed.elapsed - context.elapsed
+            raise
+        context.stopwatch.started -= timed.elapsed - context.elapsed
+
+
+def _stopwatch(now: Callable[[], float], elapsed: float) -> Stopwatch:
+    stopwatch = Stopwatch()
+    stopwatch.now, stopwatch.started = now, now() - elapsed
+    return stopwatch

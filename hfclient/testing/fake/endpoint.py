@@ -1,10 +1,10 @@
-"""`FakeEndpoint`."""
+"""`FakeEndpoint`, which joins a script, a fake server, a clock and the transports."""
 
 import json
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import httpx
 
@@ -13,13 +13,17 @@ from hfclient.client.async_client import AsyncClient
 from hfclient.client.base import get_handle, set_handle
 from hfclient.client.sync_client import Client
 from hfclient.errors import UsageError
-from hfclient.testing.fake import players
-from hfclient.testing.fake.backend import SimulatedBackend
-from hfclient.testing.fake.clock import Clock
-from hfclient.testing.fake.raw import Raw
-from hfclient.testing.fake.script import Failure, RecordedRequest, Reply, Script, check_seconds
-from hfclient.testing.fake.sockets import Listener
-from hfclient.testing.fake.transport import InProcess
+from hfclient.testing.fake.clock import (
+    CLOCK_HEADER,
+    FakeAttemptBackend,
+    Outage,
+    VirtualClock,
+    VirtualTimeBackend,
+)
+from hfclient.testing.fake.raw import RawResponse
+from hfclient.testing.fake.script import Failure, RecordedRequest, Reply, Script, ScriptItem, check_seconds
+from hfclient.testing.fake.servers import ServerName, create_server
+from hfclient.testing.fake.transport import InProcessTransport, LoopbackServer
 
 _Client = TypeVar("_Client", Client, AsyncClient)
 
@@ -27,11 +31,11 @@ _IN_PROCESS_URL = "http://fake.invalid"
 
 
 class FakeEndpoint:
-    """Plays a text generation server, in this process or on a loopback port. Threads may share it."""
+    """A fake text generation server, in this process or on a loopback port. Threads may share it."""
 
     def __init__(
         self,
-        dialect: players.Name = "openai",
+        dialect: ServerName = "openai",
         *,
         model: str | None = None,
         version: str | None = None,
@@ -40,16 +44,16 @@ class FakeEndpoint:
         """Without `model` it answers to any name, and without `api_key` to anyone."""
         self.requests: list[RecordedRequest] = []
         """Every POST so far, whatever its answer."""
-        self.transport = InProcess(self._receive)
+        self.transport = InProcessTransport(self._receive)
         """For an httpx client of your own, sync or async. It reaches this endpoint whatever the URL."""
-        self._player = players.choose(dialect, model, version)
+        self._server = create_server(dialect, model, version)
         self._api_key = api_key
         self._script = Script()
-        self._clock = Clock()
+        self._clock = VirtualClock()
         self._lock = threading.RLock()
-        self._listener: Listener | None = None
-        self._needs_to_wake: float | None = None
-        self._cold_until = self._limited_until = -math.inf
+        self._loopback: LoopbackServer | None = None
+        self._wakes_in: float | None = None
+        self._cold_start = self._rate_limit = Outage(self._clock, 0)
 
     def script(self, *replies: object, repeat: bool = False) -> Self:
         """Set the next answers. After them the last one repeats, or else whatever fits a request is sent.
@@ -63,13 +67,13 @@ class FakeEndpoint:
     def cold_start(self, seconds: float) -> Self:
         """Fall asleep, and be ready `seconds` after the next request."""
         check_seconds("A cold start", seconds, endless=True)
-        self._needs_to_wake = seconds
+        self._wakes_in = seconds
         return self
 
     def rate_limit(self, seconds: float) -> Self:
         """Answer 429, with a Retry-After, for the next `seconds`."""
         check_seconds("A rate limit", seconds)
-        self._limited_until = self._clock.now() + seconds
+        self._rate_limit = Outage(self._clock, seconds)
         return self
 
     def client(self, model: str | None = None, **options: Any) -> Client:
@@ -84,15 +88,15 @@ class FakeEndpoint:
     def url(self) -> str:
         """The address of a loopback port, which is opened when this is first read."""
         with self._lock:
-            self._listener = self._listener or Listener(self._receive)
-            return self._listener.url
+            self._loopback = self._loopback or LoopbackServer(self._receive)
+            return self._loopback.url
 
     def close(self) -> None:
         """Close the port, if there is one, and its connections."""
         with self._lock:
-            listener, self._listener = self._listener, None
-        if listener is not None:
-            listener.close()
+            loopback, self._loopback = self._loopback, None
+        if loopback is not None:
+            loopback.close()
 
     def __enter__(self) -> Self:
         return self
@@ -101,56 +105,61 @@ class FakeEndpoint:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<FakeEndpoint {self._player.name}>"
+        return f"<FakeEndpoint {self._server.name}>"
 
     def _connect(self, kind: type[_Client], http: Any, model: str | None, options: dict[str, Any]) -> _Client:
         if options.get("backend", "remote") != "remote":
-            raise UsageError('A FakeEndpoint plays a server. Drop backend=, or use Client(backend="local").')
+            hint = 'Drop backend=, or use Client(backend="local").'
+            raise UsageError("A FakeEndpoint plays a server.", hint=hint)
         if options.get("base_url") is None:
             options["base_url"] = _IN_PROCESS_URL
             options["http_client"] = options.get("http_client") or http(transport=self.transport)
         if "token" not in options:
             options.setdefault("api_key", self._api_key)
-        if self._player.name == "router":  # which a client knows by its host, and must name a model to
-            model = model or self._player.model
+        if self._server.name == "router":  # a client detects the real one by its host, and must name a model
+            model = model or self._server.model
             options.setdefault("dialect", "router")
         client = kind(model, **options)
         handle = get_handle(client)
-        # Inside the resuming, so that the request for a continuation runs on this clock too.
-        resuming = cast(ResumeBackend, handle.backend)
-        set_handle(
-            client, handle.replace(backend=ResumeBackend(SimulatedBackend(resuming.inner, self._clock)))
-        )
+        backend = handle.backend.wrap_attempts(lambda inner: FakeAttemptBackend(inner, self._is_down))
+        set_handle(client, handle.replace(backend=ResumeBackend(VirtualTimeBackend(backend, self._clock))))
         return client
+
+    def _is_down(self) -> bool:
+        return bool(self._wakes_in) or max(self._cold_start.remaining(), self._rate_limit.remaining()) > 0
 
     def _receive(
         self, method: str, path: str, headers: Mapping[str, str], data: bytes, port: int | None
-    ) -> Raw:
+    ) -> RawResponse:
         try:
             body = json.loads(data)
         except (ValueError, RecursionError):
             body = None
-        request = RecordedRequest(method, path, body, httpx.Headers(headers), self._clock.now(), port)
+        headers = httpx.Headers(headers)
+        virtual = headers.pop(CLOCK_HEADER, None) == str(id(self._clock))
+        request = RecordedRequest(method, path, body, headers, self._clock.timestamp(virtual=virtual), port)
         if method == "POST":
             self.requests.append(request)
-        return self._answer(request)
+        return self._refuse(request, None if virtual else request.at) or self._answer(request)
 
-    def _answer(self, request: RecordedRequest) -> Raw:
-        player = self._player
+    def _refuse(self, request: RecordedRequest, wall: float | None) -> RawResponse | None:
+        """The response to a wrong key, or during a cold start or a rate limit."""
         if self._api_key and request.headers.get("authorization") != f"Bearer {self._api_key}":
-            return player.sign(player.fail(Failure(401, "Invalid API Key")))
+            return self._server.fail(Failure(401, "Invalid API Key"))
         with self._lock:
-            if self._needs_to_wake is not None:
-                self._cold_until, self._needs_to_wake = request.at + self._needs_to_wake, None
-        if request.at < self._cold_until and (loading := player.loading(request.method)):
-            return loading
-        if request.method == "POST" and request.at < self._limited_until:
-            wait = math.ceil(self._limited_until - request.at)
-            return player.sign(player.fail(Failure(429, "Rate limit reached.", retry_after=wait)))
-        return player.answer(request, lambda: Reply() if _is_knock(request) else self._script.next(request))
+            if self._wakes_in is not None:
+                self._cold_start, self._wakes_in = Outage(self._clock, self._wakes_in), None
+        if self._cold_start.remaining(wall) > 0 and (cold := self._server.loading(request.method)):
+            return cold
+        if request.method == "POST" and (wait := self._rate_limit.remaining(wall)) > 0:
+            return self._server.fail(Failure(429, "Rate limit reached.", retry_after=math.ceil(wait)))
+        return None
 
+    def _answer(self, request: RecordedRequest) -> RawResponse:
+        return self._server.handle(request, self._next_item)
 
-def _is_knock(request: RecordedRequest) -> bool:
-    """Whether this is the request for one token that hfclient wakes an endpoint with."""
-    is_ours = request.headers.get("user-agent") == "hfclient"
-    return is_ours and request.body.get("max_tokens") == 1 and "stream" not in request.body
+    def _next_item(self, request: RecordedRequest) -> ScriptItem:
+        """The one-token request with which hfclient wakes an endpoint takes nothing from the script."""
+        is_ours = request.headers.get("user-agent") == "hfclient"
+        is_warmup = is_ours and request.body.get("max_tokens") == 1 and "stream" not in request.body
+        return Reply() if is_warmup else self._script.next(request)

@@ -1,4 +1,4 @@
-"""A response as bytes and mishaps, before anything carries it."""
+"""An HTTP response as bytes, pauses and network faults, independent of the transport that carries it."""
 
 import enum
 import json
@@ -6,22 +6,25 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 
-class Mishap(enum.Enum):
-    CUT = "hang up without ending the body"
-    HOLD = "send nothing more, until the client leaves"
+class NetworkFault(enum.Enum):
+    """A way for a response to end early."""
+
+    DISCONNECT = "close the connection without ending the body"
+    STALL = "send nothing more, until the client disconnects"
 
 
-Part: TypeAlias = bytes | float | Mishap
+BodyPart: TypeAlias = bytes | float | NetworkFault
 """A number is a pause, in seconds."""
 
 DONE = b"data: [DONE]\n\n"
 
 
 @dataclass
-class Raw:
-    parts: list[Part]
+class RawResponse:
+    """A response to send part by part. A `status` of `None` sends no headers."""
+
+    parts: list[BodyPart]
     status: int | None = 200
-    """`None` sends no headers."""
     headers: dict[str, str] = field(default_factory=dict)
 
 
@@ -30,16 +33,16 @@ def encode(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
 
 
-def document(value: object, status: int = 200, **headers: str) -> Raw:
+def document(value: object, status: int = 200, **headers: str) -> RawResponse:
     names = {name.replace("_", "-"): text for name, text in headers.items()}
-    return Raw([encode(value)], status, {"Content-Type": "application/json", **names})
+    return RawResponse([encode(value)], status, {"Content-Type": "application/json", **names})
 
 
-def events(*items: dict[str, object] | Part) -> Raw:
+def events(*items: dict[str, object] | BodyPart) -> RawResponse:
     parts = [b"data: %s\n\n" % encode(item) if isinstance(item, dict) else item for item in items]
-    return Raw(parts, 200, {"Content-Type": "text/event-stream"})
+    return RawResponse(parts, 200, {"Content-Type": "text/event-stream"})
 
 
-def json_lines(*items: dict[str, object] | Part) -> Raw:
+def json_lines(*items: dict[str, object] | BodyPart) -> RawResponse:
     parts = [encode(item) + b"\n" if isinstance(item, dict) else item for item in items]
-    return Raw(parts, 200, {"Content-Type": "application/x-ndjson"})
+    return RawResponse(parts, 200, {"Content-Type": "application/x-ndjson"})

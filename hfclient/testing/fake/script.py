@@ -11,7 +11,7 @@ import httpx
 import pydantic_core
 
 from hfclient.errors import UsageError
-from hfclient.testing.fake.raw import Raw
+from hfclient.testing.fake.raw import RawResponse
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Reply:
     cut_after: int | None = None
     """The connection breaks after this many tokens."""
     stall_after: int | None = None
-    """The endpoint falls silent after this many tokens."""
+    """The endpoint sends nothing more after this many tokens."""
 
     def __post_init__(self) -> None:
         calls: Any = self.tool_calls
@@ -86,8 +86,8 @@ def as_text(value: object) -> str:
         return pydantic_core.to_json(value, by_alias=True, round_trip=True).decode()
     except pydantic_core.PydanticSerializationError:
         raise UsageError(
-            f"A {type(value).__name__} cannot be sent as JSON. Script text, a Pydantic model, plain data, "
-            "Reply(...) or Failure(...)."
+            f"A {type(value).__name__} cannot be sent as JSON.",
+            hint="Script text, a Pydantic model, plain data, Reply(...) or Failure(...).",
         ) from None
 
 
@@ -96,29 +96,30 @@ def check_seconds(name: str, value: object, *, endless: bool = False) -> None:
         raise UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r}.")
 
 
+ScriptItem = Reply | Failure | RawResponse
+
+
 class Script:
+    """The queue of an endpoint's next answers. Threads may share it."""
+
     def __init__(self, items: Sequence[object] = (), *, repeat: bool = False) -> None:
         if classes := [item.__name__ for item in items if isinstance(item, type)]:
             raise UsageError(f"Script an instance, {classes[0]}(...), and not its class.")
-        self._items = deque(map(_checked, items))
+        # Converted now, so that a mistake raises where the script is set.
+        self._items: deque[Any] = deque(item if callable(item) else _to_item(item) for item in items)
         self._repeat = repeat
         self._lock = threading.Lock()
 
-    def next(self, request: RecordedRequest) -> Reply | Failure | Raw:
+    def next(self, request: RecordedRequest) -> ScriptItem:
         with self._lock:
             is_last = len(self._items) == 1 and self._repeat
             item = self._items[0] if is_last else self._items.popleft() if self._items else Reply()
-        return _answer(item(request)) if callable(item) else item
+        return _to_item(item(request)) if callable(item) else item
 
 
-def _checked(item: object) -> Any:
-    """A mistake shows when the script is set, unless a function makes it later."""
-    return item if callable(item) else _answer(item)
-
-
-def _answer(item: object) -> Reply | Failure | Raw:
-    if isinstance(item, httpx.Response):
+def _to_item(value: object) -> ScriptItem:
+    if isinstance(value, httpx.Response):
         framing = ("content-length", "content-encoding", "transfer-encoding")
-        headers = {name: value for name, value in item.headers.items() if name not in framing}
-        return Raw([item.read()], item.status_code, headers)
-    return item if isinstance(item, Reply | Failure | Raw) else Reply(item)
+        headers = {name: text for name, text in value.headers.items() if name not in framing}
+        return RawResponse([value.read()], value.status_code, headers)
+    return value if isinstance(value, ScriptItem) else Reply(value)

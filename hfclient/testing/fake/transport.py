@@ -1,28 +1,37 @@
-"""Carry a fake endpoint's answers to httpx without a socket."""
+"""Carry a fake endpoint's responses: straight to httpx in this process, or over a loopback port."""
 
+import contextlib
+import socket
+import socketserver
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from http.server import BaseHTTPRequestHandler
+from typing import Any
 
 import anyio
 import httpx
 
-from hfclient.testing.fake.raw import Mishap, Part, Raw
+from hfclient.testing.fake.raw import BodyPart, NetworkFault, RawResponse, document
 
-Receive = Callable[[str, str, Mapping[str, str], bytes, int | None], Raw]
+Application = Callable[[str, str, Mapping[str, str], bytes, int | None], RawResponse]
 """Takes a request's method, path, headers and body, and the port that it came from."""
 
+_MAX_BODY_BYTES = 64 * 1024 * 1024
 
-class InProcess(httpx.BaseTransport, httpx.AsyncBaseTransport):
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
+
+class InProcessTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
+    """An httpx transport, sync and async, that needs no socket."""
+
+    def __init__(self, app: Application) -> None:
+        self._app = app
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        raw = self._receive(
-            request.method, request.url.raw_path.decode(), request.headers, request.read(), None
-        )
-        if raw.status is None:
-            raise _error(Mishap.HOLD if Mishap.HOLD in raw.parts else Mishap.CUT)
-        return httpx.Response(raw.status, headers=raw.headers, stream=_Stream(raw.parts))
+        path = request.url.raw_path.decode()
+        response = self._app(request.method, path, request.headers, request.read(), None)
+        if response.status is None:
+            raise _httpx_error(stalled=NetworkFault.STALL in response.parts)
+        return httpx.Response(response.status, headers=response.headers, stream=_PartStream(response.parts))
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await request.aread()
@@ -30,14 +39,14 @@ class InProcess(httpx.BaseTransport, httpx.AsyncBaseTransport):
         return self.handle_request(request)
 
 
-class _Stream(httpx.SyncByteStream, httpx.AsyncByteStream):
-    """Not a generator, because trio warns of an async one that is left unfinished."""
+class _PartStream(httpx.SyncByteStream, httpx.AsyncByteStream):
+    """A response body. Not a generator, because trio warns of an async one that is left unfinished."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[BodyPart]) -> None:
         self._parts = iter(parts)
 
     def __iter__(self) -> Iterator[bytes]:
-        while (part := self._take()) is not None:
+        while (part := self._next_part()) is not None:
             if isinstance(part, bytes):
                 yield part
             else:
@@ -47,20 +56,119 @@ class _Stream(httpx.SyncByteStream, httpx.AsyncByteStream):
         return self
 
     async def __anext__(self) -> bytes:
-        while (part := self._take()) is not None:
+        while (part := self._next_part()) is not None:
             if isinstance(part, bytes):
                 return part
             await anyio.sleep(part)
         raise StopAsyncIteration
 
-    def _take(self) -> bytes | float | None:
+    def _next_part(self) -> bytes | float | None:
         part = next(self._parts, None)
-        if isinstance(part, Mishap):
-            raise _error(part)
+        if isinstance(part, NetworkFault):
+            raise _httpx_error(stalled=part is NetworkFault.STALL)
         return part
 
 
-def _error(mishap: Mishap) -> httpx.TransportError:
-    if mishap is Mishap.HOLD:  # nothing more will come, so there is no need to sit out the timeout
+def _httpx_error(*, stalled: bool) -> httpx.TransportError:
+    if stalled:  # nothing more will come, so there is no need to wait for the timeout
         return httpx.ReadTimeout("The fake endpoint fell silent.")
     return httpx.RemoteProtocolError("peer closed connection without sending complete message body")
+
+
+class LoopbackServer(socketserver.ThreadingTCPServer):
+    """An HTTP server on a free loopback port, with a thread for each connection."""
+
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self, app: Application) -> None:
+        super().__init__(("127.0.0.1", 0), _LoopbackHandler)
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        self.app = app
+        self.client_disconnects = threading.Semaphore(0)
+        """Released when a client disconnects from a stalled response."""
+        self._connections: set[socket.socket] = set()
+        threading.Thread(target=self.serve_forever, args=(0.01,), name="hfclient-fake", daemon=True).start()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._connections.add(request)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        self._connections.discard(request)
+        super().shutdown_request(request)
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+        for connection in self._connections.copy():
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+class _LoopbackHandler(BaseHTTPRequestHandler):
+    """Serves the requests of one connection."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: LoopbackServer
+
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):  # clients hang up on purpose
+            super().handle()
+
+    def do_POST(self) -> None:
+        try:
+            data = self._read_body()
+        except ValueError:
+            self.send_error(400, f"The body must be whole, and at most {_MAX_BODY_BYTES:,} bytes")
+            return
+        port = self.client_address[1]
+        try:
+            response = self.server.app(self.command, self.path, dict(self.headers), data, port)
+        except Exception as error:  # in process it would reach the test; 501 is a status that is not retried
+            response = document({"error": {"message": f"The FakeEndpoint's script raised {error!r}"}}, 501)
+        self._send(response)
+
+    do_GET = do_POST
+
+    def _read_body(self) -> bytes:
+        if self.headers.get("Transfer-Encoding", "").lower() != "chunked":
+            return self._read(int(self.headers.get("Content-Length", 0)), 0)
+        data = bytearray()
+        while size := int(self.rfile.readline(100).partition(b";")[0], 16):
+            data += self._read(size, len(data))
+            self.rfile.readline(2)
+        self.rfile.readline(2)
+        return bytes(data)
+
+    def _read(self, size: int, so_far: int) -> bytes:
+        if not 0 <= size <= _MAX_BODY_BYTES - so_far:
+            raise ValueError(size)
+        data = self.rfile.read(size)
+        if len(data) < size:  # a request that its client never finished must not be recorded
+            raise ValueError(size)
+        return data
+
+    def _send(self, response: RawResponse) -> None:
+        if response.status is not None:
+            self.send_response_only(response.status)
+            for name, value in {**response.headers, "Transfer-Encoding": "chunked"}.items():
+                self.send_header(name, value)
+            self.end_headers()
+        for part in response.parts:
+            if isinstance(part, NetworkFault):
+                if part is NetworkFault.STALL:
+                    with contextlib.suppress(OSError):
+                        self.connection.recv(1)
+                    self.server.client_disconnects.release()
+                self.close_connection = True
+                return
+            if not isinstance(part, bytes):
+                time.sleep(part)
+            elif part:  # an empty chunk would end the body
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
+        self.wfile.write(b"0\r\n\r\n")
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass

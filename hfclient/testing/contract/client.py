@@ -1,0 +1,190 @@
+"""Send the checks' requests through a user's client, bypassing its repairs, retries and fallbacks."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import anyio
+import httpx
+
+from hfclient import errors
+from hfclient.backends.base import Backend, BackendReply, CallContext, WrapperBackend
+from hfclient.backends.http.transport.base import ResponseBody, Transport
+from hfclient.backends.runtimes import run_sync
+from hfclient.client.handle import ClientHandle
+from hfclient.client.parameters import check_call
+from hfclient.testing.contract.observation import MAX_BYTES, CheckUnsupported, HttpRecording, Observation
+from hfclient.types.request import Request
+
+_PendingCall = Callable[[], Coroutine[Any, Any, Observation]]
+
+_QUESTION = "What is the capital of France? Answer in one short sentence."
+_WAIT_STATUSES = (400, 429, 503)  # cold, rate-limited or busy; a 502 from a warm endpoint is a crash
+_MAX_STALE_CONNECTIONS = 20  # as many as an httpx client keeps alive by default
+
+
+class RecordingTransport:
+    """Records the last request of one call, and keeps stale connections from being blamed on the server.
+
+    A server may close a kept-alive connection just as it is reused, which looks the same as a dropped
+    request. So these requests leave no connection in the pool, and one that fails on a connection left there
+    by others is sent again. A failure on a new connection stands.
+    """
+
+    def __init__(self, inner: Transport, *, is_async: bool) -> None:
+        self._inner = inner
+        self._is_async = is_async
+        self.last: HttpRecording | None = None
+        self.build, self.close = inner.build, inner.close
+
+    async def send(self, request: httpx.Request, seconds: float) -> ResponseBody:
+        self.last = recording = HttpRecording(request)
+        try:
+            body = await self._send_past_stale_connections(request, seconds)
+        except (httpx.ConnectError, httpx.ConnectTimeout):
+            self.last = None  # the server never saw it
+            raise
+        headers = body.response.headers
+        recording.status, recording.content_type = body.response.status_code, headers.get("content-type", "")
+        if not body.response.is_stream_consumed:  # a mock transport's body is already decoded
+            recording.encoding = headers.get("content-encoding", "").strip().lower()
+        return _RecordedBody(body, recording)
+
+    async def _send_past_stale_connections(self, request: httpx.Request, seconds: float) -> ResponseBody:
+        steps: list[str] = []
+
+        def trace(step: str, info: object) -> None:
+            steps.append(step)
+
+        async def async_trace(step: str, info: object) -> None:
+            steps.append(step)
+
+        request.headers["Connection"] = "close"
+        request.extensions["trace"] = async_trace if self._is_async else trace
+        for _ in range(_MAX_STALE_CONNECTIONS):
+            try:
+                return await self._inner.send(request, seconds)
+            except (httpx.NetworkError, httpx.RemoteProtocolError):
+                if steps[:1] != ["http11.send_request_headers.started"]:  # or else it did not need to connect
+                    raise
+                steps.clear()
+        return await self._inner.send(request, seconds)
+
+
+class _RecordedBody:
+    """A response body that copies what is read into a recording."""
+
+    def __init__(self, inner: ResponseBody, recording: HttpRecording) -> None:
+        self._inner = inner
+        self._recording = recording
+        self.response, self.close = inner.response, inner.close
+
+    async def read(self, seconds: float) -> bytes:
+        chunk = await self._inner.read(seconds)
+        self._recording.data += chunk
+        if len(self._recording.data) > MAX_BYTES:
+            raise errors.ProtocolError(
+                f"The reply to a request for a few tokens is past {MAX_BYTES:,} bytes."
+            )
+        return chunk
+
+
+class _AttemptFailed(Exception):
+    """Carries an attempt's error past the retries, which would hide it."""
+
+
+class _NoRetryBackend(WrapperBackend):
+    """Ends a call at its first failure, unless the server asked it to wait or never saw the request."""
+
+    def __init__(self, inner: Backend, transport: RecordingTransport) -> None:
+        super().__init__(inner)
+        self._transport = transport
+
+    async def run(self, request: Request, context: CallContext) -> BackendReply:
+        try:
+            return await self.inner.run(request, context)
+        except errors.HFClientError as error:
+            if (last := self._transport.last) and last.status not in _WAIT_STATUSES:
+                raise _AttemptFailed(error) from None
+            raise
+
+
+class ContractClient:
+    """Makes calls for the checks, and keeps an `Observation` of each that reached the endpoint."""
+
+    def __init__(self, handle: ClientHandle, max_tokens: int, *, is_async: bool) -> None:
+        self._handle = handle.replace(fallbacks=()).with_settings(repair=True, resume=False)
+        self._is_async = is_async
+        self._answers: dict[bool, Observation] = {}
+        self.max_tokens = max_tokens
+        self.is_local = handle.info.is_local
+        self.observations: list[Observation] = []
+
+    async def ask_question(self, *, streamed: bool = False, **params: Any) -> Observation:
+        """The greedy answer to an easy question. Without `params` it is asked once, for all the checks."""
+        if params:
+            return await self.chat(_QUESTION, streamed=streamed, **params)
+        if streamed not in self._answers:
+            self._answers[streamed] = await self.chat(_QUESTION, streamed=streamed)
+        return self._answers[streamed]
+
+    async def chat(self, messages: Any, *, streamed: bool = False, **params: Any) -> Observation:
+        method = "chat_stream" if streamed else "chat"
+        return await self.call(method, messages, {"temperature": 0, "max_tokens": self.max_tokens, **params})
+
+    async def call(self, method: str, source: Any, params: Any, *, retry: bool = False) -> Observation:
+        """Cold starts and rate limits are waited out. Other failures are retried only under `retry`."""
+        transports: list[RecordingTransport] = []
+
+        def record(inner: Transport) -> Transport:
+            transports.append(RecordingTransport(inner, is_async=self._is_async))
+            return transports[0]
+
+        handle = self._handle.replace(backend=self._handle.backend.wrap_transport(record))
+        if transports and not retry:
+            handle = handle.wrap_attempts(lambda inner: _NoRetryBackend(inner, transports[0]))
+        arguments = check_call(method, source, params.pop("response_format", None), params)
+        call, observed = handle.call(arguments), Observation(arguments.request.stream)
+        try:
+            while event := await call.read():
+                observed.payloads.append(event.chunk.to_dict())
+            observed.result = await call.final()
+        except _AttemptFailed as failed:
+            (observed.error,) = failed.args
+        except errors.OutputError as error:  # an answer came, and it is for the checks to judge
+            observed.result = error.result
+        except errors.HFClientError as error:
+            observed.error = error
+        if transports:
+            observed.recording = recording = transports[0].last
+            observed.payloads = recording.payloads(streamed=observed.streamed) if recording else []
+        elif observed.result is not None and method == "chat":
+            observed.payloads = [observed.result.to_dict()]
+        if observed.recording or observed.result is not None:
+            self.observations.append(observed)
+        return observed
+
+    async def gather(self, calls: Sequence[_PendingCall]) -> list[Observation]:
+        """Make the calls concurrently."""
+        if not self._is_async:
+            with ThreadPoolExecutor(len(calls)) as pool:
+                return list(pool.map(lambda call: run_sync(call()), calls))
+        done: dict[int, Observation] = {}
+
+        async def run(index: int) -> None:
+            done[index] = await calls[index]()
+
+        async with anyio.create_task_group() as tasks:
+            for index in range(len(calls)):
+                tasks.start_soon(run, index)
+        return [done[index] for index in range(len(calls))]
+
+    def out_of_tokens(self) -> CheckUnsupported:
+        return CheckUnsupported(
+            f"the model did not get to the end in {self.max_tokens} tokens; allow it more"
+        )
+
+    def redact(self, text: str) -> str:
+        """Remove the client's key, which a server may have echoed anywhere."""
+        recording = next((one.recording for one in self.observations if one.recording), None)
+        return recording.redact(text) if recording else text

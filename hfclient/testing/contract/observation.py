@@ -1,0 +1,144 @@
+"""One answer as the endpoint sent it, and the ways in which a check can end. No shape is taken on trust."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import httpx
+
+from hfclient import errors
+from hfclient.backends.http.credentials import redactor
+from hfclient.backends.http.transport.gzip import GzipDecoder
+from hfclient.backends.http.transport.sse import SSEDecoder
+from hfclient.types.json import Json, objects_in
+
+MAX_BYTES = 4 * 1024 * 1024  # many times what any check asks for
+_MAX_QUOTE = 120
+
+
+class CheckFailed(Exception):
+    """The endpoint accepted a request, and did not do what it asks."""
+
+
+class CheckUnsupported(Exception):
+    """The endpoint openly lacks the feature, or its model gave nothing to judge by."""
+
+
+def quote(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _MAX_QUOTE else f"{text[:_MAX_QUOTE]}..."
+
+
+class HttpRecording:
+    """One request, and its response if one came."""
+
+    def __init__(self, request: httpx.Request) -> None:
+        self.path = request.url.path
+        self.sent: dict[str, Any] = json.loads(request.content)
+        self.redact = redactor(request)
+        self.status: int | None = None
+        self.content_type = self.encoding = ""
+        self.data = bytearray()
+
+    def events(self) -> list[str]:
+        """The data of each server-sent event, up to any that cannot be read."""
+        found: list[str] = []
+        with contextlib.suppress(errors.ProtocolError):
+            for event in SSEDecoder().feed(self._decompressed()):
+                found.append(event.data.strip())
+        return found
+
+    def payloads(self, *, streamed: bool) -> list[Any]:
+        """The chunks of a stream, or else the whole body."""
+        texts = [data for data in self.events() if data not in ("", "[DONE]")] if streamed else []
+        texts = texts or [self._decompressed().decode(errors="replace")]
+        return [_json_or_text(self.redact(text)) for text in texts]
+
+    def _decompressed(self) -> bytes:
+        if self.encoding in ("", "identity"):
+            return bytes(self.data)
+        plain = b""
+        with contextlib.suppress(errors.ProtocolError):
+            decoder = GzipDecoder(self.encoding)
+            decoder.feed(bytes(self.data))
+            while len(plain) < MAX_BYTES and (piece := decoder.read()):
+                plain += piece
+        return plain
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+@dataclass
+class Observation:
+    """What the endpoint sent for one call, and the result or error that the client made of it."""
+
+    streamed: bool
+    payloads: list[Any] = field(default_factory=list)
+    """The body, or the chunks. One that is not JSON stays text."""
+    recording: HttpRecording | None = None
+    """`None` for a local model, whose results stand in for what a server sends."""
+    error: errors.HFClientError | None = None
+    result: Any = None
+
+    @property
+    def name(self) -> str:
+        return "the stream" if self.streamed else "the reply"
+
+    @property
+    def choices(self) -> list[Json]:
+        return [choice for one in objects_in(self.payloads) for choice in objects_in(one.get("choices"))]
+
+    @property
+    def messages(self) -> list[Json]:
+        return objects_in([choice.get("delta", choice.get("message")) for choice in self.choices])
+
+    @property
+    def text(self) -> str:
+        return "".join(text for one in self.messages if isinstance(text := one.get("content"), str))
+
+    @property
+    def has_reasoning(self) -> bool:
+        return any(one.get("reasoning") or one.get("reasoning_content") for one in self.messages)
+
+    @property
+    def finish_reasons(self) -> list[object]:
+        return [reason for choice in self.choices if (reason := choice.get("finish_reason")) is not None]
+
+    @property
+    def hit_limit(self) -> bool:
+        return "length" in (*self.finish_reasons[-1:], getattr(self.result, "finish_reason", None))
+
+    @property
+    def usage(self) -> Json | None:
+        return next(reversed(objects_in([one.get("usage") for one in objects_in(self.payloads)])), None)
+
+    def count(self, name: str) -> int | None:
+        value = (self.usage or {}).get(name, getattr(getattr(self.result, "usage", None), name, None))
+        return value if type(value) is int and value >= 0 else None
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the endpoint, or its dialect, says that it cannot do what was asked."""
+        if isinstance(self.error, errors.BadRequest) and "'output_invalid'" in repr(self.error.body):
+            return False  # `hfclient serve` accepted the request, and caught its upstream ignoring it
+        refused = isinstance(self.error, errors.Unsupported | errors.BadRequest | errors.NotFound)
+        return refused or (self.recording is not None and self.recording.status == 501)
+
+    def require_answer(self, *, may_refuse: bool = False) -> Self:
+        """End the check if the call failed: as unsupported if it `may_refuse` and did, and else as failed."""
+        if (error := self.error) is None:
+            return self
+        said = f"{error.status}: {quote(error.message)}" if isinstance(error, errors.APIError) else str(error)
+        if may_refuse and self.is_refusal:
+            reason = f"refused with {said}" if self.recording else errors.summary(error).removesuffix(".")
+            raise CheckUnsupported(reason)
+        raise self.failure(f"failed: {said}")
+
+    def failure(self, problem: str) -> CheckFailed:
+        return CheckFailed(f"{self.name} {problem}")

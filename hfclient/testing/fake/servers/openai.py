@@ -1,0 +1,306 @@
+"""OpenAI's API, exactly as its schema has it. The other fake servers override where they differ."""
+
+import itertools
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import pydantic
+
+from hfclient.errors import UsageError
+from hfclient.testing.fake.generation import FakeOutput, ForcedTool, ParsedRequest, generate, parse_schema
+from hfclient.testing.fake.raw import DONE, BodyPart, NetworkFault, RawResponse, document, encode, events
+from hfclient.testing.fake.script import Failure, RecordedRequest, Reply, ScriptItem
+from hfclient.types.constraints import Compiled
+from hfclient.types.json import Json
+
+LOGPROB = -0.25
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ids = itertools.count(1)
+
+
+class StreamedBody(NamedTuple):
+    """The chunks of a stream. A script can cut it after any of those in `tokens`."""
+
+    head: Sequence[Json]
+    tokens: Sequence[Json]
+    tail: Sequence[Json | BodyPart]
+    framing: Callable[..., RawResponse] = events
+
+
+class FakeRoute(NamedTuple):
+    """How a POST route parses its request, and encodes a whole reply or a stream."""
+
+    parse: Callable[[Json], ParsedRequest]
+    respond: Callable[[FakeOutput], RawResponse]
+    stream: Callable[[FakeOutput], StreamedBody]
+
+
+class RequestRejected(Exception):
+    """Raised while parsing a request that the real server would not accept."""
+
+    def __init__(self, response: RawResponse) -> None:
+        self.response = response
+
+
+class FakeOpenAI:
+    """An OpenAI-compatible server with no quirks."""
+
+    name: ClassVar[str] = "openai"
+    owner: ClassVar[str] = "system"
+    default_version: ClassVar[str] = ""
+    checks_model: ClassVar[bool] = True
+    headers: ClassVar[dict[str, str]] = {}
+    reasoning_key: ClassVar[str] = "reasoning"
+    default_completion_tokens: ClassVar[int | None] = 16
+    role_delta: ClassVar[Json | None] = {"role": "assistant", "content": ""}
+    """The delta that comes before the first token."""
+
+    def __init__(self, model: str | None, version: str | None) -> None:
+        self.model = model or "fake-model"
+        self.version = version or self.default_version
+        self._accepts_any_model = model is None or not self.checks_model
+
+    def is_before(self, *version: int) -> bool:
+        return tuple(map(int, re.findall(r"[0-9]+", self.version)[:3])) < version
+
+    # Routing
+
+    def get_routes(self) -> dict[str, object]:
+        return {"/v1/models": {"object": "list", "data": [self.model_card()]}}
+
+    def model_card(self) -> Json:
+        return {"id": self.model, "object": "model", "created": 1, "owned_by": self.owner}
+
+    def post_routes(self) -> dict[str, FakeRoute]:
+        return {
+            "/v1/chat/completions": FakeRoute(partial(self.parse, chat=True), self.respond, self.stream),
+            "/v1/completions": FakeRoute(partial(self.parse, chat=False), self.respond, self.stream),
+        }
+
+    def handle(
+        self, request: RecordedRequest, script: Callable[[RecordedRequest], ScriptItem]
+    ) -> RawResponse:
+        """`script` is called only for a request that the server accepts."""
+        path = request.path.partition("?")[0]
+        if request.method == "GET" and (page := self.get_routes().get(path)) is not None:
+            return self._with_headers(document(page))
+        if request.method != "POST" or (route := self.post_routes().get(path)) is None:
+            return self.fail(Failure(404, "Not Found"))
+        try:
+            parsed = self._parse(route, request.body)
+        except RequestRejected as rejected:
+            return rejected.response
+        item = script(request)
+        if isinstance(item, Reply):
+            return self._with_headers(self._generate(route, parsed, item))
+        return self.fail(item) if isinstance(item, Failure) else item
+
+    def _parse(self, route: FakeRoute, body: object) -> ParsedRequest:
+        if not isinstance(body, dict):
+            raise RequestRejected(self.malformed("The body must be a JSON object."))
+        try:
+            request = route.parse(body)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            raise RequestRejected(self.malformed(f"{problem['loc'][0]}: {problem['msg']}")) from None
+        except KeyError as error:
+            raise RequestRejected(self.malformed(f"missing field {error}")) from None
+        except (UsageError, TypeError, ValueError, AttributeError, IndexError) as error:
+            raise RequestRejected(self.malformed(f"The request is malformed: {error}")) from None
+        if not (self._accepts_any_model or request.model is None or self.serves(request.model)):
+            raise RequestRejected(self.unknown_model(request.model))
+        return request
+
+    def _generate(self, route: FakeRoute, request: ParsedRequest, reply: Reply) -> RawResponse:
+        try:
+            output = generate(request, reply)
+        except UsageError as error:
+            return self.fail(Failure(400, str(error)))
+        fault, after = NetworkFault.DISCONNECT, reply.cut_after
+        if after is None:
+            fault, after = NetworkFault.STALL, reply.stall_after
+        if not request.stream:  # such a reply is sent only when complete, so a fault hides all of it
+            return route.respond(output) if after is None else RawResponse([fault], None)
+        head, tokens, tail, framing = route.stream(output)
+        return framing(*head, *tokens, *tail) if after is None else framing(*head, *tokens[:after], fault)
+
+    def _with_headers(self, response: RawResponse) -> RawResponse:
+        response.headers |= self.headers
+        return response
+
+    # Errors
+
+    def error_body(self, status: int, message: str) -> Json:
+        return {"error": {"message": message, "type": self.error_type(status), "param": None, "code": None}}
+
+    def error_type(self, status: int) -> str:
+        return _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+
+    def fail(self, failure: Failure) -> RawResponse:
+        response = document(self.error_body(failure.status, failure.message), failure.status)
+        if failure.retry_after is not None:
+            response.headers["Retry-After"] = f"{failure.retry_after:.3f}".rstrip("0").rstrip(".")
+        return self._with_headers(response)
+
+    def malformed(self, message: str) -> RawResponse:
+        return self.fail(Failure(400, message))
+
+    def unknown_model(self, name: str) -> RawResponse:
+        return self.fail(Failure(404, f"model '{name}' not found"))
+
+    def loading(self, method: str) -> RawResponse | None:
+        """The response during a cold start. For most servers it comes from a dedicated endpoint's proxy."""
+        return document({"error": "503 Service Unavailable", "code": "SERVICE_UNAVAILABLE"}, 503)
+
+    # Requests
+
+    def serves(self, model: str) -> bool:
+        return model == self.model
+
+    def parse(self, body: Json, *, chat: bool) -> ParsedRequest:
+        fields = {name: body.get(name) for name in ("model", "stream", "stop", "seed", "temperature", "n")}
+        fields["include_usage"] = (body.get("stream_options") or {}).get("include_usage")
+        if chat:
+            fields["prompt"] = _render_messages(body["messages"])
+            fields["max_tokens"] = body.get("max_completion_tokens", body.get("max_tokens"))
+            fields |= {"logprobs": body.get("logprobs"), "forced_tool": self.forced_tool(body)}
+        else:
+            fields["max_tokens"] = body.get("max_tokens", self.default_completion_tokens)
+            fields |= {"prompt": body["prompt"], "logprobs": body.get("logprobs") is not None}
+        return ParsedRequest.from_fields(**fields, chat=chat, constraint=self.constraint(body, chat=chat))
+
+    def forced_tool(self, body: Json) -> ForcedTool | None:
+        tools, choice = [tool["function"] for tool in body.get("tools") or ()], body.get("tool_choice")
+        if isinstance(choice, dict):
+            return ForcedTool(**{tool["name"]: tool for tool in tools}[choice["function"]["name"]])
+        return ForcedTool(**tools[0]) if choice == "required" else None
+
+    def constraint(self, body: Json, *, chat: bool) -> Compiled | None:
+        """Like the real servers, each fake one ignores the fields that it does not know."""
+        form = body.get("response_format") or {}
+        if chat and form.get("type") == "json_schema":
+            return parse_schema(form["json_schema"]["schema"])
+        return parse_schema({"type": "object"}) if chat and form.get("type") == "json_object" else None
+
+    # The parts of a reply
+
+    def envelope(self, output: FakeOutput) -> Json:
+        kind = "chat.completion.chunk" if output.request.stream else "chat.completion"
+        prefix, kind = ("chatcmpl", kind) if output.request.chat else ("cmpl", "text_completion")
+        model = (output.request.model if self.checks_model else None) or self.model
+        return {"id": f"{prefix}-{next(_ids)}", "object": kind, "created": int(time.time()), "model": model}
+
+    def usage_fields(self, output: FakeOutput) -> Json:
+        return {"usage": usage(output.prompt_tokens, output.completion_tokens * output.request.n)}
+
+    def finish_reason(self, output: FakeOutput) -> str:
+        reason = "stop" if output.stop_cause in ("eos", "stop_string") else output.stop_cause
+        return output.scripted_finish_reason or reason
+
+    def choice(self, index: int, reason: str | None, logprobs: Json | None = None, **fields: Any) -> Json:
+        return {"index": index, **fields, "logprobs": logprobs, "finish_reason": reason}
+
+    def logprobs(self, tokens: list[str], *, chat: bool) -> Json:
+        if chat:
+            return {"content": logprob_entries(tokens), "refusal": None}
+        tops = [{token: LOGPROB} for token in tokens]
+        return {"tokens": tokens, "token_logprobs": [LOGPROB] * len(tokens), "top_logprobs": tops}
+
+    def tool_call(self, name: str, arguments: str) -> Json:
+        function = {"name": name, "arguments": arguments}
+        return {"id": f"call_{next(_ids)}", "type": "function", "function": function}
+
+    def message(self, output: FakeOutput) -> Json:
+        content = output.text or (None if output.tool_calls else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if output.reasoning:
+            message[self.reasoning_key] = "".join(output.reasoning)
+        if calls := output.tool_calls:
+            message["tool_calls"] = [self.tool_call(name, "".join(tokens)) for name, tokens in calls]
+        return message
+
+    def deltas(self, output: FakeOutput) -> Iterator[Json]:
+        chat = output.request.chat  # a plain completion has only text
+        yield from ({self.reasoning_key: token} for token in output.reasoning if chat)
+        yield from ({"content": token} for token in output.content)
+        for index, (name, tokens) in enumerate(output.tool_calls if chat else ()):
+            yield from ({"tool_calls": [delta]} for delta in self.tool_call_deltas(index, name, tokens))
+
+    def tool_call_deltas(self, index: int, name: str, tokens: list[str]) -> Iterator[Json]:
+        yield {"index": index, **self.tool_call(name, "".join(tokens[:1]))}
+        yield from ({"index": index, "function": {"arguments": token}} for token in tokens[1:])
+
+    # Replies
+
+    def respond(self, output: FakeOutput) -> RawResponse:
+        request, choices = output.request, []
+        logprobs = self.logprobs(output.content, chat=request.chat) if request.logprobs else None
+        for index in range(request.n):
+            fields = {"message": self.message(output)} if request.chat else {"text": output.text}
+            choices.append(self.choice(index, self.finish_reason(output), logprobs, **fields))
+        return document({**self.envelope(output), "choices": choices, **self.usage_fields(output)})
+
+    def stream(self, output: FakeOutput) -> StreamedBody:
+        request, envelope, indexes = output.request, self.envelope(output), range(output.request.n)
+
+        def chunk(index: int, delta: Json, reason: str | None = None) -> Json:
+            token = delta.get("content") or ""
+            logprobs = self.logprobs([token], chat=request.chat) if request.logprobs and token else None
+            fields = {"delta": delta} if request.chat else {"text": token}
+            return {**envelope, "choices": [self.choice(index, reason, logprobs, **fields)]}
+
+        head = [chunk(index, self.role_delta) for index in indexes if request.chat and self.role_delta]
+        tokens = [chunk(index, delta) for index in indexes for delta in self.deltas(output)]
+        tail = [chunk(index, {}, self.finish_reason(output)) for index in indexes]
+        if request.include_usage:
+            tail.append({**envelope, "choices": [], **self.usage_fields(output)})
+        return StreamedBody(head, tokens, [*tail, DONE])
+
+
+class FakeRouter(FakeOpenAI):
+    """Hugging Face's serverless router."""
+
+    name = "router"
+
+    def model_card(self) -> Json:
+        return {**super().model_card(), "providers": [{"provider": "featherless-ai", "status": "live"}]}
+
+    def post_routes(self) -> dict[str, FakeRoute]:
+        routes = super().post_routes()
+        routes["/featherless-ai/v1/completions"] = routes.pop("/v1/completions")
+        return routes
+
+    def serves(self, model: str) -> bool:
+        return model.partition(":")[0] == self.model.partition(":")[0]
+
+    def unknown_model(self, name: str) -> RawResponse:
+        return _model_error("model_not_supported", f"The requested model '{name}' is not supported.")
+
+    def loading(self, method: str) -> RawResponse | None:
+        return _model_error("model_pending_deploy", "The model is warming up.") if method == "POST" else None
+
+
+def _model_error(code: str, message: str) -> RawResponse:
+    error = {"message": message, "type": "invalid_request_error", "param": "model", "code": code}
+    return document({"error": error}, 400)
+
+
+def usage(prompt: int, generated: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+
+
+def logprob_entries(tokens: list[str]) -> list[Json]:
+    entries = [{"token": token, "logprob": LOGPROB, "bytes": list(token.encode())} for token in tokens]
+    return [{**entry, "top_logprobs": [entry]} for entry in entries]
+
+
+def _render_messages(messages: object) -> str:
+    if not (messages and isinstance(messages, list) and all(isinstance(one, dict) for one in messages)):
+        raise UsageError("messages must be a non-empty list of objects")
+    turns = [(message["role"], message.get("content") or "") for message in messages]
+    return "\n".join(
+        f"{role} {text if isinstance(text, str) else encode(text).decode()}" for role, text in turns
+    )
