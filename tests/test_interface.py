@@ -6,6 +6,7 @@ import inspect
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import httpx
 import pytest
@@ -59,6 +60,30 @@ def test_the_public_names(name):
 @pytest.mark.parametrize(("kind", "closer"), [(Client, "close"), (AsyncClient, "aclose")])
 def test_the_clients_public_methods(kind, closer):
     assert {name for name in dir(kind("org/m")) if name[0] != "_"} == {*METHODS.split(), closer}
+
+
+def classes():
+    for folder in ("hfclient", "local_backend"):
+        for path in (ROOT / folder).rglob("*.py"):
+            tree = ast.parse(path.read_text(encoding="utf-8"))
+            yield from (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+
+
+def test_each_class_says_what_it_is_under_a_name_of_its_own():
+    assert [node.name for node in classes() if not ast.get_docstring(node)] == []
+    counts = Counter(node.name.lstrip("_") for node in classes())
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("folder", ["batch", "server", "testing", "cli"])
+def test_the_upper_layers_use_only_a_clients_handle(folder):
+    private = {
+        name for kind in (Client, AsyncClient) for name in dir(kind("org/m")) if re.match("_[a-z]", name)
+    }
+    for path in (ROOT / "hfclient" / folder).rglob("*.py"):
+        text = path.read_text(encoding="utf-8")
+        assert not private & set(re.findall(r"client\.(_\w+)", text)), path
+        assert not re.search(r"isinstance\(.*Backend\b", text), path
 
 
 def test_the_local_backend_is_imported_in_one_place():
