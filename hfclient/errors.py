@@ -24,7 +24,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 if TYPE_CHECKING:
-    from hfclient.types.results import ChatCompletion, TextGeneration
+    from hfclient.types.results import Result
 
 PARTIAL_TEXT_HINT = "The text so far is in .partial_text."
 
@@ -180,15 +180,8 @@ class ProtocolError(HFClientError):
 class OutputError(HFClientError):
     """An answer came, and is not what was asked. `result` holds it."""
 
-    def __init__(
-        self,
-        text: str,
-        result: ChatCompletion[Any] | TextGeneration[Any],
-        *,
-        code: str | None = None,
-        hint: str | None = None,
-    ) -> None:
-        super().__init__(text, code=code, hint=hint)
+    def __init__(self, text: str, result: Result, **advice: str | None) -> None:
+        super().__init__(text, **advice)
         self.result = result
         self.partial_text = result.text
 
@@ -217,13 +210,7 @@ class OutputInvalid(OutputError):
     _choice_index = 0
 
     def __init__(
-        self,
-        text: str,
-        result: ChatCompletion[Any] | TextGeneration[Any],
-        errors: Sequence[Violation] = (),
-        *,
-        code: str | None = None,
-        hint: str | None = None,
+        self, text: str, result: Result, errors: Sequence[Violation] = (), **advice: str | None
     ) -> None:
-        super().__init__(text, result, code=code, hint=hint)
+        super().__init__(text, result, **advice)
         self.errors = list(errors)

@@ -7,9 +7,8 @@ import anyio.lowlevel
 
 from hfclient.backends.runtimes import run_sync
 from hfclient.batch.executors import TaskExecutor, ThreadExecutor
-from hfclient.batch.job import BatchJob
+from hfclient.batch.job import BatchJob, BatchSource
 from hfclient.batch.runner import BatchRunner
-from hfclient.batch.source import BatchSource
 from hfclient.errors import StreamInterrupted
 from hfclient.types.results import BatchItem, T
 

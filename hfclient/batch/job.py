@@ -1,17 +1,20 @@
-"""A batch's arguments, checked before anything is read, opened or sent."""
+"""A batch's settings and its conversations, checked before anything is read, opened or sent."""
 
 import dataclasses
 import logging
+import operator
 import os
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeGuard
 
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import Arguments, check_call, check_keywords, check_messages
 from hfclient.errors import UsageError
 from hfclient.types.ranges import check_range
-from hfclient.types.request import Params
+from hfclient.types.request import BatchParams, Params
 
 _REMOTE_CONCURRENCY = 16
-_OWN_KEYWORDS = ("response_format", "concurrency", "checkpoint", "progress")
+END = object()
 
 
 class BatchJob:
@@ -47,5 +50,45 @@ class BatchJob:
 
 def check_shared_settings(response_format: object, params: Params) -> Arguments:
     """Validate the shared settings once, with a dummy conversation."""
-    check_keywords("batch", params, [*Params.__annotations__, *_OWN_KEYWORDS])
+    check_keywords("batch", params, [*BatchParams.__annotations__, "response_format"])
     return check_call("chat", "Hi", response_format, params)
+
+
+class BatchSource:
+    """The conversations. They are read on the caller's own thread or task, as a cursor may demand."""
+
+    def __init__(self, conversations: object, *, may_await: bool) -> None:
+        self._rows: Iterator[object] | AsyncIterator[object]
+        if may_await and isinstance(conversations, AsyncIterable):
+            self._rows = aiter(conversations)
+        elif isinstance(conversations, Iterable) and not _iterates_over_names(conversations):
+            self._rows = iter(conversations)
+        else:
+            raise UsageError(
+                "batch() takes a list or other iterable of conversations, each a string or a list of "
+                f"messages, and not one {type(conversations).__name__}."
+            )
+        self._awaits = may_await and isinstance(self._rows, AsyncIterator)
+        try:
+            self.total = operator.length_hint(conversations) or None
+        except OverflowError:
+            self.total = None
+        self.rereadable: Collection[object] = conversations if _is_collection(conversations) else ()
+        """The conversations, if they can be read twice at no cost."""
+
+    async def read(self) -> object:
+        if self._awaits:
+            return await anext(self._rows, END)  # type: ignore[arg-type]
+        return next(self._rows, END)  # type: ignore[arg-type]
+
+
+def _is_collection(value: object) -> TypeGuard[Collection[object]]:
+    """Not `isinstance(value, Collection)`, which is also true of a `tqdm` that wraps a generator."""
+    declared = isinstance(value, Sequence) or Collection in type(value).__mro__
+    return declared or (isinstance(value, Collection) and hasattr(value, "__array__"))
+
+
+def _iterates_over_names(value: object) -> bool:
+    """A text gives its letters, a dict its keys and a data frame its column names. Nobody means those."""
+    is_frame = hasattr(value, "columns") and hasattr(value, "dtypes")
+    return is_frame or isinstance(value, str | bytes | Mapping)

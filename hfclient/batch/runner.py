@@ -14,9 +14,8 @@ from typing import Any
 
 from hfclient.backends.limit import AdaptiveLimiter, LimiterSlot
 from hfclient.batch.executors import BatchStopped, Executor
-from hfclient.batch.job import BatchJob
+from hfclient.batch.job import END, BatchJob, BatchSource
 from hfclient.batch.progress import BatchProgress
-from hfclient.batch.source import END, BatchSource
 from hfclient.batch.store import ResultStore
 from hfclient.batch.worker import answer_row
 from hfclient.client.handle import ClientHandle

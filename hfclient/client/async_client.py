@@ -13,7 +13,7 @@ from hfclient.batch.job import BatchJob
 from hfclient.client.base import BaseClient
 from hfclient.client.streams import AsyncChatStream, AsyncTextStream, chunks, texts
 from hfclient.types.constraints import OtherFormat
-from hfclient.types.request import Messages, Params
+from hfclient.types.request import BatchParams, Messages, Params
 from hfclient.types.results import ChatCompletion, ServerInfo, T, TextGeneration
 
 if TYPE_CHECKING:
@@ -91,10 +91,7 @@ class AsyncClient(BaseClient):
         conversations: Iterable[Messages] | AsyncIterable[Messages],
         *,
         response_format: TypeForm[T],
-        concurrency: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        **params: Unpack[Params],
+        **params: Unpack[BatchParams],
     ) -> AsyncBatch[T]: ...
     @overload
     def batch(
@@ -102,10 +99,7 @@ class AsyncClient(BaseClient):
         conversations: Iterable[Messages] | AsyncIterable[Messages],
         *,
         response_format: OtherFormat[T] = None,
-        concurrency: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        **params: Unpack[Params],
+        **params: Unpack[BatchParams],
     ) -> AsyncBatch[T]: ...
     def batch(
         self,

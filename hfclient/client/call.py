@@ -9,8 +9,9 @@ from typing import Any
 from hfclient.backends.base import Backend, BackendReply, CallContext, Event
 from hfclient.client.accumulator import ChunkAccumulator, total_usage
 from hfclient.client.parameters import Arguments
-from hfclient.client.validation import Result, correction_turns, validate_result
+from hfclient.client.validation import correction_turns, validate_result
 from hfclient.errors import HFClientError, OutputInvalid, StreamInterrupted
+from hfclient.types.results import Result
 from hfclient.types.wire import Usage
 
 

@@ -13,7 +13,7 @@ from hfclient.batch.job import BatchJob
 from hfclient.client.base import BaseClient
 from hfclient.client.streams import ChatStream, TextStream, chunks, texts
 from hfclient.types.constraints import OtherFormat
-from hfclient.types.request import Messages, Params
+from hfclient.types.request import BatchParams, Messages, Params
 from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, T, TextGeneration
 
 if TYPE_CHECKING:
@@ -89,10 +89,7 @@ class Client(BaseClient):
         conversations: Iterable[Messages],
         *,
         response_format: TypeForm[T],
-        concurrency: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        **params: Unpack[Params],
+        **params: Unpack[BatchParams],
     ) -> Generator[BatchItem[T], None, None]: ...
     @overload
     def batch(
@@ -100,10 +97,7 @@ class Client(BaseClient):
         conversations: Iterable[Messages],
         *,
         response_format: OtherFormat[T] = None,
-        concurrency: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        progress: bool = True,
-        **params: Unpack[Params],
+        **params: Unpack[BatchParams],
     ) -> Generator[BatchItem[T], None, None]: ...
     def batch(
         self,

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from hfclient import errors
 from hfclient.client.parameters import Arguments
 from hfclient.structured.formats import ConstraintViolation
-from hfclient.types.results import ChatCompletion, TextChoice, TextGeneration
+from hfclient.types.results import ChatCompletion, Result, TextChoice, TextGeneration
 from hfclient.types.wire import ChatChoice
-
-Result: TypeAlias = "ChatCompletion[Any] | TextGeneration[Any]"
 
 
 def validate_result(

@@ -1,5 +1,6 @@
 """A call's arguments: as the user writes them, and as a backend gets them."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypedDict
@@ -36,6 +37,14 @@ class Params(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     extra_body: Mapping[str, Any] | None
     grammar: object
+
+
+class BatchParams(Params, total=False):
+    """The keywords of `batch`."""
+
+    concurrency: int | None
+    checkpoint: str | os.PathLike[str] | None
+    progress: bool
 
 
 @dataclass(frozen=True, slots=True)

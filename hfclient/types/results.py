@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, cast
+from typing import Any, Generic, Literal, TypeAlias, cast
 
 from pydantic import PrivateAttr
 from typing_extensions import TypeVar
@@ -129,6 +129,9 @@ class TextGeneration(Generic[T]):
 
     def __str__(self) -> str:
         return self.text
+
+
+Result: TypeAlias = "ChatCompletion[Any] | TextGeneration[Any]"
 
 
 @unpickles_with_defaults

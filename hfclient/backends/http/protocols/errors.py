@@ -74,10 +74,8 @@ def decode_error(
     kind = _classify(status, text, fields, can_sleep=can_sleep and not in_band)
     code, hint = None, _HINTS.get(kind)
     if 300 <= status < 400:
-        code, hint = (
-            "redirect",
-            f"Redirects are not followed. If {headers.get('location')} is right, make it the base_url.",
-        )
+        code = "redirect"
+        hint = f"Redirects are not followed. If {headers.get('location')} is right, make it the base_url."
     elif kind is errors.ServerError and constrained and status not in (502, 503, 504):
         code, hint = "constraint_failed", _CONSTRAINT_HINT
     shown = " ".join(message[:500].split()).rstrip(".") or "no message"
