@@ -28,8 +28,8 @@ from local_backend.text.vocabulary import Vocabulary
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Engine:
-    """One way to make masks of schemas, and its score."""
+class Scorer:
+    """Times and scores the token masks of one schema compiler."""
 
     def __init__(self, name: str, build: Callable[[dict[str, Any]], Any], end: int) -> None:
         self.name = name
@@ -46,8 +46,10 @@ class Engine:
         return [self._walk(matcher.deep_copy(), tokens) for tokens in instances]
 
     def score(self, admitted: list[bool], labels: list[bool]) -> None:
-        self.passed += admitted == labels
-        self.leaky += any(taken and not valid for taken, valid in zip(admitted, labels, strict=True))
+        if admitted == labels:
+            self.passed += 1
+        if any(taken and not valid for taken, valid in zip(admitted, labels, strict=True)):
+            self.leaky += 1
 
     def _walk(self, matcher: Any, tokens: list[int]) -> bool:
         for token in tokens:
@@ -61,11 +63,11 @@ class Engine:
     def __str__(self) -> str:
         return (
             f"{self.name}: {self.passed} pass on the masks alone, {self.leaky} admit an invalid instance\n"
-            f"  compile {spread(self.compile_times)}\n  mask    {spread(self.mask_times)}"
+            f"  compile {summarise(self.compile_times)}\n  mask    {summarise(self.mask_times)}"
         )
 
 
-def spread(seconds: list[float]) -> str:
+def summarise(seconds: list[float]) -> str:
     ordered = sorted(1000 * one for one in seconds) or [0.0]
     return (
         f"median {statistics.median(ordered):.3f} ms, mean {statistics.mean(ordered):.3f}, "
@@ -105,15 +107,15 @@ def main() -> None:
         matcher, unenforced[:] = compile_matcher(table, json.dumps(schema), "schema", close_objects=False)
         return matcher
 
-    def build_plainly(schema: dict[str, Any]) -> Any:
+    def build_with_llguidance(schema: dict[str, Any]) -> Any:
         assert table is not None
         grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=LAYOUT)
         if (matcher := llguidance.LLMatcher(table, grammar, log_level=0)).is_error():
             raise ValueError(matcher.get_error())
         return matcher
 
-    ours = Engine("hfclient", build, tokenizer.eos_token_id)
-    peer = Engine("llguidance alone", build_plainly, tokenizer.eos_token_id)
+    ours = Scorer("hfclient", build, tokenizer.eos_token_id)
+    peer = Scorer("llguidance alone", build_with_llguidance, tokenizer.eos_token_id)
     total = passed = accepted = unlisted = exact = 0
     keywords: Counter[str] = Counter()
     for case in cases(arguments.file):
@@ -135,19 +137,27 @@ def main() -> None:
             continue
         ours.score(admitted, labels)
         keywords.update(unenforced)
-        exact += not unenforced
-        verdicts = [taken and validates(form, text) for taken, text in zip(admitted, texts, strict=True)]
-        passed += verdicts == labels
-        for number, (taken, verdict, valid) in enumerate(zip(admitted, verdicts, labels, strict=True)):
-            accepted += verdict and not valid
-            unlisted += taken and not verdict and not unenforced
-            if verdict != valid:
+        if not unenforced:
+            exact += 1
+        outcomes = [taken and validates(form, text) for taken, text in zip(admitted, texts, strict=True)]
+        if outcomes == labels:
+            passed += 1
+        for number, (taken, is_accepted, valid) in enumerate(zip(admitted, outcomes, labels, strict=True)):
+            if is_accepted and not valid:
+                accepted += 1
+            if taken and not is_accepted and not unenforced:
+                unlisted += 1
+            if is_accepted != valid:
                 fault = (
-                    "is accepted" if verdict else f"is stopped by {'validation' if taken else 'the masks'}"
+                    "is accepted"
+                    if is_accepted
+                    else f"is stopped by {'validation' if taken else 'the masks'}"
                 )
                 print(f"{name}: {'valid' if valid else 'invalid'} instance {number} {fault}")
 
-    print("Objects are left open.", ours, *[peer] * arguments.peer, sep="\n")
+    print("Objects are left open.", ours, sep="\n")
+    if arguments.peer:
+        print(peer)
     print(f"{exact} schemas are enforced in full. Unenforced in the others: {dict(keywords.most_common())}")
     print(f"{unlisted} instances pass the masks and fail validation with nothing listed as unenforced")
     print(f"{passed}/{total} schemas pass, {accepted} invalid accepted")

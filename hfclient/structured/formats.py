@@ -13,17 +13,17 @@ import pydantic_core
 
 from hfclient.errors import UsageError, Violation
 from hfclient.structured.grammar.gbnf import normalise
-from hfclient.structured.regex.matching import TooSlow, matches
-from hfclient.structured.schema.models import schema_of
+from hfclient.structured.regex.matching import matches
+from hfclient.structured.schema.from_type import schema_of
 from hfclient.structured.schema.traversal import Schema, check_nesting
-from hfclient.structured.streaming.json_text import extract_json
+from hfclient.structured.streaming.json_text import ends_in_number, extract_json
 from hfclient.types.constraints import Choice, Constraint, Grammar, Guide, JsonSchema, Regex
 
 _ACCEPTED = (
     "a Pydantic model or other type, a JSON Schema dict, Regex(...), Choice([...]), Grammar(...) or a guide"
 )
-_NAMED_SCHEMA_KEYS = {"name", "description", "schema", "strict"}
-_SHAPING = {"type", "properties", "items", "enum", "const", "pattern", "$ref", "anyOf", "oneOf", "allOf"}
+_NOT_TYPES = (str, bytes, list, tuple, set, int, float, pydantic.BaseModel, FunctionType, MethodType)
+_KEYWORDS = {"type", "properties", "items", "enum", "const", "pattern", "$ref", "anyOf", "oneOf", "allOf"}
 
 
 class ConstraintViolation(Exception):
@@ -38,6 +38,8 @@ class ConstraintViolation(Exception):
 
 @dataclass(frozen=True)
 class Format:
+    """A resolved `response_format`: what the backend generates under, and how the answer is parsed."""
+
     constraint: Constraint
     parse: Callable[[str], Any]
     """Returns the validated value, or raises `ConstraintViolation`."""
@@ -65,9 +67,7 @@ def resolve_format(value: Any) -> Format | None:
         if isinstance(value, type):
             raise UsageError(f"Pass an instance of the guide, {value.__name__}(), and not its class.")
         return Format(value, str, validates=False)
-    if isinstance(
-        value, str | bytes | list | tuple | set | int | float | pydantic.BaseModel | FunctionType | MethodType
-    ):
+    if isinstance(value, _NOT_TYPES):
         raise UsageError(f"response_format takes {_ACCEPTED}, not an instance of {type(value).__name__}.")
     try:
         hash(value)
@@ -85,7 +85,7 @@ def _parse_regex(pattern: str, text: str) -> str:
     try:
         if not matches(pattern, text, whole=True):
             raise reject("pattern", f"it does not match {pattern!r} in full")
-    except TooSlow as error:
+    except TimeoutError as error:
         raise reject("pattern", str(error)) from None
     return text
 
@@ -105,16 +105,14 @@ def _from_json(schema: Schema, name: object, parse: Callable[[str], Any]) -> For
     return Format(
         JsonSchema(schema, safe_name),
         lambda text: parse(extract_json(text)),
-        is_whole=lambda text: not extract_json(text)[-1:].isdigit(),  # a number may have had more digits
+        is_whole=lambda text: not ends_in_number(extract_json(text)),
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _from_type(kind: Any, _spelling: str) -> Format:
+def _from_type(kind: Any, _repr: str) -> Format:
     try:
-        adapter: pydantic.TypeAdapter[Any] = (
-            kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
-        )
+        adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
         schema = schema_of(adapter)
     except (
         pydantic.PydanticUserError,
@@ -125,9 +123,8 @@ def _from_type(kind: Any, _spelling: str) -> Format:
         RecursionError,
     ) as error:
         reason = str(error).partition("\n")[0]
-        raise UsageError(
-            f"{kind!r} has no JSON schema: {reason} response_format takes {_ACCEPTED}."
-        ) from None
+        hint = f"response_format takes {_ACCEPTED}."
+        raise UsageError(f"{kind!r} has no JSON schema: {reason}", hint=hint) from None
     check_nesting(schema)
 
     def parse(text: str) -> Any:
@@ -162,35 +159,33 @@ def _from_dict(value: dict[str, Any]) -> Format | None:
         if isinstance(schema, str):
             schema = json.loads(schema)
         if not isinstance(schema, dict):
-            raise UsageError(f"The response_format of type {kind!r} holds no schema. Pass the schema itself.")
+            message = f"The response_format of type {kind!r} holds no schema."
+            raise UsageError(message, hint="Pass the schema itself.")
         check_nesting(schema)
         return _from_schema(json.dumps(schema, allow_nan=False), str(name or schema.get("title", "")))
     except (TypeError, ValueError) as error:
         raise UsageError(f"The schema is not JSON: {error}.") from None
     except RecursionError:
-        raise UsageError("The schema is nested too deeply to check. Flatten it, or use $ref.") from None
+        raise UsageError(
+            "The schema is nested too deeply to check.", hint="Flatten it, or use $ref."
+        ) from None
 
 
 def _is_envelope(value: Mapping[str, Any], *, wrapped: bool) -> bool:
     """Whether it is OpenAI's `{"name", "schema"}`, which as a schema would allow anything."""
-    if "schema" in value and value.keys() <= _NAMED_SCHEMA_KEYS:
-        return True
-    return (
-        bool(value.keys() & ({"schema", "name"} if wrapped else {"schema"})) and not value.keys() & _SHAPING
-    )
+    return ("schema" in value or (wrapped and "name" in value)) and not value.keys() & _KEYWORDS
 
 
 @functools.lru_cache(maxsize=256)
 def _from_schema(source: str, name: str) -> Format:
-    from hfclient.structured.schema.validator import Validator
+    from hfclient.structured.schema.validator import SchemaValidator  # jsonschema is slow to load
 
-    schema = json.loads(source)
-    validator = Validator(source)
+    validator = SchemaValidator(source)
 
     def parse(text: str) -> Any:
-        value, violations = validator.read(text)
+        value, violations = validator.validate(text)
         if violations:
             raise ConstraintViolation(violations)
         return value
 
-    return _from_json(schema, name, parse)
+    return _from_json(json.loads(source), name, parse)

@@ -1,4 +1,4 @@
-"""The grammar of a schema, against the validator: it admits nothing invalid that it has not owned up to."""
+"""Against the validator, a schema's grammar admits nothing invalid unless `unenforced` says so."""
 
 import json
 import random
@@ -77,10 +77,10 @@ def random_schema(rng, depth=3):
     return {keyword: makers[keyword]() for keyword in rng.sample(sorted(makers), rng.randint(1, 3))}
 
 
-def is_in_any_order(value):
+def has_one_key_order(value):
     """The grammar fixes the order of keys, so only such values must be admitted as they are spelt."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-    return not (isinstance(value, dict) and len(value) > 1) and all(map(is_in_any_order, items))
+    return not (isinstance(value, dict) and len(value) > 1) and all(map(has_one_key_order, items))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -95,12 +95,13 @@ def test_random_schemas_agree_with_the_validator(seed):
             if "No value can satisfy" not in str(error):
                 raise
             matcher, unenforced = None, []
-        exact += not unenforced
+        if not unenforced:
+            exact += 1
         for value in values:
             text = json.dumps(value, ensure_ascii=False)
             admitted = matcher is not None and admits(matcher, text)
             if is_valid(schema, text):
-                assert admitted or not is_in_any_order(value), (schema, text)
+                assert admitted or not has_one_key_order(value), (schema, text)
             else:
                 assert not admitted or unenforced, (schema, text)
     assert exact >= 15
@@ -155,28 +156,28 @@ def with_patterns(number):
     return {"type": "object", "patternProperties": {f"^{letter}": {"const": number} for letter in "abcdef"}}
 
 
-def needing(inner):
+def requiring(inner):
     return {"type": "object", "properties": {"x": inner}, "required": ["x"]}
 
 
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        (needing({"type": "integer", "minimum": 3, "maximum": 2}), "No value.*#/properties/x"),
-        (needing({"type": "string", "pattern": "^a$", "minLength": 2}), "No value.*#/properties/x"),
-        (needing({"$ref": "#"}), "contain itself"),
+        (requiring({"type": "integer", "minimum": 3, "maximum": 2}), "No value.*#/properties/x"),
+        (requiring({"type": "string", "pattern": "^a$", "minLength": 2}), "No value.*#/properties/x"),
+        (requiring({"$ref": "#"}), "contain itself"),
         ({"$defs": {"a": {"$ref": "#/$defs/a"}}, "$ref": "#/$defs/a"}, "leads back to itself"),
-        (needing({"$ref": "http://127.0.0.1:1/s.json"}), "#/properties/x"),
-        (needing({"$ref": "#/$defs/none"}), "#/properties/x"),
-        (needing({"type": "array", "minItems": 10**9}), "#/properties/x.*limit"),
+        (requiring({"$ref": "http://127.0.0.1:1/s.json"}), "#/properties/x"),
+        (requiring({"$ref": "#/$defs/none"}), "#/properties/x"),
+        (requiring({"type": "array", "minItems": 10**9}), "#/properties/x.*limit"),
         (nest(200), "128 deep"),
         (chain(1000, lambda to: {"allOf": [to]}), "too deeply"),
-        ({"anyOf": [needing({"const": n}) for n in range(30_000)]}, "50,000 parts"),
+        ({"anyOf": [requiring({"const": n}) for n in range(30_000)]}, "50,000 parts"),
         ({"properties": {f"{n}": with_patterns(n) for n in range(200)}}, "too costly.*#/properties/"),
     ],
     ids=range(11),
 )
-def test_a_hopeless_schema_is_refused_with_its_place(schema, message):
+def test_an_unusable_schema_is_refused_with_its_place(schema, message):
     with pytest.raises(UsageError, match=message):
         check_schema(schema)
 

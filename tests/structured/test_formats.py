@@ -7,16 +7,17 @@ import pytest
 from pydantic import BaseModel, Field
 
 from hfclient import Choice, Grammar, Regex, UsageError
+from hfclient.errors import summary
 from hfclient.structured.formats import ConstraintViolation, resolve_format
 from hfclient.structured.grammar.gbnf import normalise
-from hfclient.structured.regex import matching
+from hfclient.structured.schema.closing import arguments_schema
 from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport, relax
 from hfclient.structured.schema.traversal import wrap_in_object
 from tests.support.fake import says
 from tests.support.parts import Person, Say
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
-ENGINE = SchemaSupport(lacks=BEYOND_GRAMMARS, formats=frozenset({"date"}))
+SUPPORT = SchemaSupport(lacks=BEYOND_GRAMMARS, formats=frozenset({"date"}))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_acceptances(schema, value):
     "layout",
     ["```json\n%s\n```\nEnjoy!", "Hm.</think>%s", "```%s```", "<think>```?</think>\n\n```\n%s\n```\n"],
 )
-def test_only_the_wrapper_is_peeled(layout):
+def test_reasoning_and_fences_are_removed_only_round_the_json(layout):
     assert resolve_format(Person).parse(layout % '{"name": "```a``` ", "age": 1}').name == "```a``` "
 
 
@@ -132,7 +133,7 @@ def test_a_bad_format_says_why(make, message):
 
 def test_a_schema_at_the_nesting_limit_works():
     form = resolve_format(nested(127))
-    assert relax(form.constraint.schema, ENGINE) == (nested(127), [])
+    assert relax(form.constraint.schema, SUPPORT) == (nested(127), [])
 
 
 def test_the_cache_keeps_the_order_of_members():
@@ -148,7 +149,7 @@ class Node(BaseModel):
 
 def test_rewriting_keeps_the_meaning_and_the_original():
     original = resolve_format(Node).constraint.schema
-    relaxed, unenforced = relax(original, ENGINE)
+    relaxed, unenforced = relax(original, SUPPORT)
     assert (list(relaxed["properties"]), unenforced) == (["not", "extra", "kids"], [])
     assert original == Node.model_json_schema()
     leaf = {"not": "a", "extra": {"k": 1}, "kids": []}
@@ -159,13 +160,13 @@ def test_rewriting_keeps_the_meaning_and_the_original():
 
 def test_parts_of_a_combination_stay_open():
     parts = [{"$ref": "#/$defs/a"}, {"properties": {"b": {}}, "required": ["b"]}]
-    relaxed, _ = relax({"allOf": parts, "$defs": {"a": SCHEMA}}, ENGINE)
+    relaxed, _ = relax({"allOf": parts, "$defs": {"a": SCHEMA}}, SUPPORT)
     assert jsonschema.Draft202012Validator(relaxed).is_valid({"a": 1, "b": 2})
 
 
 def test_what_is_loosened_is_listed():
-    options = [{"type": "string", "format": "colour"}, {"minLength": 2}]
-    relaxed, unenforced = relax({"uniqueItems": True, "items": {"oneOf": options}}, ENGINE)
+    branches = [{"type": "string", "format": "colour"}, {"minLength": 2}]
+    relaxed, unenforced = relax({"uniqueItems": True, "items": {"oneOf": branches}}, SUPPORT)
     assert relaxed == {"items": {"anyOf": [{"type": "string"}, {"minLength": 2}]}}
     assert unenforced == ["format", "oneOf", "uniqueItems"]
 
@@ -202,22 +203,39 @@ def test_openais_envelope_is_never_taken_for_the_schema():
         resolve_format(given(parameters={"const": 7}))
 
 
-@pytest.mark.parametrize("pattern", [r"^(\w+ ?)+\.$", r"^(\w|\w\w| )+\.$"])
-def test_a_pattern_that_backtracks_without_end_is_given_up(pattern, monkeypatch):
-    monkeypatch.setattr(matching, "SECONDS", 0.2)
-    text = "This is quite an ordinary sentence that a model might write here " * 3
-    for form, spell in [(Regex(pattern), str), ({"pattern": pattern}, json.dumps)]:
-        assert resolve_format(form).parse(spell("Fine words.")) == "Fine words."
-        with pytest.raises(ConstraintViolation) as caught:
-            resolve_format(form).parse(spell(text + ", with a comma."))
-        (violation,) = caught.value.violations
-        assert (violation["type"], "match" in violation["msg"]) == ("pattern", True)
-
-
-@pytest.mark.filterwarnings("ignore:Possible nested set")
 @pytest.mark.parametrize(
-    ("pattern", "text"), [("(a)+b{e}", "ab{e}"), ("(a)+[[:alpha:]]", "a:]"), ("(a{9999}){9999}|b", "b")]
+    ("target", "reference"),
+    [
+        ({"id": "#age", "type": "integer"}, "#age"),
+        ({"$id": "#age", "type": "integer"}, "#age"),
+        ({"id": "age.json", "type": "integer"}, "age.json"),
+        ({"type": "integer"}, "#/definitions/age"),
+    ],
 )
-def test_patterns_are_read_as_re_reads_them(pattern, text):
-    assert matching.matches(pattern, text, whole=True)
-    assert not matching.matches(pattern, "ab", whole=True)
+def test_references_resolve_in_any_drafts_spelling(target, reference):
+    items = {"$id": "items.json", "$ref": reference} if "/" in reference else {"$ref": reference}
+    form = resolve_format({"items": items, "definitions": {"age": target}})
+    assert form.parse("[1]") == [1]
+    with pytest.raises(ConstraintViolation):
+        form.parse('["1"]')
+
+
+@pytest.mark.parametrize(
+    ("parameters", "additional"),
+    [
+        ({"properties": {}, "required": [], "description": "None."}, False),
+        ({"properties": {}, "additionalProperties": True}, True),
+        ({"properties": {}, "minProperties": 1}, None),
+        ({}, None),
+    ],
+)
+def test_a_tool_with_empty_properties_takes_no_arguments(parameters, additional):
+    schema = arguments_schema(parameters)
+    assert (schema["type"], schema.get("additionalProperties")) == ("object", additional)
+
+
+def test_the_next_step_is_the_hint():
+    with pytest.raises(UsageError) as caught:
+        resolve_format(nested(200))
+    assert summary(caught.value) == "The schema is nested more than 128 deep."
+    assert caught.value.hint == "Flatten it, or use $ref."

@@ -9,12 +9,12 @@ from hfclient.structured.streaming.partial import PartialParser
 
 def snapshots(pieces):
     seen, length = [], 0
-    taker, drafts = PartialParser(lambda: "".join(seen), as_json=True), []
+    parser, drafts = PartialParser(lambda: "".join(seen), as_json=True), []
     for piece in pieces:
         seen.append(piece)
         length += len(piece)
-        drafts += taker.take(length)
-    return drafts + taker.take(length, final=True)
+        drafts += parser.take(length)
+    return drafts + parser.take(length, final=True)
 
 
 def random_value(rng, depth=0):

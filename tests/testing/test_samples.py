@@ -42,7 +42,7 @@ class Picky(BaseModel):
         return value
 
 
-KINDS = [
+TYPES = [
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, bytes),
     *(pydantic.AwareDatetime, pydantic.NaiveDatetime, pydantic.UUID4, pydantic.UUID1, pydantic.HttpUrl),
     *(
@@ -68,12 +68,12 @@ KINDS = [
 
 
 @pytest.mark.parametrize("dialect", ["openai", "llamacpp"])
-@pytest.mark.parametrize("kind", KINDS, ids=range(len(KINDS)))
+@pytest.mark.parametrize("kind", TYPES, ids=range(len(TYPES)))
 def test_pydantic_types(kind, dialect):
     assert FakeEndpoint(dialect).client("m").chat("Hi", response_format=kind).meta.validated
 
 
-def made_up(schema):
+def sampled(schema):
     return json.loads(sample(JsonSchema(schema, "answer")))
 
 
@@ -101,7 +101,7 @@ def made_up(schema):
     ],
 )
 def test_schemas(schema):
-    jsonschema.validate(made_up(schema), schema)
+    jsonschema.validate(sampled(schema), schema)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_schemas(schema):
 )
 def test_no_value_or_none_of_a_sane_size(schema):
     with pytest.raises(UsageError, match="script"):
-        made_up(schema)
+        sampled(schema)
 
 
 def test_real_schemas():
@@ -130,21 +130,21 @@ def test_real_schemas():
         assert FakeEndpoint("vllm").client().chat("Hi", response_format=case["schema"]).meta.validated
 
 
-def random_pattern(chance, depth=0):
+def random_pattern(rng, depth=0):
     atoms = ["a", r"\.", r"\d", r"\W", "[^a-y]", "[é-ü]", ".", "高", r"\s"]
     parts = []
-    for _ in range(chance.randint(1, 3)):
-        nests = depth < 2 and chance.random() < 0.4
-        options = [random_pattern(chance, depth + 1) for _ in range(chance.randint(1, 2) * nests)]
-        atom = f"({'|'.join(options)})" if nests else chance.choice(atoms)
-        parts.append(atom + chance.choice(["", "", "?", "*", "+", "{2}", "{1,3}?"]))
+    for _ in range(rng.randint(1, 3)):
+        atom = rng.choice(atoms)
+        if depth < 2 and rng.random() < 0.4:
+            atom = f"({'|'.join(random_pattern(rng, depth + 1) for _ in range(rng.randint(1, 2)))})"
+        parts.append(atom + rng.choice(["", "", "?", "*", "+", "{2}", "{1,3}?"]))
     return "".join(parts)
 
 
 def test_random_patterns_directly_and_as_llama_cpps_grammars():
-    chance = random.Random(0)
+    rng = random.Random(0)
     with FakeEndpoint("llamacpp") as fake, fake.client(base_url=fake.url) as client:
-        for pattern in [random_pattern(chance) for _ in range(40)]:
+        for pattern in [random_pattern(rng) for _ in range(40)]:
             assert re.fullmatch(pattern, sample(Regex(pattern)))
             assert re.fullmatch(pattern, client.text_generation("Hi", response_format=Regex(pattern)).text)
 
@@ -154,6 +154,13 @@ def test_random_patterns_directly_and_as_llama_cpps_grammars():
 )
 def test_patterns_beyond_grammars(pattern):
     assert re.fullmatch(pattern, sample(Regex(pattern)))
+
+
+def test_samples_keep_the_values_that_users_tests_rely_on():
+    assert sampled(Cat.model_json_schema()) == {"kind": "cat", "friend": {"kind": "cat", "friend": None}}
+    unique = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True, "minItems": 3}
+    assert sampled(unique) == [1, 82, 48]
+    assert sample(Regex(r"(?=.*[A-Z])(?=.*\d)\w{6}")) == "4oZ9fU"
 
 
 def test_a_recursive_grammar():

@@ -1,1 +1,1 @@
-"""Regular expressions: their dialects, matching, and translation to grammars."""
+"""Regular expressions. Nothing outside this package reads a parse tree or matches a user's pattern."""

@@ -1,7 +1,7 @@
-"""Match an answer against a user's pattern, without waiting for ever.
+"""Match text against a user's pattern, with a time limit.
 
 A repeated group, as in `(a+ ?)+\\.`, can take `re` exponential time, and nothing interrupts it. Such patterns
-go to the `regex` package, which has a time limit.
+go to the `regex` package, which takes a timeout.
 """
 
 import contextlib
@@ -10,35 +10,42 @@ import math
 import re
 from typing import Any
 
-SECONDS = 1.0
+from hfclient.structured.regex.syntax import to_python
+
+TIMEOUT = 1.0
 
 _REPEATED_GROUP = re.compile(r"\)[*+{]")
-_READ_OTHERWISE = re.compile(r"\[:\^?[a-z]+:\]|(?<!\\)\{[0-9<=]*[deis]")  # POSIX classes, fuzzy matching
-_MOST_UNROLLED = 100_000  # `regex` writes a counted repeat out in memory
+_ENGINES_DIFFER = re.compile(r"\[:\^?[a-z]+:\]|(?<!\\)\{[0-9<=]*[deis]")  # POSIX classes, fuzzy matching
+_MAX_UNROLLED = 100_000  # `regex` writes a counted repeat out in memory
 
 
-class TooSlow(Exception):
-    def __init__(self, pattern: str) -> None:
-        super().__init__(
-            f"it could not be matched to {pattern[:200]!r} in {SECONDS:g} s, "
-            "so write that pattern without a repeat inside a repeat"
-        )
-
-
-def matches(pattern: str, text: str, *, whole: bool) -> bool:
-    if (timed := _timed(pattern)) is None:
+def matches(pattern: str, text: str, *, whole: bool = False) -> bool:
+    """Raises `TimeoutError`, with a message that reads as the reason for rejecting `text`."""
+    pattern = to_python(pattern)
+    if (compiled := _interruptible(pattern)) is None:
         return (re.fullmatch if whole else re.search)(pattern, text) is not None
     try:
-        return (timed.fullmatch if whole else timed.search)(text, timeout=SECONDS) is not None
+        return (compiled.fullmatch if whole else compiled.search)(text, timeout=TIMEOUT) is not None
     except TimeoutError:
-        raise TooSlow(pattern) from None
+        raise TimeoutError(
+            f"it could not be matched to {pattern[:200]!r} in {TIMEOUT:g} s, "
+            "so write that pattern without a repeat inside a repeat"
+        ) from None
+
+
+def matches_in_time(pattern: str, text: str, *, whole: bool = False) -> bool:
+    """A timeout counts as a mismatch, which is nearly always what the backtracking would end in."""
+    with contextlib.suppress(TimeoutError):
+        return matches(pattern, text, whole=whole)
+    return False
 
 
 @functools.lru_cache(maxsize=256)
-def _timed(pattern: str) -> Any:
-    if not _REPEATED_GROUP.search(pattern) or _READ_OTHERWISE.search(pattern):
+def _interruptible(pattern: str) -> Any:
+    """The pattern compiled by `regex`, or `None` where `re` is safe or `regex` is no substitute."""
+    if not _REPEATED_GROUP.search(pattern) or _ENGINES_DIFFER.search(pattern):
         return None
-    if math.prod(int(count) for count in re.findall(r"\{0*([1-9][0-9]{0,9})", pattern)) > _MOST_UNROLLED:
+    if math.prod(int(count) for count in re.findall(r"\{0*([1-9][0-9]{0,9})", pattern)) > _MAX_UNROLLED:
         return None
     import regex
 

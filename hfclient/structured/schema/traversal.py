@@ -14,8 +14,8 @@ MAX_NESTING = 128
 MAX_PARTS = 50_000
 
 # Only these keywords hold schemas. Anything else is data: a property may be called "title" or "$ref".
-_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
-_HOLDERS = {
+_MAPPINGS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
+_APPLICATORS = {
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems"),
     *("contains", "additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
 }
@@ -26,37 +26,35 @@ def children(node: Schema) -> Iterator[tuple[str, Schema]]:
     """The schemas directly inside `node`, each with its relative pointer."""
     for keyword, value in node.items():
         found: list[tuple[str, Any]] = []
-        if keyword in _MAPS and isinstance(value, dict):
+        if keyword in _MAPPINGS and isinstance(value, dict):
             found = [(f"{keyword}/{name}", child) for name, child in value.items()]
-        elif keyword in _HOLDERS and isinstance(value, list):
+        elif keyword in _APPLICATORS and isinstance(value, list):
             found = [(f"{keyword}/{index}", child) for index, child in enumerate(value)]
-        elif keyword in _HOLDERS:
+        elif keyword in _APPLICATORS:
             found = [(keyword, value)]
-        yield from ((place, child) for place, child in found if isinstance(child, dict))
+        yield from ((pointer, child) for pointer, child in found if isinstance(child, dict))
 
 
 def walk(schema: Schema) -> Iterator[tuple[str, Schema]]:
     """Every schema in `schema` with its pointer. A node may be changed before its children are visited."""
     stack = [("#", schema)]
     while stack:
-        place, node = stack.pop()
-        yield place, node
-        stack.extend((f"{place}/{step}", child) for step, child in children(node))
+        pointer, node = stack.pop()
+        yield pointer, node
+        stack.extend((f"{pointer}/{step}", child) for step, child in children(node))
 
 
 def shallow(node: Schema) -> Schema:
-    """`node` with the schemas inside it emptied."""
-    inner = {id(child) for _, child in children(node)}
-
-    def emptied(value: Any) -> Any:
-        return {} if id(value) in inner else value
-
-    def entry(value: Any) -> Any:
-        if isinstance(value, dict) and id(value) not in inner:
-            return {name: emptied(item) for name, item in value.items()}
-        return [emptied(item) for item in value] if isinstance(value, list) else emptied(value)
-
-    return {keyword: entry(value) for keyword, value in node.items()}
+    """`node` with each subschema replaced by `{}`."""
+    copied = dict(node)
+    for keyword, value in node.items():
+        if keyword in _MAPPINGS and isinstance(value, dict):
+            copied[keyword] = {name: {} if isinstance(one, dict) else one for name, one in value.items()}
+        elif keyword in _APPLICATORS and isinstance(value, list):
+            copied[keyword] = [{} if isinstance(one, dict) else one for one in value]
+        elif keyword in _APPLICATORS and isinstance(value, dict):
+            copied[keyword] = {}
+    return copied
 
 
 def check_nesting(schema: Schema) -> None:
@@ -65,10 +63,11 @@ def check_nesting(schema: Schema) -> None:
     for _ in range(MAX_NESTING):
         level = list({id(child): child for node in level for _, child in children(node)}.values())
         if (parts := parts + len(level)) > MAX_PARTS:
-            raise UsageError(f"The schema has more than {MAX_PARTS:,} parts. Ask for some of them at a time.")
+            message = f"The schema has more than {MAX_PARTS:,} parts."
+            raise UsageError(message, hint="Ask for some of them at a time.")
         if not level:
             return
-    raise UsageError(f"The schema is nested more than {MAX_NESTING} deep. Flatten it, or use $ref.")
+    raise UsageError(f"The schema is nested more than {MAX_NESTING} deep.", hint="Flatten it, or use $ref.")
 
 
 def resolve(schema: Schema, reference: str) -> Any:
@@ -104,10 +103,5 @@ def wrap_in_object(schema: Schema, key: str) -> Schema:
         if isinstance(reference, str) and re.match(r"#($|/(?!\$defs/|definitions/))", reference):
             node["$ref"] = f"#/properties/{key}{reference[1:]}"
     lifted = {name: inner.pop(name) for name in (*_DEFINITIONS, "$schema", "$id") if name in inner}
-    return {
-        "type": "object",
-        "properties": {key: inner},
-        "required": [key],
-        "additionalProperties": False,
-        **lifted,
-    }
+    wrapper = {"type": "object", "properties": {key: inner}, "required": [key], "additionalProperties": False}
+    return wrapper | lifted

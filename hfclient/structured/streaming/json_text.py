@@ -1,37 +1,50 @@
-"""Find the JSON in an answer that has something round it."""
+"""Find the JSON in an answer, and tell whether it is finished."""
 
 import json
 import re
+from typing import Any
+
+import pydantic_core
+
+from hfclient.structured.streaming.reasoning import strip_reasoning
 
 _FENCE = re.compile(r"```[A-Za-z0-9]*[ \t]*\r?\n|```(?:json)?")
 
 
 def extract_json(text: str) -> str:
     """Remove a leading `<think>` block and a Markdown fence, finished or not. The inside is untouched."""
-    text = text.lstrip()
-    # Where the chat template opens the block, the model writes only its end.
-    if text.startswith("<think>") or ("</think>" in text and not text.startswith(("{", "[", '"', "```"))):
-        text = text.partition("</think>")[2].lstrip()
+    text = strip_reasoning(text)
     if fence := _FENCE.match(text):
         text = text[fence.end() :].lstrip()
         if "\n```" in text:  # no JSON string holds a line break, so this ends the fence
             return text.partition("\n```")[0].rstrip()
-        if text.rstrip().endswith("```") and not inside_string(text):
+        if text.rstrip().endswith("```") and not _ends_in_string(text):
             return text.rstrip().removesuffix("```").rstrip()
-    return text if inside_string(text) else text.rstrip()
-
-
-def inside_string(text: str) -> bool:
-    """Whether this beginning of a JSON document ends within a string."""
-    return text.replace("\\\\", "").replace('\\"', "").count('"') % 2 == 1
+    return text if _ends_in_string(text) else text.rstrip()
 
 
 def is_complete_json(text: str) -> bool:
-    """Whether `text` is one JSON value that could not go on. A number may have had more digits."""
-    if text.rstrip()[-1:].isdigit():
-        return False
+    """Whether `text` is one JSON value that could not go on."""
     try:
         json.loads(text)
     except (ValueError, RecursionError):
         return False
-    return True
+    return not ends_in_number(text)
+
+
+def ends_in_number(text: str) -> bool:
+    """Such a text may parse and still be unfinished, because the number may have had more digits."""
+    return text.rstrip()[-1:].isdigit()
+
+
+def parse_partial(text: str, *, final: bool) -> Any:
+    """The value in the beginning of an answer, without a number that may still grow. Raises `ValueError`."""
+    body = extract_json(text)
+    ends_at_value = text[-1:] == body[-1:]
+    if not final and ends_at_value and not _ends_in_string(body) and not body.endswith(("true", "false")):
+        body = body.rstrip("0123456789+-.eE")
+    return pydantic_core.from_json(body, allow_partial="trailing-strings", allow_inf_nan=False)
+
+
+def _ends_in_string(text: str) -> bool:
+    return text.replace("\\\\", "").replace('\\"', "").count('"') % 2 == 1

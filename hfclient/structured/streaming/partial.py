@@ -1,11 +1,11 @@
-"""PartialParser of an answer that is still arriving."""
+"""Snapshots of an answer that is still arriving."""
 
 from collections.abc import Callable
 from typing import Any
 
 import pydantic_core
 
-from hfclient.structured.streaming.json_text import extract_json, inside_string
+from hfclient.structured.streaming.json_text import parse_partial
 
 # Past this many characters the text must grow by a share of the excess between snapshots. Their sizes
 # then form a geometric series, so their total cost is linear.
@@ -14,6 +14,8 @@ _GROWTH = 1 / 32
 
 
 class PartialParser:
+    """Gives the value of a growing text, whenever that has changed."""
+
     def __init__(self, text_so_far: Callable[[], str], *, as_json: bool) -> None:
         self._text_so_far = text_so_far
         self._as_json = as_json
@@ -25,25 +27,14 @@ class PartialParser:
         if not final and length - self._length <= max(0, self._length - _EAGER_LENGTH) * _GROWTH:
             return []
         self._length = length
+        text = self._text_so_far()
         try:
-            value = _parse(self._text_so_far(), final) if self._as_json else self._text_so_far()
+            value = parse_partial(text, final=final) if self._as_json else text
             # Compared as bytes, because the caller may change a snapshot.
-            spelled = pydantic_core.to_json(value)
+            encoded = pydantic_core.to_json(value)
         except ValueError:  # nothing yet, or not JSON, which validation will report
             return []
-        if spelled == self._last:
+        if encoded == self._last:
             return []
-        self._last = spelled
+        self._last = encoded
         return [value]
-
-
-def _parse(text: str, final: bool) -> Any:
-    body = extract_json(text)
-    if (
-        not final
-        and not inside_string(body)
-        and text[-1:] == body[-1:]
-        and not body.endswith(("true", "false"))
-    ):
-        body = body.rstrip("0123456789+-.eE")  # the number may have more digits to come
-    return pydantic_core.from_json(body, allow_partial="trailing-strings", allow_inf_nan=False)

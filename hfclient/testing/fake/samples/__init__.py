@@ -1,36 +1,74 @@
 """Make up a text that fits a constraint, with no model and no grammar engine."""
 
-import functools
 import json
 import re
+from collections import deque
 
 from hfclient.errors import UsageError
-from hfclient.testing.fake.samples import gbnf, strings
+from hfclient.structured.grammar.gbnf import ESCAPE, tokenize
+from hfclient.structured.regex.examples import examples
+from hfclient.structured.regex.matching import matches_in_time
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema
 
 
 def sample(constraint: Compiled) -> str:
     """The same constraint always gives the same text."""
-    text: str | None
     if isinstance(constraint, Choice):
         return constraint.options[0]
     if isinstance(constraint, JsonSchema):
-        text = _for_schema(json.dumps(constraint.schema))
+        from hfclient.testing.fake.samples.json_values import sample_json  # jsonschema is slow to load
+
+        text = sample_json(json.dumps(constraint.schema))
     elif isinstance(constraint, Grammar):
-        text = None if constraint.is_lark else gbnf.shortest(constraint.source)
+        text = None if constraint.is_lark else _shortest_sentence(constraint.source)
     else:
         pattern = constraint.pattern
-        text = next((one for one in strings.spellings(pattern) if re.fullmatch(pattern, one)), None)
+        text = next((one for one in examples(pattern) if matches_in_time(pattern, one, whole=True)), None)
     if text is None:
         raise UsageError(
-            f"FakeEndpoint could not make up a reply that fits this {type(constraint).__name__}. "
-            "Give it one with script()."
+            f"FakeEndpoint could not make up a reply that fits this {type(constraint).__name__}.",
+            hint="Give it one with script().",
         )
     return text
 
 
-@functools.lru_cache(maxsize=256)
-def _for_schema(source: str) -> str | None:
-    from hfclient.testing.fake.samples.values import fitting_json  # jsonschema is slow to load
+def _shortest_sentence(gbnf: str) -> str | None:
+    rules: dict[str, list[str]] = {}
+    for kind, token in tokenize(gbnf):
+        if kind == "rule":
+            rules[token.removesuffix("::=").strip()] = body = []
+        else:
+            body.append(token)
+    # A rule has a text once all the rules in one of its alternatives have, so recursion is never followed.
+    best: dict[str, str] = {}
+    improved = True
+    while improved:
+        improved = False
+        for name, body in reversed(rules.items()):
+            text = _shortest_alternative(deque(body), best)
+            if text is not None and (name not in best or len(text) < len(best[name])):
+                best[name], improved = text, True
+    return best.get("root")
 
-    return fitting_json(source)
+
+def _shortest_alternative(tokens: deque[str], best: dict[str, str]) -> str | None:
+    """Consumes `tokens` up to the parenthesis that closes the group."""
+    alternatives: list[list[str | None]] = [[]]
+    while tokens and (token := tokens.popleft()) != ")":
+        parts = alternatives[-1]
+        match token[0]:
+            case "|":
+                alternatives.append([])
+            case "*" | "+" | "?" | "{":
+                times = int(re.findall("[0-9]+", token)[0]) if token[0] == "{" else int(token == "+")
+                parts[-1] = (parts[-1] and parts[-1] * times) if times else ""
+            case "(":
+                parts.append(_shortest_alternative(tokens, best))
+            case '"':  # each of GBNF's escapes is also a pattern for its character
+                parts.append(re.sub(ESCAPE, lambda escape: next(examples(escape[0]), ""), token[1:-1]))
+            case "[" | ".":
+                parts.append(next(examples(token), None))
+            case _:
+                parts.append(best.get(token))
+    texts = ["".join(filter(None, parts)) for parts in alternatives if None not in parts]
+    return min(texts, key=len, default=None)

@@ -1,12 +1,17 @@
 import itertools
+import json
 import random
 import re
 
 import pytest
 
+from hfclient import Regex, UsageError, check_schema
+from hfclient.structured.formats import ConstraintViolation, resolve_format
+from hfclient.structured.regex import matching
 from hfclient.structured.regex.translation import UnsupportedPattern, alternation, translate
-from hfclient.structured.streaming.stops import StopFilter
+from hfclient.testing.fake.samples import sample
 
+BACKTRACKS = "This is quite an ordinary sentence that a model might write here " * 3 + ", with a comma."
 ALPHABET = "aB1é \n-"
 TEXTS = ["".join(letters) for size in range(4) for letters in itertools.product(ALPHABET, repeat=size)]
 
@@ -42,10 +47,10 @@ def test_a_translation_matches_what_the_pattern_matches(search):
 )
 def test_what_a_grammar_cannot_say_is_loosened_and_flagged(pattern):
     expression, exact = translate(pattern)
-    matching = [text for text in TEXTS if re.fullmatch(pattern, text)]
+    matched = [text for text in TEXTS if re.fullmatch(pattern, text)]
     assert not exact
-    assert matching
-    assert all(re.fullmatch(expression, text) for text in matching)
+    assert matched
+    assert all(re.fullmatch(expression, text) for text in matched)
 
 
 def test_digits_are_ascii_and_non_digits_exclude_every_script():
@@ -64,16 +69,35 @@ def test_alternation_is_literal():
     assert not re.fullmatch(alternation(options), "axb")
 
 
-def test_a_stop_filter_cuts_alike_however_the_text_arrives():
-    rng = random.Random(5)
-    for _ in range(2000):
-        text = "".join(rng.choices("abc", k=12))
-        stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(2)]
-        prefixes = (text[:end] for end in range(13))
-        first = next((prefix for prefix in prefixes if prefix.endswith(tuple(stops))), None)
-        expected = text if first is None else min((first.removesuffix(stop) for stop in stops), key=len)
-        size, cutter = rng.randint(1, 12), StopFilter(stops)
-        assert (
-            "".join(cutter.feed(text[at : at + size]) for at in range(0, 12, size)) + cutter.flush()
-            == expected
-        )
+@pytest.mark.parametrize("pattern", [r"^(\w+ ?)+\.$", r"^(\w|\w\w| )+\.$"])
+def test_a_match_that_backtracks_without_end_times_out(pattern, monkeypatch):
+    forms = [(Regex(pattern), str), ({"pattern": pattern}, json.dumps)]
+    for form, encode in forms:
+        assert resolve_format(form).parse(encode("Fine words.")) == "Fine words."
+    monkeypatch.setattr(matching, "TIMEOUT", 0.05)
+    for form, encode in forms:
+        with pytest.raises(ConstraintViolation) as caught:
+            resolve_format(form).parse(encode(BACKTRACKS))
+        (violation,) = caught.value.violations
+        assert (violation["type"], "match" in violation["msg"]) == ("pattern", True)
+
+
+def test_the_compiler_takes_a_timeout_for_a_mismatch(monkeypatch):
+    monkeypatch.setattr(matching, "TIMEOUT", 0.05)
+    with pytest.raises(UsageError, match="No value can satisfy"):
+        check_schema({"enum": [BACKTRACKS], "pattern": r"^(\w|\w\w| )+\.$"})
+
+
+def test_the_fake_takes_a_timeout_for_a_mismatch(monkeypatch):
+    monkeypatch.setattr(matching, "TIMEOUT", 0.001)
+    with pytest.raises(UsageError, match="could not make up"):
+        sample(Regex(r"(a|aa){80,}(?<!a)"))
+
+
+@pytest.mark.filterwarnings("ignore:Possible nested set")
+@pytest.mark.parametrize(
+    ("pattern", "text"), [("(a)+b{e}", "ab{e}"), ("(a)+[[:alpha:]]", "a:]"), ("(a{9999}){9999}|b", "b")]
+)
+def test_patterns_are_read_as_re_reads_them(pattern, text):
+    assert matching.matches(pattern, text, whole=True)
+    assert not matching.matches(pattern, "ab", whole=True)

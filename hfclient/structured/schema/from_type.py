@@ -1,7 +1,7 @@
-"""The JSON schema of a Python type, saying all that Pydantic will check.
+"""The JSON schema of a Python type, with every constraint that Pydantic will check.
 
 Pydantic's own leaves much out: any string passes for a `Decimal`, and any key for an `int`. Generation
-follows the schema, so what it omits would fail validation unannounced. What a schema cannot say gets a
+follows the schema, so what it omits would fail validation without warning. What a schema cannot say gets a
 keyword that no grammar enforces, and so shows in `unenforced`.
 """
 
@@ -13,30 +13,30 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from hfclient.structured.schema.string_formats import FORM
+from hfclient.structured.regex.string_formats import FORMAT_COMMENT
 from hfclient.structured.schema.traversal import Schema, resolve, walk
 
-_WHOLE = "(0|[1-9][0-9]*)"
-_DECIMAL = rf"^-?{_WHOLE}(\.[0-9]+)?$"
+_NATURAL = "(0|[1-9][0-9]*)"
+_DECIMAL = rf"^-?{_NATURAL}(\.[0-9]+)?$"
 _ANY_DECIMAL = {"type": "string", "pattern": _DECIMAL}
 _FLAGS = {"i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE, "a": re.ASCII}
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-_MOMENTS = {"ge": "formatMinimum", "gt": "formatMinimum", "le": "formatMaximum", "lt": "formatMaximum"}
-_MOST_PLACES = 8
-_MOST_KEYS = 128
+_TIME_BOUNDS = {"ge": "formatMinimum", "gt": "formatMinimum", "le": "formatMaximum", "lt": "formatMaximum"}
+_MAX_PLACES = 8
+_MAX_KEYS = 128
 
 
 def schema_of(adapter: pydantic.TypeAdapter[Any]) -> Schema:
-    schema = adapter.json_schema(schema_generator=_Generator)
+    schema = adapter.json_schema(schema_generator=_SchemaGenerator)
     for _, node in walk(schema):
         _translate_limits(node)
-        _drop_unsendable(node)
+        _drop_non_finite(node)
         if isinstance(rule := node.get("discriminator"), dict) and "propertyName" in rule:
             _require_tag(schema, node, rule["propertyName"])
     return schema
 
 
-def _drop_unsendable(node: Schema) -> None:
+def _drop_non_finite(node: Schema) -> None:
     """A default may be `math.inf`, which no request can carry."""
     for keyword in node.keys() & {"default", "examples"}:
         try:
@@ -56,34 +56,34 @@ def _translate_limits(node: Schema) -> None:
             node.update(_decimal(limits))
             return
     for name, limit in limits.items():
-        is_number = isinstance(limit, int | float)
-        if is_number or re.fullmatch(r"-?[0-9.]+", str(limit)):
-            node[(_BOUNDS | {"multiple_of": "multipleOf"}).get(name, name)] = (
-                limit if is_number else float(limit)
-            )
+        if isinstance(limit, int | float) or re.fullmatch(r"-?[0-9.]+", str(limit)):
+            keyword = "multipleOf" if name == "multiple_of" else _BOUNDS.get(name, name)
+            node[keyword] = limit if isinstance(limit, int | float) else float(limit)
         else:
-            node[_MOMENTS.get(name, name)] = str(limit)
+            node[_TIME_BOUNDS.get(name, name)] = str(limit)
 
 
 def _require_tag(root: Schema, node: Schema, tag: str) -> None:
     """A union cannot be read without its tag, even if the tag has a default."""
     node = resolve(root, node["$ref"]) or {} if "$ref" in node else node
-    for option in node.get("oneOf", ()):
-        _require_tag(root, option, tag)
+    for branch in node.get("oneOf", ()):
+        _require_tag(root, branch, tag)
     if tag in node.get("properties", ()):
         node["required"] = [name for name in node["properties"] if name in (tag, *node.get("required", ()))]
 
 
-class _Generator(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
+    """Pydantic's generator, with the constraints that it leaves out."""
+
     def generate_inner(self, schema: Any) -> Schema:
         result = super().generate_inner(schema)
         kind = schema["type"]
         if "keys_schema" in schema:
-            self._name_keys(self.resolve_ref_schema(result), schema["keys_schema"])
+            self._constrain_keys(self.resolve_ref_schema(result), schema["keys_schema"])
         elif kind in ("model-fields", "typed-dict", "dataclass-args"):
             _follow_alias_paths(self.resolve_ref_schema(result), schema["fields"])
         elif kind in ("date", "time", "datetime", "timedelta"):
-            _bound_moment(self.resolve_ref_schema(result), schema)
+            _constrain_time(self.resolve_ref_schema(result), schema)
         return result
 
     def str_schema(self, schema: Any) -> Schema:
@@ -91,9 +91,8 @@ class _Generator(GenerateJsonSchema):
         for keyword, length in ("minLength", "str_min_length"), ("maxLength", "str_max_length"):
             if getattr(self._config, length):
                 result.setdefault(keyword, getattr(self._config, length))
-        if letters := "".join(
-            k for k, flag in _FLAGS.items() if getattr(schema.get("pattern"), "flags", 0) & flag
-        ):
+        flags = getattr(schema.get("pattern"), "flags", 0)
+        if letters := "".join(letter for letter, flag in _FLAGS.items() if flags & flag):
             result["pattern"] = f"(?{letters}){result['pattern']}"
         strips = schema.get("strip_whitespace", self._config.str_strip_whitespace)
         if strips and result.keys() & {"minLength", "pattern"}:  # these are checked after stripping
@@ -111,7 +110,7 @@ class _Generator(GenerateJsonSchema):
 
     def tagged_union_schema(self, schema: Any) -> Schema:
         result = super().tagged_union_schema(schema)
-        if callable(schema["discriminator"]):  # it chooses, so the options may overlap
+        if callable(schema["discriminator"]):  # a function picks the branch, so they may overlap
             result["anyOf"] = result.pop("oneOf")
         return result
 
@@ -122,7 +121,8 @@ class _Generator(GenerateJsonSchema):
         result, schemes = super().url_schema(schema), schema.get("allowed_schemes")
         if schemes and sorted(schemes) != ["http", "https"]:
             result["pattern"] = f"^({'|'.join(map(re.escape, schemes))})://"
-        return result | {"$comment": FORM + ("http-url" if schemes and "pattern" not in result else "url")}
+        name = "http-url" if schemes and "pattern" not in result else "url"
+        return result | {"$comment": FORMAT_COMMENT + name}
 
     def complex_schema(self, schema: Any) -> Schema:
         return super().complex_schema(schema) | {"format": "complex"}
@@ -130,28 +130,30 @@ class _Generator(GenerateJsonSchema):
     def json_schema(self, schema: Any) -> Schema:
         return super().json_schema(schema) | {"format": "json"}
 
-    def _name_keys(self, node: Schema, keys: Any) -> None:
-        if patterns := node.pop("patternProperties", None):  # it leaves other keys open
+    def _constrain_keys(self, node: Schema, keys: Any) -> None:
+        if patterns := node.pop("patternProperties", None):  # that keyword would leave other keys open
             (node["additionalProperties"],) = patterns.values()
         converts = keys["type"] != "literal" and (keys["type"] != "enum" or "sub_type" in keys)
-        names = self._as_key(self.generate_inner(keys), converts=converts)
+        names = self._key_schema(self.generate_inner(keys), converts=converts)
         node.pop("propertyNames", None)
         if names:
             node["propertyNames"] = names
 
-    def _as_key(self, node: Schema, *, converts: bool) -> Schema:
+    def _key_schema(self, node: Schema, *, converts: bool) -> Schema:
         """The strings that Pydantic reads as a value of `node`."""
         node = self.resolve_ref_schema(node)
         if "anyOf" in node:
-            options = [self._as_key(option, converts=converts) for option in node["anyOf"]]
-            return {"anyOf": options} if all(options) else {}
+            branches = [self._key_schema(branch, converts=converts) for branch in node["anyOf"]]
+            return {"anyOf": branches} if all(branches) else {}
         if values := [node["const"]] if "const" in node else node.get("enum"):
             return {"enum": [str(one) for one in values if isinstance(one, str) or converts]}
         match node.get("type", "string"):
             case "string":
                 return {key: node[key] for key in node if key not in ("type", "title", "description")}
-            case list(kinds):
-                return self._as_key({"anyOf": [node | {"type": kind} for kind in kinds]}, converts=converts)
+            case list(types):
+                return self._key_schema(
+                    {"anyOf": [node | {"type": kind} for kind in types]}, converts=converts
+                )
             case "boolean":
                 return {"enum": ["true", "false"]}
             case "integer" | "number":
@@ -166,28 +168,30 @@ def _decimal(schema: Any) -> Schema:
         number = {"type": "number", **bounds, **({"multipleOf": float(step)} if step else {})}
         return number if bounds or step else {"anyOf": [number, dict(_ANY_DECIMAL)]}
     # Each way to share the digits between the two sides of the point.
-    splits = [places] if places is not None else range(min(digits, _MOST_PLACES) + 1)
+    splits = [places] if places is not None else range(min(digits, _MAX_PLACES) + 1)
     wholes = {after: None if digits is None else max(0, digits - after) for after in splits}
     if not (bounds or step):
-        return {"type": "string", "pattern": f"^-?({'|'.join(map(_digits, wholes.values(), wholes))})$"}
-    options = []
+        patterns = [_decimal_pattern(whole, after) for after, whole in wholes.items()]
+        return {"type": "string", "pattern": f"^-?({'|'.join(patterns)})$"}
+    branches = []
     for after, whole in wholes.items():
         unit = Decimal(10) ** -after
-        option: Schema = {"type": "number", **bounds, "multipleOf": float(step or unit)}
+        branch: Schema = {"type": "number", **bounds, "multipleOf": float(step or unit)}
         if step and step % unit:
-            option["allOf"] = [{"multipleOf": float(unit)}]
+            branch["allOf"] = [{"multipleOf": float(unit)}]
         if whole is not None:
-            option["exclusiveMinimum"] = max(-(10**whole), option.get("exclusiveMinimum", -(10**whole)))
-            option["exclusiveMaximum"] = min(10**whole, option.get("exclusiveMaximum", 10**whole))
-        options.append(option)
-    return options[0] if len(options) == 1 else {"anyOf": options}
+            branch["exclusiveMinimum"] = max(-(10**whole), branch.get("exclusiveMinimum", -(10**whole)))
+            branch["exclusiveMaximum"] = min(10**whole, branch.get("exclusiveMaximum", 10**whole))
+        branches.append(branch)
+    return branches[0] if len(branches) == 1 else {"anyOf": branches}
 
 
-def _digits(whole: int | None, places: int) -> str:
+def _decimal_pattern(whole: int | None, places: int) -> str:
     fraction = rf"\.[0-9]{{1,{places}}}" if places else ""
     if whole == 0:
         return f"0{fraction}"
-    return (_WHOLE if whole is None else f"(0|[1-9][0-9]{{0,{whole - 1}}})") + (fraction and f"({fraction})?")
+    integer = _NATURAL if whole is None else f"(0|[1-9][0-9]{{0,{whole - 1}}})"
+    return f"{integer}({fraction})?" if places else integer
 
 
 def _numeric_key(node: Schema) -> Schema:
@@ -196,20 +200,20 @@ def _numeric_key(node: Schema) -> Schema:
         return {"pattern": _DECIMAL} | ({"format": "number-in-range"} if limits else {})
     low = limits.get("minimum", limits["exclusiveMinimum"] + 1 if "exclusiveMinimum" in limits else None)
     high = limits.get("maximum", limits["exclusiveMaximum"] - 1 if "exclusiveMaximum" in limits else None)
-    if isinstance(low, int) and isinstance(high, int) and high - low < _MOST_KEYS:
+    if isinstance(low, int) and isinstance(high, int) and high - low < _MAX_KEYS:
         return {"enum": [str(key) for key in range(low, high + 1) if not key % limits.get("multipleOf", 1)]}
     if len(limits) == 1 and low in (0, 1):
-        return {"pattern": "^[1-9][0-9]*$" if low else f"^{_WHOLE}$"}
+        return {"pattern": "^[1-9][0-9]*$" if low else f"^{_NATURAL}$"}
     return {"pattern": "^(0|-?[1-9][0-9]*)$"} | ({"format": "integer-in-range"} if limits else {})
 
 
-def _bound_moment(node: Schema, schema: Any) -> None:
+def _constrain_time(node: Schema, schema: Any) -> None:
     if node.get("format") in ("time", "date-time"):
         if schema.get("tz_constraint") == "naive":
             node["format"] += "-local"
         elif "tz_constraint" not in schema:  # or the model would have to invent a zone
-            node["$comment"] = f"{FORM}{node['format']}-any"
-    node.update({keyword: str(schema[name]) for name, keyword in _MOMENTS.items() if name in schema})
+            node["$comment"] = f"{FORMAT_COMMENT}{node['format']}-any"
+    node.update({keyword: str(schema[name]) for name, keyword in _TIME_BOUNDS.items() if name in schema})
     if "now_op" in schema:
         node["formatMaximum" if schema["now_op"] == "past" else "formatMinimum"] = "now"
 

@@ -1,0 +1,118 @@
+"""Build the text of a Lark grammar, with JSON's punctuation."""
+
+import functools
+import math
+
+# Fixed separators are forced and not sampled, and leave no room for endless whitespace. These are the ones
+# that models see most: compact JSON makes small models markedly less accurate.
+COMMA, COLON = '", "', '": "'
+MAX_TRACKED = 64  # the bits in the parameter of an llguidance rule
+_MAX_COUNTED = 10**6  # no context holds more items, so a greater limit needs no counting
+
+Members = list[tuple[str, bool]]
+"""The expression of each listed key with its value, and whether it is required."""
+
+
+class LarkBuilder:
+    """Collects rules and terminals, and defines equal ones once. `low` and `high` are limits on a count."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._lines: list[str] = []
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def define(self, name: str, alternatives: list[str]) -> None:
+        self._lines.append(f"{name}: {' | '.join(dict.fromkeys(alternatives))}")
+
+    def terminal(self, expression: str) -> str:
+        return self._intern("T", expression)
+
+    def rule(self, alternatives: list[str], *, optional: bool = False) -> str:
+        body = " | ".join(one or '""' for one in alternatives)
+        return self._intern("r", f'{body} | ""' if optional else body)
+
+    def _intern(self, letter: str, body: str) -> str:
+        if (name := self._names.get(letter + body)) is None:
+            name = self._names[letter + body] = f"{letter}{len(self._names)}"
+            self.define(name, [body])
+        return name
+
+    def array(self, prefix: list[str], rest: str | None, low: int, high: float) -> str:
+        tail = self._repeat(rest, len(prefix), low, high)
+        for index, item in reversed(list(enumerate(prefix))):
+            tail = self.rule([f"{COMMA if index else ''} {item} {tail}"], optional=index >= low)
+        return f'"[" {tail} "]"'
+
+    def object(self, members: Members, other: str | None, low: int, high: float, ordered: bool) -> str:
+        """Required keys come in their order, if `ordered`. Any other key may come at its place or later.
+
+        So a model that skips an optional key can come back to it. `other` is the rule for an unlisted key.
+        `low` and `high` are enforced only up to `MAX_TRACKED` members, or where all are required.
+        """
+        if all(required for _, required in members) and (ordered or len(members) < 2):
+            listed = f" {COMMA} ".join(expression for expression, _ in members)
+            inside = f"{listed} {self._repeat(other, len(members), low, high)}"
+        elif len(members) <= MAX_TRACKED:
+            inside = self._tracked(members, other, low, high, ordered)
+        else:
+            inside = self._in_order(members, other)
+        return f'"{{" {inside} "}}"'
+
+    def _tracked(self, members: Members, other: str | None, low: int, high: float, ordered: bool) -> str:
+        """Parametric rules, whose parameter has a bit for each key written, required keys lowest."""
+        key, after = (f"k{len(self._lines)}_{suffix}" for suffix in ("key", "after"))
+        count, required = len(members), sum(is_required for _, is_required in members)
+        complete = [f"is_ones([0:{required}])"] if required else []
+        has_room = [f"bit_count_lt([{required}:{count}], {int(high) - required})"] if high < count else []
+        keys, required_before = [], 0
+        for index, (expression, is_required) in enumerate(members):
+            bit = required_before if is_required else required + index - required_before
+            conditions = [f"bit_clear({bit})"]
+            if ordered and required_before:
+                conditions.append(f"bit_set({required_before - 1})")
+            if is_required:
+                required_before += 1
+            else:
+                conditions += has_room
+            keys.append(f"{expression} {after}::set_bit({bit}){_when(conditions)}")
+        goes_on = [f"not(is_ones([0:{count}]))", *(f"or({room}, not({_all(complete)}))" for room in has_room)]
+        if other is None:
+            ends = ['""' + _when([*complete, f"bit_count_ge(_, {low})"])]
+        elif low <= required and high == math.inf:
+            keys.append(f"{other} {after}::_{_when(complete)}")
+            ends, goes_on = ['""' + _when(complete)], []
+        else:  # unlisted keys have no bits, so where they count they come last
+            ends = [
+                (self._repeat(other, n, low, high) or '""') + _when([*complete, f"bit_count_eq(_, {n})"])
+                for n in range(max(1, required), int(min(high, count)) + 1)
+            ]
+        self.define(f"{key}::_", keys)
+        self.define(f"{after}::_", [*ends, f"{COMMA} {key}::_{_when(goes_on)}"])
+        none_listed = [self._repeat(other, 0, low, high)] if not required and (other or not low) else []
+        return self.rule([f"{key}::0", *none_listed])
+
+    def _in_order(self, members: Members, other: str | None) -> str:
+        first, later = (self._repeat(other, written, 0, math.inf) for written in (0, 1))
+        for expression, required in reversed(members):
+            first = self.rule([f"{expression} {later}"] if required else [f"{expression} {later}", first])
+            later = self.rule([f"({COMMA} {expression}){'' if required else '?'} {later}"])
+        return first
+
+    def _repeat(self, item: str | None, written: int, low: int, high: float) -> str:
+        """The items that may follow when `written` stand already."""
+        if item is None or written >= high:
+            return ""
+        at_least, at_most = max(0, low - max(1, written)), high - max(1, written)
+        limit = int(at_most) if at_most < _MAX_COUNTED else ""
+        more = f"({COMMA} {item}){{{at_least},{limit}}}" if at_most else ""
+        return self.rule([more]) if written else self.rule([f"{item} {more}"], optional=low == 0)
+
+
+def _all(conditions: list[str]) -> str:
+    return functools.reduce("and({}, {})".format, conditions) if conditions else "true"
+
+
+def _when(conditions: list[str]) -> str:
+    return f" %if {_all(conditions)}" if conditions else ""
