@@ -106,7 +106,9 @@ def _unpacked(function, parameter):
     annotation = parameter.annotation
     if isinstance(annotation, str):
         annotation = eval(annotation, function.__globals__)
-    return [key for keywords in typing.get_args(annotation) for key in keywords.__annotations__]
+    if typing.get_origin(annotation) is not typing.Unpack:
+        return []
+    return typing.get_args(annotation)[0].__annotations__
 
 
 def _class(kind):
