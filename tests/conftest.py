@@ -1,10 +1,14 @@
+import functools
 import os
 import signal
 
+import httpx
 import pytest
 
-from hfclient import Client
+from hfclient import Client, LocalOptions
 from hfclient.backends import retry
+from hfclient.backends.base import WrapperBackend
+from hfclient.client.base import get_handle
 from tests.support import servers
 from tests.support.fake import FakeServer
 from tests.support.modes import MODES, connector
@@ -33,6 +37,18 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     servers.test_is_marked = item.get_closest_marker("servers") is not None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _load_certificates_once():
+    """Each new client would parse the certificate bundle, which takes longer than most tests do."""
+    create = httpx.create_ssl_context
+    cached = functools.cache(lambda file, folder: create())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            httpx, "create_ssl_context", lambda: cached(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
+        )
+        yield
 
 
 @pytest.fixture
@@ -71,6 +87,26 @@ def llama_url(tmp_path_factory):
 def smol():
     with Client(MODEL, backend="local") as local:
         yield local
+
+
+class _BorrowedBackend(WrapperBackend):
+    """Another client's backend, which stays open when this client closes."""
+
+    async def close(self, runtime):
+        pass
+
+
+@pytest.fixture
+def reuse_smol(smol, monkeypatch):
+    """A new local client of the same model and options uses `smol`'s engine, because a load takes seconds."""
+    from local_backend.backend import LocalBackend
+
+    def create(model, options):
+        if (model, options) == (MODEL, LocalOptions()):
+            return _BorrowedBackend(get_handle(smol).backend)
+        return LocalBackend(model, options)
+
+    monkeypatch.setattr("local_backend.backend.LocalBackend", create)
 
 
 @pytest.fixture(scope="session")

@@ -98,6 +98,7 @@ def scripted_url(server):
     return server.script(says(None, tool_calls=[CALL]), says("Sunny.")).url
 
 
+@pytest.mark.usefixtures("reuse_smol")
 @pytest.mark.parametrize(("code", "url_fixture"), list(examples()))
 def test_an_example_prints_what_it_shows(code, url_fixture, smol, request):
     url = request.getfixturevalue(url_fixture)

@@ -22,6 +22,7 @@ PRINTS = {
 }
 
 
+@pytest.mark.usefixtures("reuse_smol")
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_example(path, server, monkeypatch, capsys):
     chat = events(chunk("Hello", "eos_token"))

@@ -76,6 +76,7 @@ class TestGrammarInABatch:
 
 
 class TestStreamFromASleepingEndpoint:
+    @pytest.mark.all_modes
     @pytest.mark.parametrize("dialect", [None, "tgi"])
     def test_it_waits_and_then_yields(self, connect, server, dialect):
         server.play_tgi().scale_to_zero(6).script(native_stream(" there", " was"))

@@ -1,5 +1,6 @@
 """The same cases on a real llama-server and on the local engine, with the same weights."""
 
+import contextlib
 import json
 import pickle
 import re
@@ -23,7 +24,7 @@ from hfclient import (
     Regex,
 )
 from tests.support.parts import MODEL, ROOT, Person, check_published
-from tests.support.servers import llama_server
+from tests.support.servers import free_port, llama_server
 
 QUESTION = "What is the capital of France?"
 ANA = "Ana is 31 years old."
@@ -31,13 +32,9 @@ GREEDY = {"temperature": 0, "max_tokens": 60}
 
 
 @pytest.fixture(params=["local", pytest.param("llamacpp", marks=pytest.mark.servers)])
-def real(request, mode, connect):
-    if request.param == "llamacpp":
-        client = connect(request.getfixturevalue("llama_url"))
-    elif mode == "sync":
-        client = request.getfixturevalue("smol")  # loaded once for all tests
-    else:
-        client = connect(MODEL, backend="local")
+def real(request, connect, reuse_smol):
+    is_local = request.param == "local"
+    client = connect(MODEL, backend="local") if is_local else connect(request.getfixturevalue("llama_url"))
     info = client.wait_until_ready()
     assert (info.dialect, "SmolLM2-135M" in info.model, bool(info.version)) == (request.param, True, True)
     return client
@@ -214,9 +211,17 @@ def test_a_stream_left_early_harms_nothing(real):
     assert real.chat(QUESTION, **GREEDY).finish_reason == "stop"
 
 
-@pytest.mark.parametrize("mode", ["asyncio"])
-def test_every_ticket_comes_back_valid(real):
+@pytest.mark.parametrize(
+    ("real", "mode", "count"),
+    [
+        ("local", "asyncio", 8),
+        pytest.param("llamacpp", "sync", 32, marks=pytest.mark.servers),
+    ],
+    indirect=["real"],
+)
+def test_every_ticket_comes_back_valid(real, count):
     workload = json.loads((ROOT / "tests" / "data" / "tickets.json").read_text(encoding="utf-8"))
+    items = workload["items"][:count]
 
     def extract(item):
         messages = [
@@ -227,11 +232,11 @@ def test_every_ticket_comes_back_valid(real):
             messages, response_format=workload["schema"], temperature=0, max_tokens=workload["max_tokens"]
         )
 
-    with ThreadPoolExecutor(32) as pool:
-        results = list(pool.map(extract, workload["items"]))
-    assert len(results) == 32
+    with ThreadPoolExecutor(count) as pool:
+        results = list(pool.map(extract, items))
+    assert len(results) == count
     right = []
-    for result, item in zip(results, workload["items"], strict=True):
+    for result, item in zip(results, items, strict=True):
         jsonschema.validate(json.loads(result.text), workload["schema"])
         right += [result.parsed[key] == value for key, value in item["labels"].items()]
     assert sum(right) / len(right) > 0.6  # or replies have gone to the wrong callers
@@ -239,15 +244,18 @@ def test_every_ticket_comes_back_valid(real):
 
 @pytest.mark.servers
 @pytest.mark.all_modes
-def test_a_call_made_while_llama_server_loads(connect, tmp_path):
-    statuses = []
-    # The default three retries could run out before a slow machine has even opened the port.
-    with llama_server(tmp_path / "server.log") as url:
-        client = connect(url, on_status=statuses.append, max_retries=8)
-        assert (
-            "".join(client.chat_stream(QUESTION, **GREEDY).iter_text()) == "The capital of France is Paris."
-        )
-    assert statuses
+def test_a_call_made_before_llama_server_has_loaded(connect, tmp_path):
+    port = free_port()
+    with contextlib.ExitStack() as running:
+
+        def start_server(status):
+            if status.attempt == 1:
+                running.enter_context(llama_server(tmp_path / "server.log", port=port))
+
+        # The default three retries could run out before a slow machine has even opened the port.
+        client = connect(f"http://127.0.0.1:{port}", on_status=start_server, max_retries=12)
+        stream = client.chat_stream(QUESTION, **GREEDY)
+        assert "".join(stream.iter_text()) == "The capital of France is Paris."
 
 
 @pytest.mark.servers

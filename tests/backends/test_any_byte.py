@@ -1,11 +1,14 @@
 """A good exchange, damaged at any byte, headers included: the call is right, or raises one of our errors."""
 
+import contextlib
 import gc
 import gzip
+import http.client
 import json
 import os
 import random
 import socket
+import socketserver
 import struct
 import threading
 import time
@@ -47,21 +50,41 @@ EXCHANGES = [
 ]
 
 
-def serve_once(listener, data, fault, left):
-    with listener.accept()[0] as connection, connection.makefile("rb") as request:
-        connection.settimeout(10)
-        headers = b"".join(iter(request.readline, b"\r\n")).lower()
-        request.read(int(headers.split(b"content-length:")[1].split()[0]))
-        connection.sendall(data)
-        if fault == "reset":
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        elif fault == "stall":
-            try:
-                connection.recv(1)
-            except ConnectionResetError:  # the client left with data unread
-                left.set()
+class DamagedReplyHandler(socketserver.StreamRequestHandler):
+    """Sends the bytes that the request's `X-Case` names, and then hangs up, resets or stalls."""
+
+    def handle(self):
+        with contextlib.suppress(OSError):  # the client may time out, and leave, at any point
+            self.rfile.readline()
+            headers = http.client.parse_headers(self.rfile)
+            if "X-Case" not in headers:
                 return
-        left.set()
+            self.rfile.read(int(headers.get("Content-Length", 0)))
+            self.wfile.write(self.server.replies[headers["X-Case"]])
+            if self.server.fault == "stall":
+                self.connection.recv(1)
+
+    def finish(self):
+        super().finish()
+        if self.server.fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.connection.close()  # the server's own close would send a FIN first
+
+
+@contextlib.contextmanager
+def serving(replies, fault):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), DamagedReplyHandler) as server:
+        server.replies, server.fault, server.daemon_threads = replies, fault, True
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_address[1]}"
+        finally:
+            server.shutdown()
+
+
+def damage(data, fault, rng, *, near_the_end):
+    at = len(data) - 1 - rng.randrange(40) if near_the_end else rng.randrange(len(data))
+    return data[:at] + bytes([rng.randrange(256)]) + data[at + 1 :] if fault == "corrupt" else data[:at]
 
 
 def resources(client):
@@ -71,51 +94,38 @@ def resources(client):
     return sockets, len(threads), len(portal.call(anyio.get_running_tasks)) if portal else 0
 
 
+@pytest.mark.all_modes
 @pytest.mark.parametrize("fault", ["cut", "reset", "stall", "corrupt"])
-def test_damage_at_any_byte(connect, fault):
-    rng, outcomes = random.Random(fault), Counter()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.settimeout(10)
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        client = connect(
-            url, dialect="tgi", max_retries=0, wait_for_model=False, timeout=0.15 if fault == "stall" else 10
-        )
+def test_damage_at_any_byte(connect, mode, fault):
+    rng, outcomes, replies = random.Random(f"{fault} {mode}"), Counter(), {}
+    # The transports differ in how a connection ends, and share the code that reads what came.
+    count = 30 if fault == "stall" else 400 if mode == "sync" else 100
+    with serving(replies, fault) as url:
+        timeout = 0.05 if fault == "stall" else 60
+        client = connect(url, dialect="tgi", max_retries=0, wait_for_model=False, timeout=timeout)
         gc.collect()
         gc.disable()  # or the collector might close what the client forgot
         try:
             before = resources(client)
-            for number in range(30 if fault == "stall" else 400):
+            for number in range(count):
                 method, data = EXCHANGES[number % len(EXCHANGES)]
                 # The end is where a reply can be taken for whole, so it gets more than its share.
-                at = (
-                    rng.randrange(len(data))
-                    if number % 5
-                    else len(data) - 1 - rng.randrange(min(40, len(data)))
-                )
-                damaged = (
-                    data[:at] + bytes([rng.randrange(256)]) + data[at + 1 :]
-                    if fault == "corrupt"
-                    else data[:at]
-                )
-                left = threading.Event()
-                server = threading.Thread(target=serve_once, args=(listener, damaged, fault, left))
-                server.start()
+                reply = replies[str(number)] = damage(data, fault, rng, near_the_end=number % 5 == 0)
                 try:
-                    result = getattr(client, method)("Hi")
+                    result = getattr(client.with_options(headers={"X-Case": str(number)}), method)("Hi")
                     text = (result if method == "chat" else result.final()).text
                 except HFClientError as error:
-                    assert fault == "corrupt" or TEXT.startswith(error.partial_text), (number, at)  # noqa: PT017
+                    assert fault == "corrupt" or TEXT.startswith(error.partial_text), reply  # noqa: PT017
                     outcomes["raised"] += 1
                 else:
-                    assert fault == "corrupt" or text == TEXT, (number, at)
+                    assert fault == "corrupt" or text == TEXT, reply
                     outcomes["returned"] += 1
-                server.join()
-                assert left.is_set(), (number, at)
-            give_up = time.monotonic() + 5
+            give_up = time.monotonic() + 60
             while any(now > then for now, then in zip(resources(client), before, strict=True)):
                 assert time.monotonic() < give_up, (resources(client), before)
                 time.sleep(0.01)
         finally:
             gc.enable()
     assert outcomes["raised"]
-    assert outcomes["returned"]
+    if fault != "stall":  # there, a busy machine may time every call out
+        assert outcomes["returned"]

@@ -69,6 +69,7 @@ def test_a_plain_chat_needs_no_probe_and_sends_nothing_unset(client, server):
     assert [seen.body for seen in server.seen] == [body]
 
 
+@pytest.mark.all_modes
 def test_many_callers_cause_one_probe_which_gives_the_model(connect, server):
     server.pages["/v1/models"] = document({"data": [{"id": "served", "owned_by": "vllm"}]})
     client = connect(server.script(says("ok")).url)
@@ -372,9 +373,9 @@ class TestProbing:
         server.script(says("one END"))
         return client.chat("Hi", stop="END").text
 
-    @pytest.mark.parametrize("trouble", [document({}, 500), Answer([b'{"data": ['])])
-    def test_a_passing_failure_after_a_cold_start(self, client, server, trouble):
-        answers = [server.play_tgi().pages["/v1/models"], trouble]
+    @pytest.mark.parametrize("failure", [document({}, 500), Answer([b'{"data": ['])])
+    def test_a_transient_failure_after_a_cold_start(self, client, server, failure):
+        answers = [server.play_tgi().pages["/v1/models"], failure]
         server.scale_to_zero(4).pages["/v1/models"] = lambda seen: answers.pop()
         del server.pages["/info"]
         assert self.ask(client, server) == "one "
@@ -390,14 +391,21 @@ class TestProbing:
         server.play("someone", {}).pages["/api/version"] = document({}, 502)
         assert self.ask(client.with_options(cold_start_timeout=0), server) == "one END"
 
+    @pytest.mark.all_modes
     def test_a_caller_does_not_wait_for_anothers_held_probe(self, connect, server):
         held, released = threading.Event(), threading.Event()
         server.pages["/v1/models"] = ASLEEP
-        server.script(lambda seen: (held.set(), released.wait(10)) and says("up"))
+
+        def answer(seen):
+            held.set()
+            released.wait(60)
+            return says("up")
+
+        server.script(answer)
         client = connect(server.url)
         with ThreadPoolExecutor() as pool:
             first = pool.submit(client.chat, "Hi")
-            assert held.wait(10)
+            assert held.wait(60)
             with pytest.raises(ModelLoading):
                 client.with_options(wait_for_model=False).chat("Hi")
             released.set()

@@ -88,6 +88,7 @@ def test_output_errors_survive_pickling(client, server):
     assert (copy.result.text, copy.errors, str(copy)) == ('"x"', caught.value.errors, str(caught.value))
 
 
+@pytest.mark.all_modes
 @pytest.mark.parametrize(
     "answer",
     [
@@ -103,7 +104,7 @@ def test_output_errors_survive_pickling(client, server):
 def test_the_key_reaches_no_error_log_or_repr(connect, server, caplog, answer, place):
     server.script(answer)
     options = {"api_key": {"api_key": KEY}, "header": {"headers": {"X-Api-Key": KEY}}, "query": {}}[place]
-    client = connect("m", base_url=server.url + f"?key={KEY}" * (place == "query"), **options)
+    client = connect("m", base_url=f"{server.url}?key={KEY}" if place == "query" else server.url, **options)
     with caplog.at_level(logging.DEBUG, "hfclient"), pytest.raises(hf.HFClientError) as caught:
         client.chat("Hi")
     error = caught.value
@@ -131,6 +132,7 @@ def test_a_key_echoed_in_another_spelling(server):
         assert caught.value.message in ("Bearer ***", "Basic ***")
 
 
+@pytest.mark.all_modes
 def test_an_environment_that_httpx_cannot_use(client, monkeypatch, tmp_path):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "gone.pem"))
     with pytest.raises(hf.UsageError, match="SSL_CERT_FILE"):

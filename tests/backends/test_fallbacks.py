@@ -18,31 +18,36 @@ def chain(connect, server, spare):
     def make(*others, url=server.url, **options):
         clients = [connect(**other) for other in others or [{"model": "b", "base_url": spare.url}]]
         fallbacks = [vars(other).get("target", other) for other in clients]
-        return connect(
-            "a", base_url=url, fallbacks=fallbacks, **{"cold_start_timeout": 0.05, "timeout": 0.5} | options
-        )
+        return connect("a", base_url=url, fallbacks=fallbacks, cold_start_timeout=0.05, **options)
 
     return make
 
 
 @pytest.mark.parametrize(
-    "trouble",
+    "failure",
     [
         ASLEEP,
         document({"error": "later"}, 429),
         document({"error": "oops"}, 500),
         document({"error": "The endpoint is paused"}, 400),
-        Answer([HOLD], None),
         events(chunk(role="assistant"), CUT),
     ],
 )
-def test_the_next_client_answers(chain, server, spare, trouble):
-    server.script(trouble)
+def test_the_next_client_answers(chain, server, spare, failure):
+    server.script(failure)
     statuses = []
     client = chain(on_status=statuses.append)
     for result in (client.chat("Hi"), client.chat_stream("Hi").final()):
         assert (result.text, result.meta.answered_by) == ("spare", f"b at {spare.url}")
     assert statuses[-1].kind == "fallback"
+
+
+@pytest.mark.all_modes
+def test_the_next_client_answers_for_a_silent_one_with_its_own_timeout_and_key(chain, server, spare):
+    server.script(Answer([HOLD], None))
+    client = chain(timeout=0.1, api_key="only-for-a")
+    assert client.chat("Hi").text == client.chat_stream("Hi").final().text == "spare"
+    assert "Authorization" not in spare.requests[0].headers
 
 
 def test_a_healthy_client_answers_itself(chain, server, spare):
@@ -76,17 +81,22 @@ def test_the_last_error_tells_of_the_earlier_ones(chain, server, spare):
     assert "ColdStartTimeout" in caught.value.__notes__[0]
 
 
-def test_the_deadline_covers_the_fallbacks_and_the_key_does_not(chain, server, spare):
+@pytest.mark.all_modes
+def test_the_deadline_covers_the_fallbacks(chain, server, spare, clock):
+    def use_up_the_time(status):
+        if status.kind == "fallback":
+            clock.skip(999.5)
+
     server.script(ASLEEP)
     spare.script(Reply(stall_after=0))
-    with pytest.raises(hf.RequestTimeout, match="deadline"):
-        chain(deadline=1, api_key="only-for-a").chat("Hi")
-    assert "Authorization" not in spare.requests[0].headers
+    with pytest.raises(hf.RequestTimeout, match="deadline") as caught:
+        chain(deadline=1000, on_status=use_up_the_time).chat("Hi")
+    assert "ColdStartTimeout" in caught.value.__notes__[0]
 
 
-def test_a_local_model_stands_in_for_an_unreachable_server(chain, tiny_folder):
+def test_a_local_model_stands_in_for_an_unreachable_server(chain, small_folder):
     with reserved_port() as port:
-        client = chain({"model": tiny_folder, "backend": "local"}, url=f"http://127.0.0.1:{port}")
+        client = chain({"model": small_folder, "backend": "local"}, url=f"http://127.0.0.1:{port}")
         result = client.chat("Hi", response_format=Person)
     assert isinstance(result.parsed, Person)
     assert result.meta.answered_by.endswith("in this process")

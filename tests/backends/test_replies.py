@@ -11,7 +11,19 @@ import pytest
 from hfclient import OutputInvalid, OutputTruncated, ProtocolError, Regex, StreamInterrupted
 from hfclient.backends.http import exchange
 from hfclient.backends.http.protocols.decoder import ChunkDecoder
-from tests.support.fake import CUT, DONE, USAGE, Answer, chunk, completion, document, events, says, streams
+from tests.support.fake import (
+    CUT,
+    DONE,
+    HOLD,
+    USAGE,
+    Answer,
+    chunk,
+    completion,
+    document,
+    events,
+    says,
+    streams,
+)
 from tests.support.parts import Person
 
 ANA = '{"name": "Ana", "age": 31}'
@@ -43,19 +55,23 @@ def test_an_abort_or_unknown_reason_is_no_answer(client, server, raw):
         assert caught.value.partial_text == "ab"
 
 
-def test_validation_vouches_for_an_unknown_reason_but_not_an_abort(client, server):
+def test_validation_accepts_an_unknown_reason_but_not_an_abort(client, server):
     server.script(says(ANA, "gone_fishing"), says(ANA, "abort"))
     assert client.chat("Hi", response_format=Person).finish_reason == "stop"
     with pytest.raises(StreamInterrupted):
         client.chat("Hi", response_format=Person)
 
 
-@pytest.mark.parametrize("ending", [[DONE], [chunk(reason="stop")], [chunk(reason="stop"), CUT]])
+@pytest.mark.all_modes
+@pytest.mark.parametrize(
+    "ending", [[DONE], [chunk(reason="stop")], [chunk(reason="stop"), CUT], [DONE, HOLD]]
+)
 def test_either_marker_completes_a_stream(client, server, ending):
     server.script(events(chunk("a"), *ending))
     assert [item.choices[0].finish_reason for item in client.chat_stream("Hi")] == [None, "stop"]
 
 
+@pytest.mark.all_modes
 @pytest.mark.parametrize("ending", [[], [CUT], [b"data: [DO"]])
 def test_a_stream_that_just_stops(client, server, ending):
     server.script(events(chunk("a"), chunk("b"), *ending))
@@ -63,6 +79,12 @@ def test_a_stream_that_just_stops(client, server, ending):
     with pytest.raises(StreamInterrupted) as caught:
         pieces.extend(client.chat_stream("Hi").iter_text())
     assert (pieces, caught.value.partial_text, len(server.posts)) == (["a", "b"], "ab", 1)
+
+
+def test_a_timeout_after_the_finish_reason_loses_nothing(client, server, clock):
+    server.script(events(chunk("a", "stop"), *[b": ping\n\n"] * 20, HOLD))
+    clock.seconds_per_reading = 100
+    assert client.chat_stream("Hi").final().text == "a"
 
 
 def test_every_choice_must_finish(client, server):
@@ -73,6 +95,7 @@ def test_every_choice_must_finish(client, server):
         client.chat("Hi", n=2)
 
 
+@pytest.mark.all_modes
 def test_bytes_may_arrive_one_at_a_time(client, server):
     data = b"retry: 3000\n\nid: 7\n\n" + b"".join(streams("é\u2028", "🦜").parts)
     server.script(events(*(bytes([byte]) for byte in data)))
@@ -101,13 +124,13 @@ def test_a_server_may_ignore_the_stream_flag(client, server):
         (Answer([b"<html>Sign in</html>"]), "Sign in"),
     ],
 )
-def test_what_repair_cannot_mend_is_named(client, server, answer, field):
+def test_what_repair_cannot_fix_is_named(client, server, answer, field):
     server.script(answer)
     with pytest.raises(ProtocolError, match=field):
         client.chat_stream("Hi").final()
 
 
-def test_without_repair_only_departures_fail(client, server):
+def test_without_repair_only_deviations_from_the_schema_fail(client, server):
     strict = client.with_options(repair=False)
     server.script(says("a"), streams("a"), events(chunk("a", role=None)))
     assert strict.chat("Hi").text == strict.chat_stream("Hi").final().text == "a"
@@ -183,7 +206,7 @@ def test_reasoning_stays_apart_under_a_schema(client, server):
     assert (stream.final().reasoning, stream.final().text) == ("{maybe}", "[1]")
 
 
-def test_the_short_way_gives_what_the_long_way_gives(client, server, monkeypatch):
+def test_the_fast_path_gives_what_the_general_path_gives(client, server, monkeypatch):
     plain = [chunk("a", role="assistant"), chunk("é\n"), {**chunk("b"), "usage": USAGE, "extra": 1}]
     quirky = [
         chunk("c", reasoning_content="r"),
@@ -192,9 +215,9 @@ def test_the_short_way_gives_what_the_long_way_gives(client, server, monkeypatch
         chunk("f", role=None),
     ]
     server.script(events(*plain, *quirky, *plain, chunk("g", "stop")))
-    short_way, taken = ChunkDecoder.decode_fast, []
+    decode_fast, taken = ChunkDecoder.decode_fast, []
     monkeypatch.setattr(
-        ChunkDecoder, "decode_fast", lambda *args: taken.append(short_way(*args)) or taken[-1]
+        ChunkDecoder, "decode_fast", lambda *args: taken.append(decode_fast(*args)) or taken[-1]
     )
 
     def read():
@@ -218,6 +241,7 @@ def test_a_body_with_neither_text_nor_reason_is_no_answer(client, server):
         client.chat("Hi")
 
 
+@pytest.mark.all_modes
 @pytest.mark.parametrize(
     ("encoding", "pack"),
     [

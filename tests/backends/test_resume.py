@@ -35,6 +35,7 @@ def test_a_cut_chat_goes_on(resuming, server, owner, flags):
     assert {key: value for key, value in sent.items() if key.startswith(("continue", "add_"))} == flags
 
 
+@pytest.mark.all_modes
 def test_a_prompt_goes_on_anywhere(resuming, server):
     server.play_tgi("2.0.4").script(events(native_stream(" a").parts[0], CUT), native_stream(" b"))
     assert "".join(token.text for token in resuming.text_generation_stream("Go").tokens()) == " a b"
@@ -73,6 +74,8 @@ def test_where_it_cannot_be_done_the_text_is_kept(resuming, server, owner, optio
     assert (caught.value.partial_text, len(server.posts)) == ("One two ", 1 + len(later))
 
 
+@pytest.mark.all_modes
+@pytest.mark.servers
 @pytest.mark.parametrize(
     ("method", "prompt"),
     [("chat_stream", "Tell me a story about a cat."), ("text_generation_stream", "1, 2, 3, 4,")],
@@ -96,6 +99,8 @@ def test_killing_and_restarting_a_real_llama_server(connect, tmp_path, method, p
     assert "Resuming" in statuses[0].message
 
 
+@pytest.mark.servers
+@pytest.mark.all_modes
 def test_a_server_that_stays_dead(connect, tmp_path, monkeypatch):
     monkeypatch.setattr(resume, "_RESTART_SECONDS", 0.2)
     with llama_server(tmp_path / "server.log") as url:
@@ -122,6 +127,6 @@ def test_a_server_that_stays_dead(connect, tmp_path, monkeypatch):
     ],
     ids=["begins alike", "periodic", "think tag", "aborted"],
 )
-def test_nothing_is_lost_at_the_seam(resuming, server, first, second, text):
+def test_nothing_is_lost_where_the_replies_join(resuming, server, first, second, text):
     server.play("vllm", {}).script(first, second)
     assert resuming.chat_stream("Hi").final().text == text

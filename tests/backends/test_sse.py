@@ -10,8 +10,8 @@ from hfclient.backends.http.transport.sse import MAX_EVENT_BYTES, SSEDecoder
 
 
 def frame(*chunks, **options):
-    framer = SSEDecoder(**options)
-    return [tuple(event) for chunk in chunks for event in framer.feed(chunk)]
+    decoder = SSEDecoder(**options)
+    return [tuple(event) for chunk in chunks for event in decoder.feed(chunk)]
 
 
 def cut_up(data, rng):
@@ -86,15 +86,15 @@ def test_the_limit_is_for_one_event():
     assert len(frame(b": ping\n" * 100 + b"data: 0123456789\n\n" * 100, limit=20)) == 100
 
 
-def test_the_short_way_agrees_with_the_long_way():
+def test_the_fast_path_agrees_with_the_general_path():
     rng, taken = random.Random(3), 0
     for _ in range(1500):
         data = random_stream(rng, rng.choice([["\n"], ["\n", "\r", "\r\n"]]))
         chunks = re.split(rb"(?=data)", data)
-        framer, found = SSEDecoder(), []
+        decoder, found = SSEDecoder(), []
         for chunk in chunks:
-            lone = framer.single_event(chunk)
-            taken += lone is not None
-            found += map(tuple, framer.feed(chunk)) if lone is None else [("message", lone.decode())]
+            single = decoder.single_event(chunk)
+            taken += single is not None
+            found += map(tuple, decoder.feed(chunk)) if single is None else [("message", single.decode())]
         assert found == frame(data), data
     assert taken > 50

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,17 @@ import httpx
 import pytest
 
 from hfclient import AsyncClient, AuthError, Client, StreamInterrupted, UsageError
+from hfclient.backends.http import exchange
 from tests.support.fake import HOLD, Answer, chunk, events, says, streams
 
+pytestmark = pytest.mark.all_modes
+
 ENDLESS = events(chunk("a"), chunk("b"), HOLD)
+
+
+def let_the_read_begin():
+    """Makes it likely that another thread is inside its read. The outcome must be the same if it is not."""
+    time.sleep(0.1)
 
 
 def test_creating_a_stream_sends_nothing_and_entering_it_raises(client, server):
@@ -39,7 +48,7 @@ def test_leaving_the_block_frees_the_connection(client, server):
     server.script(ENDLESS)
     with client.chat_stream("Hi") as stream:
         next(stream)
-    assert server.left.acquire(timeout=10)
+    assert server.left.acquire(timeout=60)
     with pytest.raises(StreamInterrupted, match="closed") as caught:
         stream.final()
     assert caught.value.partial_text == "a"
@@ -50,16 +59,17 @@ def test_break_frees_the_connection(client, server):
     stream = client.chat_stream("Hi")
     for _ in stream:
         break
-    assert server.left.acquire(timeout=10)
+    assert server.left.acquire(timeout=60)
 
 
 def test_dropping_a_stream_frees_the_connection(client, server):
     server.script(ENDLESS)
     next(client.chat_stream("Hi"))
-    assert server.left.acquire(timeout=10)
+    assert server.left.acquire(timeout=60)
 
 
-def test_a_finished_stream_gives_its_connection_back(client, server):
+def test_a_finished_stream_gives_its_connection_back(client, server, monkeypatch):
+    monkeypatch.setattr(exchange, "_DRAIN_SECONDS", 60)  # or a slow server's connection is dropped
     server.script(streams("a"))
     for _ in range(3):
         client.chat_stream("Hi").final()
@@ -72,7 +82,7 @@ def test_cancelling_frees_a_pool_of_one_without_warnings(server, backend):
 
     async def main():
         async with httpx.AsyncClient(limits=httpx.Limits(max_connections=1)) as http:
-            async with AsyncClient("m", base_url=server.url, http_client=http, timeout=10) as client:
+            async with AsyncClient("m", base_url=server.url, http_client=http, timeout=60) as client:
                 with anyio.CancelScope() as scope:
                     async for _ in client.chat_stream("Hi"):
                         scope.cancel()
@@ -117,19 +127,28 @@ def test_with_options_shares_connections_and_leaves_the_original_alone(connect, 
         other.chat("Hi")
 
 
-@pytest.mark.parametrize("answer", [ENDLESS, events(0.5, chunk("a"), HOLD)], ids=["reading", "opening"])
+@pytest.mark.parametrize("opening", [False, True], ids=["reading", "opening"])
 @pytest.mark.parametrize("resume", [False, True])
-def test_closing_from_elsewhere_ends_a_waiting_read(client, server, answer, resume):
+def test_closing_from_elsewhere_ends_a_waiting_read(client, server, opening, resume):
+    asked, closed = threading.Event(), threading.Event()
+
+    def answer(seen):
+        asked.set()
+        if opening:
+            closed.wait(60)
+        return ENDLESS
+
     server.play("vllm", {}).script(answer)
     stream = client.with_options(timeout=1e10, resume=resume).chat_stream("Hi")
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(stream.final)
-        time.sleep(0.25)
+        assert asked.wait(60)
+        let_the_read_begin()
         stream.close()
-        with pytest.raises(StreamInterrupted):
-            reading.result(timeout=10)
-    assert len(server.posts) <= 1
-    assert not server.posts or server.left.acquire(timeout=10)
+        closed.set()
+        assert isinstance(reading.exception(timeout=60), StreamInterrupted)
+    assert len(server.posts) == 1
+    assert server.left.acquire(timeout=60)
 
 
 def test_more_streams_than_one_pool_holds(client, server):
@@ -137,13 +156,13 @@ def test_more_streams_than_one_pool_holds(client, server):
     with contextlib.ExitStack() as running:
         opened = [running.enter_context(client.chat_stream("Hi")) for _ in range(40)]
         assert [next(stream.iter_text()) for stream in opened] == ["a"] * 40
-    assert all(server.left.acquire(timeout=10) for _ in opened)
+    assert all(server.left.acquire(timeout=60) for _ in opened)
 
 
 def test_closing_the_client_ends_a_waiting_read(client, server):
     server.script(ENDLESS)
     with ThreadPoolExecutor() as pool, client.chat_stream("Hi") as stream:
         reading = pool.submit(stream.final)
-        time.sleep(0.25)
+        let_the_read_begin()
         client.close()
-        assert isinstance(reading.exception(timeout=10), StreamInterrupted)
+        assert isinstance(reading.exception(timeout=60), StreamInterrupted)

@@ -191,6 +191,7 @@ def llama_with_tools(tmp_path_factory):
         yield wait_for(url)
 
 
+@pytest.mark.servers
 def test_on_a_real_llama_server(connect, llama_with_tools):
     client, history = connect(llama_with_tools), weather_lessons()
     options = {"tools": [PING, weather], "tool_choice": weather, "temperature": 0, "max_tokens": 60}

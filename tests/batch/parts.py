@@ -47,8 +47,7 @@ def run(client, conversations, **keywords):
 
 
 def until(condition):
-    for _ in range(3000):
-        if condition():
-            return
+    give_up = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < give_up, "It never happened."
         time.sleep(0.01)
-    raise AssertionError("It never happened.")

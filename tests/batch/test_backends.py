@@ -1,6 +1,8 @@
 """Batches on the local engine, and on a real server."""
 
+import itertools
 import shutil
+from concurrent.futures import Future
 
 import pytest
 
@@ -9,21 +11,24 @@ from tests.batch.parts import prompts, run
 from tests.support.parts import Person
 
 
-def test_the_engines_batches_are_kept_full(connect, small_folder, monkeypatch):
-    from local_backend.engine.engine import Engine
+@pytest.mark.all_modes
+def test_more_rows_are_in_flight_than_the_engines_batch_holds(connect, small_folder, monkeypatch):
+    """So that a request is ready for each freed place. The default for servers is fewer than these 20."""
+    from local_backend.backend import LocalBackend
 
-    loads, step = [], Engine.step
+    numbers, enough, unpatched = itertools.count(1), Future(), LocalBackend.run
 
-    def counted(engine):
-        loads.append(len(list(engine.rows)))
-        return step(engine)
+    async def run_when_enough_have_come(backend, request, context):
+        if next(numbers) == 21:
+            enough.set_result(None)
+        assert await context.runtime.wait(enough, 60)
+        return await unpatched(backend, request, context)
 
-    monkeypatch.setattr(Engine, "step", counted)
+    monkeypatch.setattr(LocalBackend, "run", run_when_enough_have_come)
     client = connect(small_folder, backend="local", local=LocalOptions(max_batch=20))
-    items = run(client, prompts(60), max_tokens=20, temperature=0)
+    items = run(client, prompts(60), max_tokens=5, temperature=0)
     assert [item.error for item in items] == [None] * 60
-    assert items[7].result.text == client.chat("row 7", max_tokens=20, temperature=0).text
-    assert max(loads) > 20  # more than the default for servers, with some ready to take a freed place
+    assert items[7].result.text == client.chat("row 7", max_tokens=5, temperature=0).text
 
 
 def test_locally_a_bad_row_fails_alone_and_a_bad_setting_or_model_stops_the_run(small_folder, tmp_path):

@@ -39,6 +39,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+@pytest.mark.all_modes
 def test_a_rerun_asks_only_for_what_failed(client, server, path):
     server.script(echo_but({"row 2": BAD}))
     first = run(client, prompts(5), checkpoint=path, response_format=Echo)
@@ -53,7 +54,7 @@ def test_a_rerun_asks_only_for_what_failed(client, server, path):
     assert second[0].result.meta.answered_by == first[0].result.meta.answered_by
 
 
-def test_the_input_may_be_shorter_or_longer_and_a_failed_row_may_be_mended(plain, server, path):
+def test_the_input_may_be_shorter_or_longer_and_a_failed_row_may_be_corrected(plain, server, path):
     server.script(echo_but({"bad": BAD}))
     run(plain, ["row 0", "bad", "row 2"], checkpoint=path)
     asked(server)
@@ -265,6 +266,7 @@ def test_a_path_that_cannot_be_a_checkpoint(plain, tmp_path):
             run(plain, prompts(1), checkpoint=wrong)
 
 
+@pytest.mark.all_modes
 def test_two_runs_cannot_share_a_file(client, server, path):
     server.script(echo)
     first = client.batch(prompts(3), checkpoint=path, progress=False)
@@ -292,10 +294,11 @@ def test_a_killed_run_keeps_the_answers_that_it_had_not_yet_yielded(plain, serve
     ) as child:
         try:
             until(lambda: path.exists() and path.read_bytes().count(b"\n") == 19)
+            until(lambda: len(server.posts) == 20)
             with pytest.raises(UsageError, match="another run"):
                 run(plain, prompts(20), checkpoint=path)
             child.send_signal(getattr(signal, name))
-            assert child.wait(20) == -getattr(signal, name)
+            assert child.wait(60) == -getattr(signal, name)
         finally:
             child.kill()
     asked(server.script(echo))
@@ -343,7 +346,7 @@ SAMPLE_SETTINGS = {
 
 @pytest.mark.parametrize("later_pydantic", [False, True])
 def test_version_1_opens_whole(server, path, monkeypatch, later_pydantic):
-    """Users have files like this one. If this test fails, mend the code, and never the sample."""
+    """Users have files like this one. If this test fails, fix the code, and never the sample."""
     shutil.copy(ROOT / "tests/data/checkpoint-v1.jsonl", path)
     if later_pydantic:
         monkeypatch.setattr(pydantic, "VERSION", "2.99")

@@ -51,6 +51,8 @@ def test_every_row_comes_out_once_though_a_worker_is_killed(ray, server):
         return Client("m", base_url=url, headers=who)
 
     def answer(seen):
+        if not seen.body:  # the kill cut this request short
+            return BAD
         process = int(seen.headers["X-Process"])
         with lock:
             requests[process] += 1
@@ -81,9 +83,10 @@ def test_every_row_comes_out_once_though_a_worker_is_killed(ray, server):
     assert failed == {5: "BadRequest", 119: "UsageError"}
     assert all(json.loads(row["parsed"]) == {"said": row["question"]} for row in out if not row["error"])
     assert killed
-    assert len(server.posts) > len(set(map(prompt_of, server.posts)))
-    assert len({seen.headers["X-Client"] for seen in server.posts}) == len(requests)
-    assert {seen.headers["X-GPU"] for seen in server.posts} == {"0", "1"}
+    whole = [seen for seen in server.posts if seen.body]
+    assert len(whole) > len(set(map(prompt_of, whole)))
+    assert len({seen.headers["X-Client"] for seen in whole}) == len(requests)
+    assert {seen.headers["X-GPU"] for seen in whole} == {"0", "1"}
 
     for keywords, message in [
         ({"dataset": rows}, "Dataset"),
@@ -95,7 +98,7 @@ def test_every_row_comes_out_once_though_a_worker_is_killed(ray, server):
             map_dataset(**{"dataset": dataset, "make_client": make_client} | keywords)
 
 
-def test_an_actor_checks_the_columns_first_and_raises_what_dooms_every_row(server):
+def test_an_actor_checks_the_columns_first_and_raises_a_fatal_error(server):
     pyarrow = pytest.importorskip("pyarrow")
     from hfclient.batch.datasets import Answer, _ActorConfig
 

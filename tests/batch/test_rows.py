@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import random
-import socket
 import threading
 import time
 
@@ -14,18 +13,22 @@ from pydantic import field_validator
 import hfclient
 from hfclient import AsyncClient, BadRequest, Client, OutputInvalid, ServerError, UsageError
 from hfclient.backends.limit import AdaptiveLimiter
+from hfclient.batch import runner
+from hfclient.testing import FakeEndpoint, Reply
 from tests.batch.parts import BAD, Echo, asked, echo, echo_but, prompt_of, prompts, run, said, until
 from tests.support.fake import ASLEEP, HOLD, Answer, document, says
+from tests.support.servers import reserved_port
 
 HELD = Answer([HOLD])
 
 
+@pytest.mark.all_modes
 def test_answers_come_in_input_order_whatever_order_they_arrive_in(client, server):
     second_is_answered = threading.Event()
 
     def answer(seen):
         if prompt_of(seen) == "row 0":
-            second_is_answered.wait(10)
+            second_is_answered.wait(60)
         elif prompt_of(seen) == "row 2":
             second_is_answered.set()
         return echo(seen)
@@ -39,15 +42,29 @@ def test_answers_come_in_input_order_whatever_order_they_arrive_in(client, serve
     assert run(client, []) == []
 
 
+@pytest.mark.all_modes
 def test_a_bad_row_fails_alone(client, server):
-    faults = {"refused": BAD, "broken": document({}, 500), "prose": says("No."), "cut": Answer([HOLD], None)}
-    server.script(echo_but(faults))
-    rows = ["a", "refused", None, "broken", [{"role": "user"}], "prose", "\ud800", "cut", "z"]
-    items = run(client.with_options(timeout=0.5), rows, response_format=Echo)
+    server.script(echo_but({"refused": BAD, "broken": document({}, 500), "prose": says("No.")}))
+    rows = ["a", "refused", None, "broken", [{"role": "user"}], "prose", "\ud800", "z"]
+    items = run(client, rows, response_format=Echo)
     assert said(items) == [
-        *("a", BadRequest, UsageError, ServerError, UsageError, OutputInvalid, UsageError),
-        *(hfclient.RequestTimeout, "z"),
+        "a",
+        BadRequest,
+        UsageError,
+        ServerError,
+        UsageError,
+        OutputInvalid,
+        UsageError,
+        "z",
     ]
+
+
+def test_a_row_that_times_out_fails_alone():
+    def answer(request):
+        return Reply(stall_after=0) if prompt_of(request) == "row 1" else Echo(said=prompt_of(request))
+
+    with FakeEndpoint().script(answer, repeat=True).client() as client:
+        assert said(run(client, prompts(3))) == ["row 0", hfclient.RequestTimeout, "row 2"]
 
 
 def test_an_invalid_answer_is_asked_again(client, server):
@@ -55,6 +72,7 @@ def test_an_invalid_answer_is_asked_again(client, server):
     assert said(run(client, ["a"], response_format=Echo, validation_retries=1)) == ["yes"]
 
 
+@pytest.mark.all_modes
 def test_a_slow_row_holds_up_no_other_until_the_window_is_full(client, server):
     read, read_by_then = [], []
 
@@ -91,6 +109,7 @@ def test_the_input_is_read_on_the_callers_thread_and_its_error_comes_last(server
             next(items)
 
 
+@pytest.mark.all_modes
 @pytest.mark.parametrize(
     ("answer", "error"),
     [
@@ -101,11 +120,17 @@ def test_the_input_is_read_on_the_callers_thread_and_its_error_comes_last(server
         (document({"error": "Tomorrow"}, 429, retry_after="86400"), hfclient.RateLimited),
     ],
 )
-def test_a_fault_that_dooms_every_row_stops_the_run_resumably(client, server, tmp_path, answer, error):
-    server.script(*[echo] * 6, answer)
+def test_a_fatal_error_stops_the_run_resumably(client, server, tmp_path, monkeypatch, answer, error):
+    monkeypatch.setattr(runner, "_GRACE_SECONDS", 60)  # so that every answer in flight is stored
+    answered = set()
+
+    def record(seen):
+        answered.add(prompt_of(seen))
+        return echo(seen)
+
+    server.script(*[record] * 6, answer)
     with pytest.raises(error, match="Run again"):
         run(client, prompts(30), concurrency=3, checkpoint=tmp_path / "c")
-    answered = set(map(prompt_of, server.posts[:6]))
     assert len(asked(server)) <= 6 + 3 * (2 if error is hfclient.NotFound else 1)  # each row, and a probe
     server.script(echo)
     assert said(run(client, prompts(30), checkpoint=tmp_path / "c")) == prompts(30)
@@ -116,7 +141,7 @@ def test_a_fault_that_dooms_every_row_stops_the_run_resumably(client, server, tm
     ("status", "error"),
     [(403, hfclient.AuthError), (404, hfclient.NotFound), (502, hfclient.ColdStartTimeout)],
 )
-def test_what_might_doom_every_row_is_tried_on_another_text(client, server, status, error):
+def test_an_error_that_might_be_fatal_is_tried_on_another_text(client, server, status, error):
     client, answer = client.with_options(cold_start_timeout=0.05), document({"error": "Flagged"}, status)
     server.script(echo_but({"row 1": answer}))
     assert said(run(client, prompts(3), concurrency=1, response_format=Echo)) == ["row 0", error, "row 2"]
@@ -125,10 +150,10 @@ def test_what_might_doom_every_row_is_tried_on_another_text(client, server, stat
         run(client, prompts(3), concurrency=1)
 
 
+@pytest.mark.all_modes
 def test_an_endpoint_that_is_gone_or_stays_asleep_stops_the_run(connect, server, tmp_path):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+    with reserved_port() as port:
+        url = f"http://127.0.0.1:{port}"
         for model in ("m", None):
             with pytest.raises(hfclient.ConnectionFailed):
                 run(connect(model, base_url=url), prompts(100), concurrency=2, checkpoint=tmp_path / "c")
@@ -138,12 +163,14 @@ def test_an_endpoint_that_is_gone_or_stays_asleep_stops_the_run(connect, server,
     assert set(asked(server)) <= {*prompts(2), "Hi"}
 
 
+@pytest.mark.all_modes
 def test_settings_that_no_row_can_have_stop_the_run(client, server):
     client.close()
     with pytest.raises(UsageError, match="closed"):
         run(client, prompts(100))
 
 
+@pytest.mark.all_modes
 def test_a_bug_in_a_validator_is_raised(client, server):
     class Buggy(Echo):
         @field_validator("said")
@@ -157,25 +184,34 @@ def test_a_bug_in_a_validator_is_raised(client, server):
 
 
 @pytest.mark.parametrize(
-    "refusal",
-    [document({}, 429), document({"error": "Model is overloaded"}, 503), ASLEEP],
+    ("refusal", "mode"),
+    [
+        (document({}, 429), "sync"),
+        (document({"error": "Model is overloaded"}, 503), "asyncio"),
+        (ASLEEP, "trio"),
+    ],
     ids=["429", "busy", "503"],
 )
 def test_concurrency_backs_off_and_recovers(connect, server, refusal):
-    """The server holds 2 requests until it has answered 30, and then waits to hold 8 at once."""
-    lock, full = threading.Lock(), threading.Event()
+    """The server holds 2 requests until it has answered 30, and later waits to hold 8 at once."""
+    lock, refused, full = threading.Lock(), threading.Event(), threading.Event()
     state = {"busy": 0, "answered": 0, "refused": 0, "most": 0}
 
     def answer(seen):
         with lock:
             if state["answered"] < 30 and state["busy"] >= 2:
                 state["refused"] += 1
+                refused.set()
                 return refusal
             state["busy"] += 1
             state["most"] = max(state["most"], state["busy"])
             if state["busy"] == 8:
                 full.set()
-        full.wait(0.015 if state["answered"] < 100 else 0.1)
+        refused.wait(60)
+        if state["answered"] < 30:
+            time.sleep(0.015)  # so that a client which did not back off would go on being refused
+        elif state["answered"] >= 120:  # about 50 answers restore the limit
+            full.wait(2)
         with lock:
             state["busy"] -= 1
             state["answered"] += 1
@@ -193,13 +229,16 @@ def test_concurrency_backs_off_and_recovers(connect, server, refusal):
     ("concurrency", "max_retries", "outcome"),
     [(2, 1, "row 1"), (1, 1, ServerError), (2, 0, hfclient.RateLimited)],
 )
-def test_a_refusal_in_a_crowd_spends_no_retry(connect, server, concurrency, max_retries, outcome):
-    refused, faults = threading.Event(), [document({}, 429), document({}, 500)]
+def test_a_refusal_beside_other_requests_spends_no_retry(connect, server, concurrency, max_retries, outcome):
+    first_arrived, refused = threading.Event(), threading.Event()
+    faults = [document({}, 429), document({}, 500)]
 
     def answer(seen):
         if prompt_of(seen) == "row 0":
-            refused.wait(10 if outcome == "row 1" else 0.1)
+            first_arrived.set()
+            refused.wait(60 if outcome == "row 1" else 0.1)
             return echo(seen)
+        first_arrived.wait(60)
         return faults.pop(0) if faults else echo(seen)
 
     server.script(answer)
@@ -207,6 +246,7 @@ def test_a_refusal_in_a_crowd_spends_no_retry(connect, server, concurrency, max_
     assert said(run(client, prompts(2), concurrency=concurrency)) == ["row 0", outcome]
 
 
+@pytest.mark.all_modes
 def test_a_wait_that_the_server_asks_for_binds_the_next_row_too(connect, server):
     server.script(document({}, 429, retry_after="0.2"), echo)
     items = run(connect("m", base_url=server.url, max_retries=0), prompts(2), concurrency=1)
@@ -226,8 +266,8 @@ def test_the_limiter_keeps_its_limit_and_leaves_nobody_waiting(seed):
             else:
                 limiter.record_refusal(0, 1)
             limiter.release()
-        elif place := limiter.acquire():
-            waiting.append(place)
+        elif granted := limiter.acquire():
+            waiting.append(granted)
         else:
             inside += 1
         while waiting and waiting[0].done():
@@ -235,9 +275,10 @@ def test_the_limiter_keeps_its_limit_and_leaves_nobody_waiting(seed):
             del waiting[0]
         assert inside <= most
         assert not waiting or inside >= limiter.limit >= 1
-        assert not any(place.done() for place in waiting)
+        assert not any(granted.done() for granted in waiting)
 
 
+@pytest.mark.all_modes
 def test_the_bar_shows_rate_failures_tokens_and_a_cold_start(connect, server, capsys, caplog):
     statuses, shown = [], []
 
@@ -275,12 +316,19 @@ def test_leaving_a_loop_stops_the_threads_even_in_a_long_wait(server, tmp_path):
 @pytest.mark.parametrize("loop", ["asyncio", "trio"])
 @pytest.mark.parametrize("way", ["break", "aclose", "cancel"])
 def test_leaving_an_async_loop_hangs_up_and_frees_the_checkpoint(server, tmp_path, loop, way):
-    server.script(lambda seen: echo(seen) if prompt_of(seen) == "row 0" else HELD)
+    all_read = threading.Event()
+
+    def answer(seen):
+        all_read.wait(60)  # the input is read only while the caller waits for a row
+        return echo(seen) if prompt_of(seen) == "row 0" else HELD
+
+    server.script(answer)
 
     async def rows():
         for text in prompts(4):
             await anyio.sleep(0)
             yield text
+        all_read.set()
 
     async def main():
         async with AsyncClient("m", base_url=server.url) as client:
@@ -300,7 +348,7 @@ def test_leaving_an_async_loop_hangs_up_and_frees_the_checkpoint(server, tmp_pat
             again = client.batch(prompts(1), checkpoint=tmp_path / "c", progress=False)
             assert [item.resumed async for item in again] == [True]
             for _ in range(3):
-                assert await anyio.to_thread.run_sync(server.left.acquire, True, 10)
+                assert await anyio.to_thread.run_sync(server.left.acquire, True, 60)
 
     anyio.run(main, backend=loop)
 
