@@ -197,7 +197,7 @@ def test_a_grammar_that_fails_only_in_a_batch_is_not_hidden_by_a_retry(status):
         ),
     ],
 )
-def test_quirks_that_the_client_mends_are_seen(dialect, version, failed, unsupported):
+def test_quirks_that_the_client_repairs_are_seen(dialect, version, failed, unsupported):
     report = run_contract(FakeEndpoint(dialect, version=version).client())
     assert (having(report, "failed"), having(report, "unsupported")) == (
         {*failed.split()},

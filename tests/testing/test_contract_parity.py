@@ -22,6 +22,7 @@ def test_local(smol):
     assert not_passed(report) == {"errors": "unsupported"}
 
 
+@pytest.mark.servers
 def test_our_server():
     async def check(url):
         async with AsyncClient(url) as client:
@@ -40,7 +41,7 @@ def test_other_servers(request, dialect, expected):
     assert (report.dialect, not_passed(report)) == (dialect, expected)
 
 
-def test_our_gateway_mends_what_old_tgi_gets_wrong():
+def test_our_gateway_repairs_what_old_tgi_gets_wrong():
     with served(FakeEndpoint("tgi", version="2.4.1").async_client()) as url, Client(url) as client:
         report = run_contract(client)
     assert not_passed(report) == {}

@@ -65,7 +65,8 @@ class RecordingTransport:
             try:
                 return await self._inner.send(request, seconds)
             except (httpx.NetworkError, httpx.RemoteProtocolError):
-                if steps[:1] != ["http11.send_request_headers.started"]:  # or else it did not need to connect
+                was_reused = steps[:1] == ["http11.send_request_headers.started"]  # with no step to connect
+                if not was_reused:
                     raise
                 steps.clear()
         return await self._inner.send(request, seconds)

@@ -19,7 +19,7 @@ CLOCK_HEADER = "x-hfclient-fake-clock"
 """Tells the endpoint that a request comes from a caller on its clock. It is not recorded."""
 
 _T = TypeVar("_T")
-_TICK = 1e-9  # added to each wait, so that rounding cannot leave a limit with a sliver still to run
+_TICK = 1e-9  # added to each wait, so that rounding cannot leave a time limit just short of its end
 
 
 class VirtualClock:
@@ -33,7 +33,7 @@ class VirtualClock:
         self._timers: dict[Future[None], float] = {}
         self._real_at_last_call = 0.0
         self.last_call_began = 0.0
-        """By `wall`."""
+        """A reading of `wall`."""
 
     def now(self) -> float:
         return self._now
@@ -123,7 +123,7 @@ class Outage:
 
 
 class VirtualTimeBackend(WrapperBackend):
-    """Runs the retries of `inner` in virtual time. Resuming must be outside it, for its retries to be too."""
+    """Runs the retries of `inner` in virtual time. It turns `resume` off, so resume outside it."""
 
     def __init__(self, inner: Backend, clock: VirtualClock) -> None:
         super().__init__(inner)
@@ -154,7 +154,7 @@ class VirtualTimeBackend(WrapperBackend):
 
 
 class FakeAttemptBackend(WrapperBackend):
-    """Times each attempt really, so that a deadline can end a slow reply, and shares its full constraint."""
+    """Runs each attempt in real time, so that a deadline can end a slow reply, and sets `FULL_CONSTRAINT`."""
 
     def __init__(self, inner: Backend, is_down: Callable[[], bool]) -> None:
         super().__init__(inner)

@@ -102,11 +102,11 @@ ScriptItem = Reply | Failure | RawResponse
 class Script:
     """The queue of an endpoint's next answers. Threads may share it."""
 
-    def __init__(self, items: Sequence[object] = (), *, repeat: bool = False) -> None:
+    def __init__(self, items: Sequence[Any] = (), *, repeat: bool = False) -> None:
         if classes := [item.__name__ for item in items if isinstance(item, type)]:
             raise UsageError(f"Script an instance, {classes[0]}(...), and not its class.")
         # Converted now, so that a mistake raises where the script is set.
-        self._items: deque[Any] = deque(item if callable(item) else _to_item(item) for item in items)
+        self._items = deque(item if callable(item) else _to_item(item) for item in items)
         self._repeat = repeat
         self._lock = threading.Lock()
 
