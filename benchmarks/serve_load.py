@@ -27,7 +27,7 @@ SCHEMA = {
     "required": ["mood", "stars"],
     "additionalProperties": False,
 }
-MOST_GROWTH = 1.05
+MAX_MEMORY_GROWTH = 1.05
 TLS = httpx.create_ssl_context()  # unused, but slow to make for each client
 WHOLE, LEFT, REFUSED = "whole", "left", "429"
 
@@ -36,9 +36,9 @@ def request(number: int) -> tuple[str, dict]:
     """Chat and TGI's route, streamed and not. Each prompt is new, so that no cache can hide a leak."""
     prompt, stream = f"Review {number}: the kettle is fine.", number % 2 == 0
     if number % 4 < 2:
-        wanted = {"type": "json_schema", "json_schema": {"name": "review", "schema": SCHEMA}}
-        turns = [{"role": "user", "content": prompt}]
-        return "/v1/chat/completions", {"messages": turns, "response_format": wanted, "stream": stream}
+        form = {"type": "json_schema", "json_schema": {"name": "review", "schema": SCHEMA}}
+        messages = [{"role": "user", "content": prompt}]
+        return "/v1/chat/completions", {"messages": messages, "response_format": form, "stream": stream}
     parameters = {"grammar": {"type": "json", "value": SCHEMA}}
     return "/", {"inputs": prompt, "parameters": parameters, "stream": stream}
 
@@ -59,34 +59,39 @@ def text_of(path: str, stream: bool, response: httpx.Response) -> str:
     return "".join(choice["delta"].get("content", "") for choice in choices)
 
 
-async def client(url: str, number: int, leaves: bool, tally: collections.Counter, waits: list[float]) -> None:
+async def client(
+    url: str, number: int, leaves: bool, outcomes: collections.Counter, refusal_times: list[float]
+) -> None:
     path, body = request(number)
     # A pool each, because a shared one costs the client quadratic time.
     async with httpx.AsyncClient(base_url=url, timeout=600, verify=TLS) as http:
         while True:
-            began = time.monotonic()
+            started = time.monotonic()
             async with http.stream(
                 "POST", path, json=body | ({"stream": True} if leaves else {})
             ) as response:
                 if leaves and response.is_success:  # the status comes with the first token
-                    tally[LEFT] += 1
+                    outcomes[LEFT] += 1
                     return
                 await response.aread()
             if response.status_code != 429:
                 break
             assert response.json()["error"]
-            tally[REFUSED] += 1
-            waits.append(time.monotonic() - began)
+            outcomes[REFUSED] += 1
+            refusal_times.append(time.monotonic() - started)
             await asyncio.sleep(int(response.headers["retry-after"]) * random.uniform(1, 2))
     jsonschema.validate(json.loads(text_of(path, body["stream"], response)), SCHEMA)
-    tally[WHOLE] += 1
+    outcomes[WHOLE] += 1
 
 
-async def crowd(url: str, first: int, count: int) -> tuple[collections.Counter, list[float], list[object]]:
-    tally, waits = collections.Counter(), []
+async def run_round(
+    url: str, first: int, count: int
+) -> tuple[collections.Counter, list[float], list[object]]:
+    outcomes, refusal_times = collections.Counter(), []
     leavers = set(random.Random(first).sample(range(count), count // 10))
-    calls = [client(url, first + at, at in leavers, tally, waits) for at in range(count)]
-    return tally, waits, [error for error in await asyncio.gather(*calls, return_exceptions=True) if error]
+    calls = [client(url, first + at, at in leavers, outcomes, refusal_times) for at in range(count)]
+    errors = [error for error in await asyncio.gather(*calls, return_exceptions=True) if error]
+    return outcomes, refusal_times, errors
 
 
 def measure(url: str, process: psutil.Process, clients: int, rounds: int) -> bool:
@@ -95,20 +100,20 @@ def measure(url: str, process: psutil.Process, clients: int, rounds: int) -> boo
     )
     sizes, failures = [], []
     for number in range(rounds):
-        began = time.monotonic()
-        tally, waits, errors = asyncio.run(crowd(url, number * clients, clients))
+        started = time.monotonic()
+        outcomes, refusal_times, errors = asyncio.run(run_round(url, number * clients, clients))
         sizes.append(process.memory_info().rss / 2**20)
         failures += errors
-        median = f"{sorted(waits)[len(waits) // 2] * 1000:.0f} ms" if waits else "-"
+        median = f"{sorted(refusal_times)[len(refusal_times) // 2] * 1000:.0f} ms" if refusal_times else "-"
         print(
-            f"{number + 1:>5}{tally[WHOLE]:>7}{tally[LEFT]:>6}{tally[REFUSED]:>6}{len(errors):>7}"
-            f"{time.monotonic() - began:>9.1f}{median:>12}{sizes[-1]:>6.0f} MiB"
+            f"{number + 1:>5}{outcomes[WHOLE]:>7}{outcomes[LEFT]:>6}{outcomes[REFUSED]:>6}{len(errors):>7}"
+            f"{time.monotonic() - started:>9.1f}{median:>12}{sizes[-1]:>6.0f} MiB"
         )
     growth = sizes[-1] / sizes[(rounds - 1) // 2]
     print(f"Memory at the end is {growth:.2f} times that at half time.")
     for failure in failures[:5]:
         print(repr(failure))
-    return not failures and growth <= MOST_GROWTH
+    return not failures and growth <= MAX_MEMORY_GROWTH
 
 
 def main() -> None:

@@ -1,129 +1,180 @@
-"""The ASGI application: who is let in, how many at once, and for how long."""
+"""The Starlette application: its routes, who may use them, and the limits on generation requests."""
 
+import asyncio
 import contextlib
-import functools
+import hmac
+import ipaddress
+import re
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-import anyio
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope, Send
+import anyio.to_thread
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hfclient.server import guard, openai_routes, tgi_routes
+from hfclient.backends.http.protocols.tgi import ERROR_PREFIXES
+from hfclient.server import openai_routes, tgi_routes
 from hfclient.server.config import Config
-from hfclient.server.faults import Fault, Json, fault_of, later, shape_for
-from hfclient.server.model import Model
-from hfclient.server.outlet import Outlet, Stalled
+from hfclient.server.errors import HTTPError, retry_later
+from hfclient.server.model import ServedModel
+from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest, GenerateRequest, RequestModel
+from hfclient.server.responses import ErrorMiddleware, json_response
 
-_Handler = Callable[[bytes, Model, Outlet], Awaitable[None]]
-
-_HANDLERS: dict[str, _Handler] = {
-    "/v1/chat/completions": openai_routes.chat,
-    "/v1/completions": openai_routes.completions,
-    "/generate": functools.partial(tgi_routes.generate, stream=False),
-    "/generate_stream": functools.partial(tgi_routes.generate, stream=True),
-    "/": functools.partial(tgi_routes.generate, stream=None),
-}
+_Handler = Callable[[ServedModel, Any], Awaitable[Response]]
+_HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]*)?")
 
 
-class App:
-    def __init__(self, model: Model, config: Config) -> None:
-        self._model = model
-        self._config = config
-        self._pages: dict[str, Callable[[], Json]] = {
-            "/health": self._health,
-            "/v1/models": functools.partial(openai_routes.models, model),
-            "/info": functools.partial(tgi_routes.info, model, config),
-        }
-        self._running: set[anyio.CancelScope] = set()
+def create_app(model: ServedModel, config: Config, in_flight: set[anyio.CancelScope]) -> Starlette:
+    """`in_flight` holds a cancel scope for each running generation, for the caller to cancel at shutdown."""
+
+    def post(path: str, request_model: type[RequestModel], handler: _Handler) -> Route:
+        endpoint = GenerationEndpoint(model, config, in_flight, request_model, handler)
+        return Route(path, endpoint, methods=["POST"])
+
+    routes = [
+        post("/v1/chat/completions", ChatCompletionRequest, openai_routes.complete),
+        post("/v1/completions", CompletionRequest, openai_routes.complete),
+        post("/generate", GenerateRequest, partial(tgi_routes.generate, stream=False)),
+        post("/generate_stream", GenerateRequest, partial(tgi_routes.generate, stream=True)),
+        post("/", GenerateRequest, tgi_routes.generate),
+        Route("/health", partial(_health, model)),
+        Route("/v1/models", partial(openai_routes.list_models, model)),
+        Route("/info", partial(tgi_routes.info, model, config)),
+    ]
+    errors = Middleware(ErrorMiddleware, config.stall_timeout, model.handle.settings.api_key)
+    return Starlette(
+        routes=routes,
+        middleware=[errors, Middleware(AccessMiddleware, config)],
+        exception_handlers={404: _not_found, 405: _method_not_allowed},
+    )
+
+
+async def _health(model: ServedModel, request: Request) -> Response:
+    model.check_ready()
+    return json_response({"status": "ok"})
+
+
+async def _not_found(request: Request, error: Exception) -> Response:
+    paths = ", ".join(route.path for route in request.app.routes)
+    raise HTTPError(404, "not_found", f"There is no such route. This server has {paths}.")
+
+
+async def _method_not_allowed(request: Request, error: Exception) -> Response:
+    route = next(route for route in request.app.routes if route.endpoint is request.scope["endpoint"])
+    allowed = ", ".join(sorted(route.methods))
+    raise HTTPError(405, "method_not_allowed", f"{route.path} takes {allowed}.", headers={"Allow": allowed})
+
+
+@dataclass
+class AccessMiddleware:
+    """Checks a request's origin, and its host or key, before it is routed."""
+
+    app: ASGIApp
+    config: Config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outlet = Outlet(send, shape_for(scope["path"]), self._config.stall_timeout)
-        with contextlib.suppress(ClientDisconnect, Stalled):
-            if fault := await self._attempt(self._route(Request(scope, receive), outlet)):
-                await outlet.fail(fault)
+        # Starlette would answer a trailing slash with a redirect, which not every client follows.
+        scope["path"] = scope["path"].rstrip("/") or "/"
+        headers = Headers(scope=scope)
+        host = headers.get("host", "").lower()
+        _check_origin(headers, host)
+        if self.config.key is None:
+            _check_host(host, self.config)
+        elif scope["path"] != "/health":  # health probes have no key
+            _check_key(headers, self.config.key)
+        await self.app(scope, receive, send)
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._running)
 
-    def cut_off(self) -> None:
-        """End every unfinished answer with an error."""
-        for work in self._running:
-            work.cancel()
+def _check_origin(headers: Headers, host: str) -> None:
+    """Keep web pages out. A browser on this machine reaches loopback for any page that it shows."""
+    origin = headers.get("origin")
+    is_cross_origin = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
+    if is_cross_origin or headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+        raise HTTPError(403, "cross_origin", "A web page from another origin may not use this server.")
 
-    async def _attempt(self, work: Awaitable[None]) -> Fault | None:
-        try:
-            await work
-        except (ClientDisconnect, Stalled):
-            pass
-        except Exception as error:
-            return fault_of(error, self._model.secret)
-        return None
 
-    async def _route(self, request: Request, outlet: Outlet) -> None:
-        path = request.scope["path"].rstrip("/") or "/"
-        guard.check_source(self._config, request.headers)
-        if path != "/health":  # probes have no key
-            guard.check_key(self._config, request.headers)
-        if path in self._pages and request.method in ("GET", "HEAD"):
-            await outlet.document(self._pages[path]())
-        elif path in _HANDLERS and request.method == "POST":
-            await self._generate(_HANDLERS[path], request, outlet)
-        elif path in self._pages or path in _HANDLERS:
-            allowed = "GET, HEAD" if path in self._pages else "POST"
-            raise Fault(405, "method_not_allowed", f"{path} takes {allowed}.", headers={"Allow": allowed})
-        else:
-            routes = ", ".join([*_HANDLERS, *self._pages])
-            raise Fault(404, "not_found", f"There is no such route. This server has {routes}.")
-
-    def _health(self) -> Json:
-        self._model.check_ready()
-        return {"status": "ok"}
-
-    async def _generate(self, handler: _Handler, request: Request, outlet: Outlet) -> None:
-        # A place is taken only once the body is here, so that slow senders keep nobody out.
-        self._check_room()
-        body = await self._read(request)
-        self._check_room()
-        fault = None
-        async with anyio.create_task_group() as group:
-            group.start_soon(_cancel_when_left, request.receive, group.cancel_scope)
-            with anyio.CancelScope() as work:
-                self._running.add(work)
-                try:
-                    fault = await self._attempt(handler(body, self._model, outlet))
-                finally:
-                    self._running.remove(work)
-            if work.cancelled_caught:
-                fault = later(503, "shutting_down", "The server shut down before the answer was complete.")
-            group.cancel_scope.cancel()
-        if fault is not None:
-            raise fault
-
-    def _check_room(self) -> None:
-        if len(self._running) >= (most := self._config.max_requests):
-            message = f"Model is overloaded: this server takes {most} requests at once. Try again soon."
-            raise later(429, "rate_limit_exceeded", message)
-
-    async def _read(self, request: Request) -> bytes:
-        self._check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
-        with anyio.move_on_after(self._config.stall_timeout):
-            async with contextlib.aclosing(request.stream()) as pieces:
-                async for piece in pieces:
-                    self._check_size(len(body) + len(piece))
-                    body += piece
-            return bytes(body)
-        raise Fault(
-            408, "request_timeout", "The body did not arrive in time.", headers={"Connection": "close"}
+def _check_host(host: str, config: Config) -> None:
+    """Stop DNS rebinding, by which a page points its own name at this machine. A key stops it too."""
+    match = _HOST.fullmatch(host)
+    name = (match["ipv6"] or match["name"]).removesuffix(".") if match else None
+    if not host or name in ("localhost", config.host.lower(), *map(str.lower, config.allowed_hosts)):
+        return
+    try:
+        ipaddress.ip_address(name or "")
+    except ValueError:
+        message = (
+            "This server does not answer to the name in the Host header. Use its IP address or localhost, "
+            "or start it with --allow-host or a key."
         )
-
-    def _check_size(self, size: int) -> None:
-        if size > (most := self._config.max_body):
-            raise Fault(413, "body_too_large", f"The body is past this server's limit of {most:,} bytes.")
+        raise HTTPError(403, "unknown_host", message) from None
 
 
-async def _cancel_when_left(receive: Receive, scope: anyio.CancelScope) -> None:
+def _check_key(headers: Headers, key: str) -> None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), key.encode()):
+        message = "The key is missing or wrong. Send this server's key as 'Authorization: Bearer KEY'."
+        raise HTTPError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+
+
+@dataclass
+class GenerationEndpoint:
+    """Runs a handler and sends its response, within `max_requests` and only while the client is connected."""
+
+    model: ServedModel
+    config: Config
+    in_flight: set[anyio.CancelScope]
+    request_model: type[RequestModel]
+    handler: _Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A slot is taken only once the body has arrived, so that slow senders block nobody.
+        self._check_capacity()
+        body = await self._read_body(Request(scope, receive))
+        self._check_capacity()
+        with anyio.CancelScope() as cancel_scope:
+            disconnect = asyncio.create_task(_cancel_on_disconnect(receive, cancel_scope))
+            self.in_flight.add(cancel_scope)
+            try:
+                request = await anyio.to_thread.run_sync(self.request_model.from_body, body)
+                response = await self.handler(self.model, request)
+                await response(scope, receive, send)
+            finally:
+                self.in_flight.remove(cancel_scope)
+                disconnect.cancel()
+        if cancel_scope.cancelled_caught and not disconnect.done():
+            raise retry_later(503, "shutting_down", "The server shut down before the answer was complete.")
+
+    def _check_capacity(self) -> None:
+        if len(self.in_flight) >= (limit := self.config.max_requests):
+            message = f"{ERROR_PREFIXES['overloaded']}: this server takes {limit} requests at once."
+            raise retry_later(429, "rate_limit_exceeded", f"{message} Try again soon.")
+
+    async def _read_body(self, request: Request) -> bytes:
+        self._check_body_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        with anyio.move_on_after(self.config.stall_timeout):
+            async with contextlib.aclosing(request.stream()) as chunks:
+                async for chunk in chunks:
+                    self._check_body_size(len(body) + len(chunk))
+                    body += chunk
+            return bytes(body)
+        headers = {"Connection": "close"}
+        raise HTTPError(408, "request_timeout", "The body did not arrive in time.", headers=headers)
+
+    def _check_body_size(self, size: int) -> None:
+        if size > (limit := self.config.max_body):
+            message = f"The body is past this server's limit of {limit:,} bytes."
+            raise HTTPError(413, "body_too_large", message)
+
+
+async def _cancel_on_disconnect(receive: Receive, cancel_scope: anyio.CancelScope) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    scope.cancel()
+    cancel_scope.cancel()

@@ -7,13 +7,15 @@ MIB = 1024 * 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """Where the server listens, whom it admits, and its limits."""
+
     host: str = "127.0.0.1"
     port: int = 8080
     """0 picks a free one."""
     key: str | None = field(default=None, repr=False)
     """What clients must send. It is never the upstream's."""
     no_auth: bool = False
-    """Leave to listen beyond loopback without a key."""
+    """Permission to listen beyond loopback without a key."""
     allowed_hosts: tuple[str, ...] = ()
     max_requests: int = 128
     max_body: int = 4 * MIB

@@ -1,156 +1,124 @@
 """The one model that is served: whether it is ready, and its answers."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from typing import Any, cast
+from typing import Any
 
-import anyio
-import anyio.lowlevel
 import anyio.to_thread
 
 from hfclient import errors
 from hfclient.backends.base import Event
-from hfclient.client.async_client import AsyncClient
-from hfclient.client.base import get_handle
 from hfclient.client.call import Call
-from hfclient.client.parameters import Arguments, check_call
+from hfclient.client.handle import ClientHandle
 from hfclient.client.validation import validate_result
-from hfclient.server.faults import Fault, Json, lasting_fault, loading, logger
-from hfclient.server.fields import check_self_contained
-from hfclient.types.request import Params
+from hfclient.server.errors import PERMANENT_ERRORS, logger, model_loading, to_http_error
+from hfclient.server.protocol import check_arguments
+from hfclient.types.json import Json
 from hfclient.types.results import ChatCompletion, Status
-from hfclient.types.wire import ChatChoice
 
-_LONGEST_PAUSE = 30.0
+_MAX_RETRY_DELAY = 30.0
 
 
-class Model:
-    def __init__(self, client: AsyncClient) -> None:
-        self._client = client
-        self._handle = get_handle(client)
+class ServedModel:
+    """Loads or wakes a client's model, tracks its readiness, and starts generations."""
+
+    def __init__(self, handle: ClientHandle) -> None:
+        self.handle = handle
+        self.created = int(time.time())
         self._name: str | None = None
-        self._trouble: Fault | None = None
-        """Why the last try at loading failed, if waiting will not mend it."""
-        self._waking: set[object] = set()
-        """The requests that have found the model asleep, and are still waiting."""
-        self.is_local = self._handle.info.is_local
-        self.secret = self._handle.settings.api_key
-        self.started = int(time.time())
+        self._load_error: errors.HFClientError | None = None
+        self._waiting_for_cold_start: set[Call] = set()
 
     @property
     def name(self) -> str:
         """Raises until the model has been ready once."""
-        if self._name is None:
-            raise self._trouble.with_traceback(None) if self._trouble else loading()
-        return self._name
+        if self._name is not None:
+            return self._name
+        if self._load_error and isinstance(self._load_error, tuple(PERMANENT_ERRORS)):
+            raise to_http_error(self._load_error)
+        raise model_loading()
 
     def check_ready(self) -> None:
-        if self.name and self._waking:
-            raise loading()
-
-    @property
-    def context_length(self) -> int | None:
-        """Only a loaded local model tells."""
-        return self._handle.info.context_length
+        if self.name and self._waiting_for_cold_start:
+            raise model_loading()
 
     async def load(self) -> None:
-        """Raises only what a restart with other options must mend. An upstream may yet recover."""
-        pause = 1.0
+        """Raises only if other options are needed. An upstream that fails may recover, so it is retried."""
+        delay = 1.0
         while self._name is None:
             try:
-                info = await self._client.wait_until_ready()
+                info = await self.handle.with_settings(wait_for_model=True).ready()
                 self._name = info.model or self._name or "default"
             except errors.HFClientError as error:
                 is_slow = isinstance(error, errors.ModelLoading | errors.RequestTimeout)
-                if isinstance(error, errors.UsageError) or (self.is_local and not is_slow):
+                if isinstance(error, errors.UsageError) or (self.handle.info.is_local and not is_slow):
                     raise
-                self._trouble = lasting_fault(error)
+                self._load_error = error
                 logger.warning("The model is not ready. %s", error)
-                await anyio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, _MAX_RETRY_DELAY)
         logger.info("%s is ready.", self._name)
 
     @contextlib.asynccontextmanager
-    async def generate(
-        self, method: str, source: object, constraint: object, params: Json
-    ) -> AsyncIterator["Generation"]:
+    async def generate(self, method: str, source: object, params: Json) -> AsyncIterator["GenerationStream"]:
         """The client's method of this name. The block begins when the answer does, and leaving it cancels."""
 
-        def check() -> Arguments:
-            arguments = check_call(method, source, constraint, cast(Params, params))
-            check_self_contained(arguments)
-            return arguments
-
-        def note(status: Status) -> None:
+        def on_status(status: Status) -> None:
             if status.kind == "cold":
-                self._waking.add(note)
+                self._waiting_for_cold_start.add(call)
 
-        arguments = await anyio.to_thread.run_sync(check)  # a large schema takes a while
-        call = self._handle.replace(observer=note).call(arguments)
+        # In a thread, since a large schema takes a while.
+        arguments = await anyio.to_thread.run_sync(check_arguments, method, source, params)
+        call = self.handle.replace(observer=on_status).call(arguments)
         try:
             await call.open()
-            self._waking.discard(note)
-            generation = Generation(call, arguments)
-            first = await generation.peek()
-            # An upstream may answer requests although it failed the probe.
+            self._waiting_for_cold_start.discard(call)
+            stream = GenerationStream(call)
+            first = stream.first_event = await stream.read()
+            # An upstream may answer requests although it failed the readiness probe.
             self._name = self._name or (first and first.chunk.model) or "default"
-            yield generation
+            yield stream
         finally:
-            self._waking.discard(note)
+            self._waiting_for_cold_start.discard(call)
             await call.close()
 
 
-class Generation:
-    """One answer's events. When they end without an error, `answer` is set and is fit to be sent."""
+class GenerationStream:
+    """One answer's events. When they end without an error, `result` is set and may be sent."""
 
-    answer: ChatCompletion[Any]
+    first_event: Event | None
+    result: ChatCompletion[Any]
 
-    def __init__(self, call: Call, arguments: Arguments) -> None:
+    def __init__(self, call: Call) -> None:
         self._call = call
-        self._arguments = arguments
-        self._ahead: list[Event | None] = []
         self.truncated = False
         """Whether a constrained answer ran out of tokens."""
 
-    def __aiter__(self) -> "Generation":
-        return self
-
-    async def __anext__(self) -> Event:
-        if self._ahead:
-            event = self._ahead.pop()
-        else:
-            await anyio.lowlevel.checkpoint()  # with a backlog, neither reading nor sending lets others run
-            event = await self._read()
-        if event is None:
-            raise StopAsyncIteration
-        return event
-
-    async def peek(self) -> Event | None:
-        self._ahead.append(await self._read())
-        return self._ahead[0]
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        event = self.first_event
+        while event is not None:
+            yield event
+            await asyncio.sleep(0)  # with a backlog, neither reading nor sending would suspend
+            event = await self.read()
 
     async def final(self) -> ChatCompletion[Any]:
-        event = self._ahead.pop()
-        while event is not None:
-            event = await self._read()
-        return self.answer
+        while await self.read() is not None:
+            pass
+        return self.result
 
-    async def _read(self) -> Event | None:
+    async def read(self) -> Event | None:
         try:
             if (event := await self._call.read()) is None:
-                self.answer = self._call.accumulator.build((await self._call.final()).meta)
+                self.result = self._call.accumulator.build((await self._call.final()).meta)
             return event
         except errors.OutputError as error:
             self.truncated = isinstance(error, errors.OutputTruncated)
-            self.answer = self._call.accumulator.build(error.result.meta)
-        # The client stops at the first choice at fault, and a later one may have no excuse.
-        for choice in self.answer.choices:
-            if not _explains_itself(choice):
-                validate_result(self._arguments, self.answer.model_copy(update={"choices": [choice]}))
+            self.result = self._call.accumulator.build(error.result.meta)
+        # OpenAI's format can report a cut or refused choice, and its clients look for that. Any other invalid
+        # choice is an error, and the client has validated them only up to the first that failed.
+        for choice in self.result.choices:
+            if choice.finish_reason not in ("length", "content_filter") and not choice.message.refusal:
+                validate_result(self._call.arguments, self.result.model_copy(update={"choices": [choice]}))
         return None
-
-
-def _explains_itself(choice: ChatChoice) -> bool:
-    """Whether OpenAI's format has a way to say why this is not what was asked. Its clients look for these."""
-    return choice.finish_reason in ("length", "content_filter") or bool(choice.message.refusal)

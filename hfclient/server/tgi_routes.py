@@ -1,134 +1,120 @@
-"""TGI's routes. They tell of single tokens, so the model is always asked for a stream."""
+"""TGI's routes. They report single tokens, so the model is always asked for a stream."""
 
 import importlib.metadata
+from collections.abc import AsyncGenerator
 
-import anyio.to_thread
+from starlette.requests import Request
+from starlette.responses import Response
 
-from hfclient.backends.base import Event
+from hfclient.backends.http.protocols.tgi import TGIDetails, TGIResponse, TGIStreamEvent, TGIToken
 from hfclient.client import streams
 from hfclient.server.config import Config
-from hfclient.server.faults import Fault, Json
-from hfclient.server.fields import MAX_STOPS, TGI_NEUTRAL, Fields, Sampling, parse
-from hfclient.server.model import Generation, Model
-from hfclient.server.outlet import Outlet
+from hfclient.server.errors import HTTPError
+from hfclient.server.model import GenerationStream, ServedModel
+from hfclient.server.protocol import MAX_STOP_SEQUENCES, GenerateParameters, GenerateRequest
+from hfclient.server.responses import EventStreamResponse, json_response
 from hfclient.types.results import Token
 
 # Not a bare number, which clients would compare with TGI's own releases.
 _VERSION = f"hfclient {importlib.metadata.version('hfclient')}"
-_END = Token(None, "", special=True)
+_END_TOKEN = TGIToken(id=0, text="", logprob=None, special=True)
 
 
-class _Parameters(Sampling):
-    neutral = TGI_NEUTRAL
-
-    max_new_tokens: int | None = None
-    do_sample: bool = False
-    grammar: Json | None = None
-    details: bool = False
-    return_full_text: bool = False
-    top_n_tokens: int = 0
-
-    def params(self) -> Json:
-        return self.sampling(self.do_sample) | {
-            "max_tokens": self.max_new_tokens,
-            "top_logprobs": self.top_n_tokens or None,
-        }
-
-
-class _Request(Fields):
-    unheeded = ("model", "options")
-
-    inputs: str
-    parameters: _Parameters = _Parameters()
-    stream: bool = False
-
-
-def info(model: Model, config: Config) -> Json:
-    name, context = model.name, model.context_length
-    return {
-        "model_id": name,
+async def info(model: ServedModel, config: Config, request: Request) -> Response:
+    context_length = model.handle.info.context_length
+    body = {
+        "model_id": model.name,
         "model_pipeline_tag": "text-generation",
         "max_concurrent_requests": config.max_requests,
         "max_best_of": 1,
-        "max_stop_sequences": MAX_STOPS,
-        "max_input_tokens": context - 1 if context else 0,
-        "max_total_tokens": context or 0,
+        "max_stop_sequences": MAX_STOP_SEQUENCES,
+        "max_input_tokens": context_length - 1 if context_length else 0,
+        "max_total_tokens": context_length or 0,
         "max_client_batch_size": 1,
         "validation_workers": 1,
         "router": "hfclient",
         "version": _VERSION,
     }
+    return json_response(body)
 
 
-async def generate(body: bytes, model: Model, outlet: Outlet, *, stream: bool | None) -> None:
-    """`stream=None` is the root route: the body chooses, and a whole answer comes in a list."""
-    asked = await anyio.to_thread.run_sync(parse, _Request, body)
-    wishes, streamed = asked.parameters, asked.stream if stream is None else stream
-    params = wishes.params()
-    if model.is_local and wishes.details and wishes.stop:
-        params["logprobs"] = True  # only these show the stop string, which is kept out of the text
-    async with model.generate("text_generation_stream", asked.inputs, wishes.grammar, params) as generation:
-        steps: list[Json] = []
-        sent = 0
-        async for event in generation:
-            _add_step(steps, event, wishes.max_new_tokens)
-            # The last token that is allowed waits for the ending, which rides on it.
-            if streamed and sent < len(steps) != wishes.max_new_tokens:
-                await outlet.event({**steps[sent], "generated_text": None, "details": None})
-                sent += 1
-    answer, reason = generation.answer, _finish_reason(generation, wishes)
-    text = asked.inputs * wishes.return_full_text + answer.text
-    generated = answer.usage.completion_tokens if answer.usage else len(steps)
-    prompt = answer.usage.prompt_tokens if answer.usage else 0
-    seed = wishes.seed if (wishes.seed or 0) >= 0 else params["seed"]
-    details: Json = {"finish_reason": reason, "generated_tokens": generated, "seed": seed}
-    if streamed:
-        last = steps[-1] if sent < len(steps) else {"index": sent + 1, "token": _token(_END)}
-        shown = {**details, "input_length": prompt} if wishes.details else None
-        await outlet.event({**last, "generated_text": text, "details": shown}, last=True)
-        return
-    whole: Json = {"generated_text": text}
-    if wishes.details:
-        whole["details"] = {**details, "prefill": [], "tokens": [step["token"] for step in steps]}
-        if wishes.top_n_tokens:
-            whole["details"]["top_tokens"] = [step.get("top_tokens", []) for step in steps]
-    counts = {"X-Generated-Tokens": str(generated)} | ({"X-Prompt-Tokens": str(prompt)} if prompt else {})
-    await outlet.document([whole] if stream is None else whole, headers=counts)
+async def generate(model: ServedModel, request: GenerateRequest, *, stream: bool | None = None) -> Response:
+    """`stream=None` is the root route, where the body chooses and an unstreamed answer comes in a list."""
+    if request.stream if stream is None else stream:
+        return EventStreamResponse(_events(model, request, with_details=request.parameters.details))
+    events = [event async for event in _events(model, request, with_details=True)]
+    body, details = TGIResponse(generated_text=events[-1].generated_text or ""), events[-1].details
+    assert details is not None
+    headers = {"X-Generated-Tokens": str(details.generated_tokens)}
+    if details.input_length:
+        headers["X-Prompt-Tokens"] = str(details.input_length)
+    if request.parameters.details:
+        events = [event for event in events if event.token is not _END_TOKEN]
+        shared = details.model_dump(exclude_unset=True, exclude={"input_length"})
+        body.details = TGIDetails(**shared, prefill=[], tokens=[event.token for event in events])
+        if request.parameters.top_n_tokens:
+            body.details.top_tokens = [event.top_tokens or [] for event in events]
+    return json_response([body] if stream is None else body, headers=headers)
 
 
-def _add_step(steps: list[Json], event: Event, most: int | None) -> None:
-    for token in streams.tokens(event):
-        if len(steps) == most:  # text that was held back for a stop string which never came
-            steps[-1]["token"]["text"] += token.text
-            steps[-1]["token"]["special"] &= not token.text
-            continue
-        steps.append({"index": len(steps) + 1, "token": _token(token)})
-        logprobs = event.chunk.choices[0].logprobs
-        if logprobs and logprobs.content and (others := logprobs.content[0].top_logprobs):
-            steps[-1]["top_tokens"] = [_token(Token(None, other.token, other.logprob)) for other in others]
+async def _events(
+    model: ServedModel, request: GenerateRequest, *, with_details: bool
+) -> AsyncGenerator[TGIStreamEvent]:
+    """An event for each token. The last one also carries the whole text, and the details."""
+    parameters = request.parameters
+    # Only logprobs show the stop string, which the local engine keeps out of the text.
+    needs_logprobs = model.handle.info.is_local and parameters.details and parameters.stop
+    params = parameters.params() | {"logprobs": True if needs_logprobs else None}
+    count, last = 0, None
+    async with model.generate("text_generation_stream", request.inputs, params) as stream:
+        async for event in stream:
+            for token in streams.tokens(event):
+                if last is not None:  # text that was held back for a stop string which never came
+                    last.token.text += token.text
+                    last.token.special &= not token.text
+                    continue
+                count += 1
+                step = TGIStreamEvent(index=count, token=_token(token), generated_text=None, details=None)
+                logprobs = event.chunk.choices[0].logprobs
+                if logprobs and logprobs.content and (top := logprobs.content[0].top_logprobs):
+                    step.top_tokens = [_token(Token(None, entry.token, entry.logprob)) for entry in top]
+                if count == parameters.max_new_tokens:
+                    last = step
+                else:
+                    yield step
+    usage = stream.result.usage
+    details = TGIDetails(
+        finish_reason=_finish_reason(stream, parameters),
+        generated_tokens=usage.completion_tokens if usage else count,
+        seed=parameters.seed if (parameters.seed or 0) >= 0 else params["seed"],
+        input_length=usage.prompt_tokens if usage else 0,
+    )
+    last = last or TGIStreamEvent(index=count + 1, token=_END_TOKEN)
+    last.generated_text = (request.inputs if parameters.return_full_text else "") + stream.result.text
+    last.details = details if with_details else None
+    yield last
 
 
-def _token(token: Token) -> Json:
+def _token(token: Token) -> TGIToken:
     """The format requires an id, and most upstreams give none. Clients skip the text of a special token."""
     special = token.special and not token.text
-    return {"id": token.id or 0, "text": token.text, "logprob": token.logprob, "special": special}
+    return TGIToken(id=token.id or 0, text=token.text, logprob=token.logprob, special=special)
 
 
-def _finish_reason(generation: Generation, wishes: _Parameters) -> str:
-    """Raises where the reply would have no way to say that it is not whole."""
-    choice = generation.answer.choices[0]
+def _finish_reason(stream: GenerationStream, parameters: GenerateParameters) -> str:
+    """Raises where the response would have no way to say that the answer is incomplete."""
+    choice = stream.result.choices[0]
     if choice.finish_reason == "content_filter":
-        raise Fault(422, "output_invalid", "The upstream's content filter cut the answer short.")
-    if generation.truncated and not wishes.details:
-        raise Fault(
-            422,
-            "output_truncated",
+        raise HTTPError(422, "output_invalid", "The upstream's content filter cut the answer short.")
+    if stream.truncated and not parameters.details:
+        message = (
             "The answer ran out of tokens before its grammar was complete. Raise max_new_tokens, "
-            "or set details to get the unfinished text with the finish_reason 'length'.",
+            "or set details to get the unfinished text with the finish_reason 'length'."
         )
+        raise HTTPError(422, "output_truncated", message)
     if choice.finish_reason == "length":
         return "length"
     entries = (choice.logprobs and choice.logprobs.content) or ()
-    spelt = b"".join(bytes(entry.bytes or ()) for entry in entries).decode(errors="replace")
-    is_named = generation.answer.meta.raw_finish_reason == "stop_sequence"
-    return "stop_sequence" if is_named or any(stop in spelt for stop in wishes.stop) else "eos_token"
+    text = b"".join(bytes(entry.bytes or ()) for entry in entries).decode(errors="replace")
+    is_reported = stream.result.meta.raw_finish_reason == "stop_sequence"
+    return "stop_sequence" if is_reported or any(stop in text for stop in parameters.stop) else "eos_token"

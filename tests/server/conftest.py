@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from hfclient import AsyncClient
-from tests.server.calls import KEY
+from tests.server.helpers import KEY
 from tests.support.fake import FakeServer
 from tests.support.parts import random_model, save_small
 from tests.support.served import served

@@ -14,7 +14,7 @@ from huggingface_hub import errors as hub_errors
 
 import hfclient
 from hfclient import Choice, Client, Regex
-from tests.server.calls import HI, KEY, PET, Pet, schema_format
+from tests.server.helpers import HI, KEY, PET, Pet, schema_format
 from tests.support.fake import CUT, chunk, events
 from tests.support.parts import ROOT, Person
 from tests.support.served import served
@@ -160,6 +160,7 @@ def node_folder():
     return folder
 
 
+@pytest.mark.servers
 def test_the_npm_clients(node_folder, local_url):
     command = ["node", "clients.mjs", local_url, KEY, json.dumps(PET)]
     done = subprocess.run(command, cwd=node_folder, capture_output=True, encoding="utf-8")

@@ -8,7 +8,7 @@ import pytest
 
 from hfclient import Client
 from hfclient.testing import run_contract
-from tests.server.calls import (
+from tests.server.helpers import (
     BODIES,
     CHAT,
     COMPLETIONS,
@@ -16,14 +16,14 @@ from tests.server.calls import (
     check_tgi,
     chunks_of,
     constrained,
+    error_message,
     events_of,
     http,
     message_of,
     post,
     reasons_of,
-    refusal,
     text_of,
-    until,
+    wait_until,
 )
 from tests.support.fake import (
     ASLEEP,
@@ -111,7 +111,7 @@ def test_a_tool_call_is_named_once_and_has_arguments(url, upstream):
 def test_an_answer_that_breaks_its_schema_never_passes_for_whole(url, upstream, path):
     upstream.script(events(piece('{"kind": '), piece('"cow"}', "stop"), DONE))
     asked = constrained(path, PET)
-    assert "cow" in refusal(post(url, path, **asked), 424 if path == "/" else 422)
+    assert "cow" in error_message(post(url, path, **asked), 424 if path == "/" else 422)
     *before, last = events_of(post(url, path, **asked, stream=True))
     assert "cow" in message_of(last, path)
     assert len(before) == 2
@@ -122,7 +122,7 @@ def test_an_answer_that_breaks_its_schema_never_passes_for_whole(url, upstream, 
 def test_a_cut_choice_does_not_excuse_an_invalid_one(url, upstream):
     cut, wrong = completion('{"ki', "length"), completion("{}")["choices"][0] | {"index": 1}
     upstream.script(document(cut | {"choices": [*cut["choices"], wrong]}))
-    assert "required" in refusal(post(url, CHAT, n=2, **constrained(CHAT, PET)), 422)
+    assert "required" in error_message(post(url, CHAT, n=2, **constrained(CHAT, PET)), 422)
 
 
 @pytest.mark.parametrize("answer", [says(None, refusal="No."), says('{"ki', "content_filter")])
@@ -164,7 +164,7 @@ def test_a_stream_that_breaks_ends_with_an_error_and_nothing_else(url, upstream,
 def test_a_failure_before_the_answer_has_a_status(url, upstream, answer, status, code):
     upstream.script(answer)
     response = post(url, CHAT, stream=True)
-    refusal(response, status)
+    error_message(response, status)
     assert response.json()["error"]["code"] == code
     if status == 429:
         assert response.headers["retry-after"] == answer.headers.get("retry-after", "1")
@@ -195,12 +195,12 @@ def test_a_cold_start_is_waited_out_and_health_tells_of_it(server, gateway):
         with ThreadPoolExecutor() as pool:
             waiting = pool.submit(post, url, CHAT, stream=True)
             try:
-                until(asked_for_a_stream)
-                until(lambda: http().get(f"{url}/health").status_code == 503)
+                wait_until(asked_for_a_stream)
+                wait_until(lambda: http().get(f"{url}/health").status_code == 503)
             finally:
                 awake.set()
             assert text_of(chunks_of(waiting.result())) == "Up"
-        until(lambda: http().get(f"{url}/health").status_code == 200)
+        wait_until(lambda: http().get(f"{url}/health").status_code == 200)
         awake.clear()
         server.seen.clear()
 
@@ -212,7 +212,7 @@ def test_a_model_that_never_wakes_is_a_503(server, gateway):
         post(url, CHAT),
         *(http().get(url + path) for path in ("/v1/models", "/info", "/health")),
     ):
-        assert "loading" in refusal(response, 503)
+        assert "loading" in error_message(response, 503)
         assert response.headers["retry-after"]
 
 
@@ -221,21 +221,21 @@ def test_a_dead_upstream_does_not_look_like_a_cold_start():
         reserved_port() as port,
         served("m", base_url=f"http://127.0.0.1:{port}", max_retries=0, wait=False) as url,
     ):
-        assert str(port) not in refusal(post(url, CHAT), 500)
+        assert str(port) not in error_message(post(url, CHAT), 500)
 
 
 def test_a_silent_upstream_is_a_504(server, gateway):
     server.script(Answer([HOLD], None))
     url = gateway(wait=False, timeout=0.2)
-    assert "time" in refusal(post(url, CHAT), 504)
+    assert "time" in error_message(post(url, CHAT), 504)
 
 
 def test_a_refused_upstream_key_does_not_look_like_a_cold_start(server, gateway):
     server.pages["/v1/models"] = lambda seen: document({"error": "Bad key"}, 401)
     server.script(document({"error": "Bad key"}, 401))
     url = gateway(wait=False)
-    until(lambda: http().get(f"{url}/health").status_code != 503)
-    assert "key" in refusal(http().get(f"{url}/health"), 500)
+    wait_until(lambda: http().get(f"{url}/health").status_code != 503)
+    assert "key" in error_message(http().get(f"{url}/health"), 500)
 
 
 def test_a_gateway_does_not_hide_an_ignored_schema_from_the_contract(url, upstream):
@@ -273,5 +273,5 @@ def test_other_servers_spellings_are_understood(url, upstream):
     ],
 )
 def test_what_cannot_be_passed_on_is_a_400(url, upstream, fields, cause):
-    assert cause in refusal(post(url, CHAT, **fields), 400)
+    assert cause in error_message(post(url, CHAT, **fields), 400)
     assert not upstream.posts

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.server.calls import (
+from tests.server.helpers import (
     BODIES,
     CHAT,
     COMPLETIONS,
@@ -13,11 +13,11 @@ from tests.server.calls import (
     check_tgi,
     chunks_of,
     constrained,
+    error_message,
     events_of,
     http,
     post,
     reasons_of,
-    refusal,
     text_of,
 )
 from tests.support.parts import check_published
@@ -155,7 +155,7 @@ def test_a_truncated_constrained_answer_says_so_or_fails(local_url):
     parameters = {"grammar": LETTERS, "max_new_tokens": 3}
     told = post(local_url, "/generate", parameters={**parameters, "details": True}).json()
     assert told["details"]["finish_reason"] == "length"
-    assert "max_new_tokens" in refusal(post(local_url, "/generate", parameters=parameters), 424)
+    assert "max_new_tokens" in error_message(post(local_url, "/generate", parameters=parameters), 424)
     events = events_of(post(local_url, "/generate_stream", parameters=parameters))
     assert events[-1]["error_type"] == "incomplete_generation"
     assert not any(event.get("generated_text") for event in events)
@@ -175,7 +175,7 @@ def test_pages(local_url, folder):
 def test_a_prompt_past_the_context_keeps_its_status(local_url, path):
     long = json.loads(json.dumps(BODIES[path]).replace("Hi", "x" * 1100))
     response = post(local_url, path, **long, stream=True)
-    assert "maximum context length is 1024" in refusal(response, 400)
+    assert "maximum context length is 1024" in error_message(response, 400)
     if path.startswith("/v1"):
         check_published(response.json(), "ErrorResponse")
     else:

@@ -30,7 +30,9 @@ def served(client=None, /, *, config=None, wait=True, **keywords):
     with ThreadPoolExecutor(1, "served") as pool:
         running = pool.submit(asyncio.run, run())
         try:
+            deadline = time.monotonic() + 300
             while wait and not running.done() and not is_healthy(server.url):
+                assert time.monotonic() < deadline, "the server never became healthy"
                 time.sleep(0.01)
             if not running.done():
                 yield server.url

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hfclient.backends.http.protocols.base import (
     DEFAULT_MAX_TOKENS,
@@ -39,6 +39,9 @@ UNSUPPORTED = dict.fromkeys(
 )
 
 
+# Fields of type `Any` are only written, by our server. The client does not read or validate them.
+
+
 class TGIToken(WireModel):
     """One generated token."""
 
@@ -53,7 +56,9 @@ class TGIDetails(WireModel):
 
     finish_reason: str
     generated_tokens: int | None = None
+    seed: Any = None
     input_length: int | None = None
+    prefill: Any = None
     tokens: list[TGIToken] | None = None
     top_tokens: list[list[TGIToken]] | None = None
 
@@ -68,6 +73,7 @@ class TGIResponse(WireModel):
 class TGIStreamEvent(WireModel):
     """An event of /generate_stream. Only the last has `generated_text` and `details`."""
 
+    index: Any = None
     token: TGIToken
     top_tokens: list[TGIToken] | None = None
     generated_text: str | None = None

@@ -1,4 +1,4 @@
-"""Plain HTTP requests to the server, and the checks that every reply faces."""
+"""Plain HTTP requests to the server, and the checks that every response must pass."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from tests.support.parts import check_published
 
 KEY = "server-key"
+TIME_LIMIT = 120  # seconds; only a test that fails waits this long
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BODIES = {
@@ -37,7 +38,7 @@ PET = Pet.model_json_schema()
 
 @functools.cache
 def http():
-    return httpx.Client(headers={"Authorization": f"Bearer {KEY}"}, timeout=60)
+    return httpx.Client(headers={"Authorization": f"Bearer {KEY}"}, timeout=TIME_LIMIT)
 
 
 def post(url, path, headers=None, **fields):
@@ -98,7 +99,8 @@ def message_of(error, path):
     return error["error"]
 
 
-def refusal(response, status):
+def error_message(response, status):
+    """The message of an error response, which must have this status."""
     assert response.status_code == status, response.text
     return message_of(response.json(), response.url.path)
 
@@ -109,15 +111,15 @@ def raw_post(url, path, body, length=None):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.settimeout(30)
+        connection.settimeout(TIME_LIMIT)
         connection.connect(("127.0.0.1", httpx.URL(url).port))
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
         connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n".encode() + data)
         yield connection
 
 
-def until(condition):
-    ends = time.monotonic() + 30
+def wait_until(condition):
+    deadline = time.monotonic() + TIME_LIMIT
     while not condition():
-        assert time.monotonic() < ends, "it never happened"
+        assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

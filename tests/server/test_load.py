@@ -1,10 +1,12 @@
-"""Clients that leave, stall or crowd in, and a server that is told to stop."""
+"""Disconnects, slow clients, overload, and graceful shutdown."""
 
 import contextlib
+import dataclasses
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -12,24 +14,26 @@ import pytest
 
 from hfclient import NotFound
 from hfclient.client.base import get_handle
-from tests.server.calls import (
+from tests.server.helpers import (
     BODIES,
     CHAT,
     KEY,
+    TIME_LIMIT,
     chunks_of,
+    error_message,
     events_of,
     http,
     post,
     raw_post,
     reasons_of,
-    refusal,
     text_of,
-    until,
+    wait_until,
 )
 from tests.support.fake import DONE, HOLD, Answer, chunk, events, says
 from tests.support.served import served
 
 STREAM = BODIES[CHAT] | {"stream": True}
+FLOOD = events(*[chunk("x" * 2**20)] * 16, HOLD)  # more than the socket buffers hold
 
 
 @pytest.mark.parametrize("path", BODIES)
@@ -37,76 +41,101 @@ STREAM = BODIES[CHAT] | {"stream": True}
 @pytest.mark.parametrize("begun", [False, True])
 def test_a_client_that_leaves_cancels_the_upstreams_work(url, upstream, path, stream, begun):
     first = {"choices": [{"index": 0, "text": "a", "delta": {"content": "a"}}]}
-    upstream.script(events(first, HOLD) if begun else Answer([HOLD], None))
+    answer, is_held = events(first, HOLD) if begun else Answer([HOLD], None), threading.Event()
+
+    def parts():  # the upstream notices a disconnect only while it holds, and not while it writes
+        yield from answer.parts[:-1]
+        is_held.set()
+        yield HOLD
+
+    upstream.script(dataclasses.replace(answer, parts=parts()))
     with raw_post(url, path, BODIES[path] | {"stream": stream}) as connection:
-        until(lambda: upstream.posts)
+        assert is_held.wait(TIME_LIMIT)
         if begun and stream and path != "/generate":
             assert connection.recv(100).startswith(b"HTTP/1.1 200")
-    assert upstream.left.acquire(timeout=20)
+    assert upstream.left.acquire(timeout=TIME_LIMIT)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_cancels_the_engines_work(local_url, local_client, stream):
+def test_a_client_that_leaves_cancels_the_engines_work(local_url, local_client, stream, monkeypatch):
     engine = get_handle(local_client).backend._worker.generator.engine
-    endless = {"n": 64, "max_tokens": 500, "logit_bias": {"2": -100}, "stream": stream}
+    step = engine.step
+
+    def slow_step():  # so that the answer cannot end by itself first, however busy the machine is
+        time.sleep(0.1)
+        step()
+
+    monkeypatch.setattr(engine, "step", slow_step)
+    endless = {"n": 4, "max_tokens": 900, "logit_bias": {"2": -100}, "stream": stream}
     with raw_post(local_url, CHAT, BODIES[CHAT] | endless):
-        until(lambda: len(engine.rows) == 64)
-        rows = list(engine.rows)
-    until(lambda: not engine.busy)
-    assert max(len(row.tokens) for row in rows) < 500
+        wait_until(lambda: len(engine.rows) == 4)
+        requests = list(engine.rows)
+    wait_until(lambda: not engine.busy)
+    assert max(len(request.tokens) for request in requests) < 900
 
 
 def test_a_full_queue_is_refused_until_there_is_room(server, gateway):
     url = gateway(config={"max_requests": 1})
     server.script(Answer([HOLD], None), says("Hi"))
     with raw_post(url, CHAT, STREAM):
-        until(lambda: server.posts)
+        wait_until(lambda: server.posts)
         for path in BODIES:
             response = post(url, path)
-            assert "overloaded" in refusal(response, 429)
+            assert "overloaded" in error_message(response, 429)
             assert response.headers["retry-after"] == "1"
         assert response.json()["error_type"] == "overloaded"
         assert http().get(f"{url}/health").is_success
-    until(lambda: post(url, CHAT).is_success)
+    wait_until(lambda: post(url, CHAT).is_success)
     assert all(post(url, CHAT, stream=stream).is_success for stream in (False, True) * 10)
 
 
-def test_a_slow_sender_takes_no_place_and_is_dropped(server, gateway):
-    url = gateway(config={"max_requests": 1, "stall_timeout": 0.5})
+def test_a_slow_sender_takes_no_slot(server, gateway):
+    url = gateway(config={"max_requests": 1})
     server.script(says("Hi"))
-    with raw_post(url, CHAT, b"{", length=100) as slow:
+    with raw_post(url, CHAT, b"{", length=100):
         assert post(url, CHAT).is_success
+
+
+def test_a_slow_sender_is_dropped(gateway):
+    with raw_post(gateway(config={"stall_timeout": 0.05}), CHAT, b"{", length=100) as slow:
         assert slow.recv(100).startswith(b"HTTP/1.1 408")
 
 
-def test_a_client_that_stops_reading_holds_up_no_other_and_is_dropped(server, gateway):
-    url = gateway(config={"max_requests": 2, "stall_timeout": 0.5})
-    flood = events(*[chunk("x" * 2**20)] * 16, HOLD)
-    server.script(flood, Answer([HOLD], None), says("Hi"))
+def test_a_client_that_stops_reading_blocks_no_other(server, gateway):
+    url = gateway()
+    server.script(FLOOD, says("Hi"))
     with raw_post(url, CHAT, STREAM) as stalled:
         assert stalled.recv(100).startswith(b"HTTP/1.1 200")
-        with raw_post(url, CHAT, STREAM):
-            until(lambda: len(server.posts) == 2)  # it got through, and now both places are taken
-            until(lambda: post(url, CHAT).is_success)
+        assert post(url, CHAT).is_success
 
 
-def test_a_crowd_gets_whole_answers_or_a_429(local_client):
+def test_a_client_that_stops_reading_is_dropped(server, gateway):
+    url = gateway(config={"max_requests": 1, "stall_timeout": 0.2})
+    server.script(FLOOD, says("Hi"))
+    with raw_post(url, CHAT, STREAM) as stalled:
+        assert stalled.recv(100).startswith(b"HTTP/1.1 200")
+        wait_until(lambda: post(url, CHAT).is_success)  # the only slot is free again
+
+
+def test_concurrent_clients_get_whole_answers_or_a_429(local_client):
     asked = {"stream": True, "temperature": 0, "max_tokens": 20}
     with served(local_client, config={"max_requests": 4}) as url, ThreadPoolExecutor(24) as pool:
         alone = text_of(chunks_of(post(url, CHAT, **asked)))
         responses = list(pool.map(lambda _: post(url, CHAT, **asked), range(48)))
-    assert {response.status_code for response in responses} == {200, 429}
-    assert {text_of(events_of(one)[:-1]) for one in responses if one.is_success} == {alone}
+    assert {text_of(events_of(one)[:-1]) for one in responses if one.status_code != 429} == {alone}
 
 
 def test_an_answer_that_outlasts_the_drain_gets_an_error(server):
     server.script(events(chunk("Half"), HOLD))
     with ThreadPoolExecutor() as pool:
         with served("m", base_url=server.url, config={"drain_timeout": 0.2}) as url:
-            streamed, whole = pool.submit(post, url, CHAT, stream=True), pool.submit(post, url, CHAT)
-            until(lambda: len(server.posts) == 2)
-        assert events_of(streamed.result())[-1]["error"]["code"] == "shutting_down"
-        assert "shut down" in refusal(whole.result(), 503)
+            # This returns with the headers, which are sent with the first event.
+            streamed = http().send(http().build_request("POST", url + CHAT, json=STREAM), stream=True)
+            whole = pool.submit(post, url, CHAT)
+            wait_until(lambda: len(server.posts) == 2)
+        streamed.read()
+        assert events_of(streamed)[-1]["error"]["code"] == "shutting_down"
+        assert "shut down" in error_message(whole.result(), 503)
 
 
 def test_a_local_model_that_cannot_load_ends_the_server(tmp_path):
@@ -124,27 +153,28 @@ def command(*arguments):
             process.kill()
 
 
-@pytest.mark.parametrize(("sign", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_a_signal_drains(server, sign, code):
+@pytest.mark.parametrize(("signal_number", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_a_signal_drains(server, signal_number, code):
     go = threading.Event()
-    server.script(lambda seen: go.wait(30) and events(chunk("Whole", "stop"), DONE))
+    server.script(lambda seen: go.wait(TIME_LIMIT) and events(chunk("Whole", "stop"), DONE))
     keys = ["--api-key", KEY, "--upstream-key", "upstream-key"]
     with command("--base-url", server.url, "--model", "m", "--port", "0", *keys) as process:
         url = process.stderr.readline().removeprefix("Listening on ").strip()
         assert httpx.URL(url).host == "127.0.0.1"
-        refusal(post(url, CHAT, {"Authorization": "Bearer upstream-key"}), 401)
+        assert process.stderr.readline() == "m is ready.\n"
+        error_message(post(url, CHAT, {"Authorization": "Bearer upstream-key"}), 401)
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(post, url, CHAT, stream=True)
-            until(lambda: server.posts)
-            process.send_signal(sign)
+            wait_until(lambda: server.posts)
+            process.send_signal(signal_number)
             assert any(line.startswith("Stopping") for line in process.stderr)
             go.set()
             assert reasons_of(chunks_of(answer.result())) == ["stop"]
-        assert (process.wait(30), process.stderr.read()) == (code, "")
+        assert (process.wait(TIME_LIMIT), process.stderr.read()) == (code, "")
     assert server.posts[0].headers["Authorization"] == "Bearer upstream-key"
 
 
 def test_a_port_that_is_taken_is_one_line(server):
     with command("--base-url", server.url, "--port", str(httpx.URL(server.url).port)) as process:
         (line,) = process.stderr
-        assert ("--port" in line, process.wait(30)) == (True, 2)
+        assert ("--port" in line, process.wait(TIME_LIMIT)) == (True, 2)

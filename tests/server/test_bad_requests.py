@@ -8,9 +8,8 @@ import pytest
 
 from hfclient import AsyncClient, UsageError
 from hfclient.server.config import Config
-from hfclient.server.guard import check_exposure
-from hfclient.server.running import Server
-from tests.server.calls import (
+from hfclient.server.running import Server, check_auth_config
+from tests.server.helpers import (
     BODIES,
     CHAT,
     COMPLETIONS,
@@ -18,10 +17,10 @@ from tests.server.calls import (
     KEY,
     PET,
     constrained,
+    error_message,
     http,
     post,
     raw_post,
-    refusal,
 )
 from tests.support.fake import says, streams
 
@@ -29,12 +28,12 @@ from tests.support.fake import says, streams
 @pytest.mark.parametrize("path", BODIES)
 def test_a_body_that_is_no_json_object(url, path):
     for body in (b"", b"{", b"[]", b"\xff", b'{"seed": NaN}', b"[" * 100_000, b'{"inputs": "\\ud800"}'):
-        assert "JSON" in refusal(http().post(url + path, content=body), 400)
+        assert "JSON" in error_message(http().post(url + path, content=body), 400)
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_bad_schema(url, upstream, path):
-    assert "not valid" in refusal(post(url, path, **constrained(path, {"type": "nothing"})), 400)
+    assert "not valid" in error_message(post(url, path, **constrained(path, {"type": "nothing"})), 400)
     assert not upstream.seen
 
 
@@ -64,7 +63,7 @@ def test_a_bad_schema(url, upstream, path):
     ],
 )
 def test_a_bad_field_is_named(url, upstream, path, fields, words):
-    assert words in refusal(post(url, path, **fields), 400)
+    assert words in error_message(post(url, path, **fields), 400)
     assert not upstream.seen
 
 
@@ -90,16 +89,16 @@ def test_no_mangled_request_is_the_servers_fault(local_url):
         "/generate": {"inputs": "Hi", "parameters": {**shared, "grammar": {"type": "json", "value": PET}}},
     }
     odd = [None, True, -1, 0, 2**70, 1e308, "", "é\0", [], [[]], [None], {}, {"type": []}, {"$ref": "#"}]
-    chance, statuses = random.Random(0), set()
+    rng, statuses = random.Random(0), set()
     for _ in range(200):
-        path = chance.choice(list(samples))
+        path = rng.choice(list(samples))
         body = node = json.loads(json.dumps(samples[path]))
         while True:
-            key = chance.choice(list(node) if isinstance(node, dict) else range(len(node)))
-            if not (isinstance(node[key], dict | list) and node[key] and chance.random() < 0.8):
+            key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+            if not (isinstance(node[key], dict | list) and node[key] and rng.random() < 0.8):
                 break
             node = node[key]
-        node[key] = chance.choice(odd)
+        node[key] = rng.choice(odd)
         if path != "/generate":
             body["max_tokens"] = 1
         elif isinstance(body["parameters"], dict):
@@ -115,15 +114,37 @@ def test_no_mangled_request_is_the_servers_fault(local_url):
 @pytest.mark.parametrize("path", [CHAT, "/generate"])
 def test_an_oversized_body(url, path):
     body = b" " * (Config.max_body + 1)
-    assert "limit" in refusal(http().post(url + path, content=body), 413)
-    assert "limit" in refusal(http().post(url + path, content=iter([body])), 413)
+    assert "limit" in error_message(http().post(url + path, content=body), 413)
+    assert "limit" in error_message(http().post(url + path, content=iter([body])), 413)
     with raw_post(url, path, b"{", length=10**12) as connection:  # refused before it is sent
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 
-def test_an_unknown_route_or_method(url):
-    assert CHAT in refusal(http().post(f"{url}/v1/embeddings"), 404)
-    assert "POST" in refusal(http().get(f"{url}/generate"), 405)
+def test_an_unknown_route(url):
+    for path in ("/v1/embeddings", "/embed"):
+        assert CHAT in error_message(http().post(url + path), 404)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "allowed"),
+    [("GET", "/generate", "POST"), ("PUT", CHAT, "POST"), ("POST", "/v1/models/", "GET, HEAD")],
+)
+def test_a_wrong_method(url, method, path, allowed):
+    response = http().request(method, url + path)
+    assert error_message(response, 405) == f"{path.rstrip('/')} takes {allowed}."
+    assert (response.headers["allow"], response.headers["x-content-type-options"]) == (allowed, "nosniff")
+
+
+def test_a_trailing_slash_is_not_redirected(url, upstream):
+    upstream.script(says("Hi"))
+    assert http().post(f"{url}{CHAT}/", json=BODIES[CHAT]).status_code == 200
+    assert http().get(f"{url}/health//").status_code == 200
+
+
+def test_the_origin_is_checked_before_the_key_and_the_key_before_the_route(local_url):
+    wrong_key = {"Authorization": "Bearer wrong"}
+    error_message(http().get(f"{local_url}/nowhere", headers={**wrong_key, "Origin": "null"}), 403)
+    error_message(http().get(f"{local_url}/nowhere", headers=wrong_key), 401)
 
 
 def test_the_key(local_url):
@@ -135,15 +156,15 @@ def test_the_key(local_url):
                 headers={"Authorization": given} if given else {},
             )
             response = http().send(request)
-            assert response.is_success if path == "/health" else KEY not in refusal(response, 401)
+            assert response.is_success if path == "/health" else KEY not in error_message(response, 401)
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])
-def test_another_address_needs_a_key_or_leave(address):
+def test_another_address_needs_a_key_or_no_auth(address):
     with pytest.raises(UsageError, match="--no-auth"):
-        check_exposure(Config(), address)
-    check_exposure(Config(key="k"), address)
-    check_exposure(Config(no_auth=True), address)
+        check_auth_config(Config(), address)
+    check_auth_config(Config(key="k"), address)
+    check_auth_config(Config(no_auth=True), address)
 
 
 @pytest.mark.parametrize("settings", [{"key": ""}, {"key": "a b"}, {"key": "k", "no_auth": True}])
@@ -171,7 +192,7 @@ def test_a_web_page_is_kept_out(url, upstream, headers):
         http().get(f"{url}/info", headers=headers),
         http().options(url + CHAT, headers={**headers, "Access-Control-Request-Method": "POST"}),
     ):
-        refusal(response, 403)
+        error_message(response, 403)
         assert not any(name.startswith("access-control") for name in response.headers)
     assert not upstream.seen
 
@@ -181,7 +202,7 @@ def test_the_names_that_it_answers_to(gateway, local_url):
     for host in ("localhost:1", "LOCALHOST.", "[::1]:80", "192.0.2.1", "llm:8080"):
         assert http().get(f"{url}/health", headers={"Host": host}).is_success
     assert http().get(f"{local_url}/info", headers={"Host": "behind.a.proxy.example"}).is_success
-    refusal(http().get(f"{local_url}/info", headers={"Origin": "https://page.example"}), 403)
+    error_message(http().get(f"{local_url}/info", headers={"Origin": "https://page.example"}), 403)
 
 
 def test_only_declared_fields_reach_the_upstream(url, upstream):
@@ -231,7 +252,7 @@ def test_a_request_can_name_no_address_file_or_template(url, upstream, tmp_path)
         attempts += [(CHAT, {"extra_body": {"model": place}}), ("/", {"parameters": {"adapter_id": place}})]
     attempts += [(CHAT, {"structured_outputs": {"grammar": "%import .schema.RULE\nstart: RULE"}})]
     for path, fields in attempts:
-        refusal(post(url, path, **fields), 400)
+        error_message(post(url, path, **fields), 400)
     assert not upstream.seen
 
 

@@ -1,0 +1,134 @@
+"""Error responses, in OpenAI's format or in TGI's.
+
+Statuses are chosen for what clients do with them. 502 and 503 are read as a cold start and waited on for
+minutes, so a failed upstream is a 500. 401 means the caller's key, so a refused upstream key is a 500 too.
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from hfclient import errors
+from hfclient.backends.http.protocols.tgi import ERROR_PREFIXES, ERROR_STATUSES
+from hfclient.types.json import Json
+
+logger = logging.getLogger("hfclient.server")
+
+# Only the operator can fix these. The upstream's own message may reveal the key, the account or the address.
+PERMANENT_ERRORS: dict[type[Exception], tuple[str, str]] = {
+    errors.AuthError: ("upstream_auth", "The upstream refused this server's key. Tell its operator."),
+    errors.PaymentRequired: (
+        "upstream_payment",
+        "The upstream's credit is spent. Tell the server's operator.",
+    ),
+    errors.EndpointPaused: ("upstream_paused", "The upstream endpoint is paused. Its owner must resume it."),
+    errors.NotFound: ("upstream_not_found", "The upstream lacks the model or the route for this."),
+}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# TGI's clients raise an exception class of their own for each of these types.
+_TGI_TYPES = {
+    "output_invalid": "generation",
+    "generation_failed": "generation",
+    "output_truncated": "incomplete_generation",
+    "interrupted": "incomplete_generation",
+    "rate_limit_exceeded": "overloaded",
+}
+
+
+@dataclass(eq=False)
+class HTTPError(Exception):
+    """An error that is sent to the client."""
+
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+    headers: dict[str, str] | None = None
+
+    def render(self, path: str) -> tuple[int, Json]:
+        """The status and the body, in the format of the route at `path`."""
+        message = self.message[:2000]  # it may quote the request
+        if path.startswith("/v1"):
+            default = "invalid_request_error" if self.status < 500 else "server_error"
+            error = {"message": message, "type": _OPENAI_TYPES.get(self.status, default)}
+            return self.status, {"error": {**error, "param": self.param, "code": self.code}}
+        if error_type := _TGI_TYPES.get(self.code):
+            # TGI's status for an incomplete generation is a 500, but retrying cannot fix a token limit.
+            status = 424 if self.code == "output_truncated" else ERROR_STATUSES[error_type]
+            return status, {"error": message, "error_type": error_type}
+        error_type = "validation" if self.status in (400, 413) else self.code
+        return self.status, {"error": message, "error_type": error_type}
+
+
+def invalid_request(message: str, param: str | None = None) -> HTTPError:
+    return HTTPError(400, "invalid_request", message, param)
+
+
+def retry_later(status: int, code: str, message: str, seconds: float | None = None) -> HTTPError:
+    return HTTPError(status, code, message, headers={"Retry-After": str(math.ceil(seconds or 1))})
+
+
+def model_loading() -> HTTPError:
+    return retry_later(503, "model_loading", "The model is currently loading. Try again soon.")
+
+
+def report_error(error: Exception, upstream_key: str | None) -> HTTPError:
+    """Convert an exception, and log it in full if the caller cannot fix it."""
+    if isinstance(error, HTTPError):
+        return error
+    http_error = to_http_error(error)
+    if not isinstance(error, errors.HFClientError):
+        logger.error("A request failed.", exc_info=error)
+    elif http_error.status >= 500:
+        logger.warning("A request failed. %s: %s", type(error).__name__, _redact(str(error), upstream_key))
+    http_error.message = _redact(http_error.message, upstream_key)
+    return http_error
+
+
+def _redact(text: str, key: str | None) -> str:
+    """The client redacts a body as it is written, and decoding its JSON escapes can bring the key back."""
+    key = (key or "").strip()
+    return text.replace(key, "***") if len(key) >= 6 else text
+
+
+def to_http_error(error: Exception) -> HTTPError:
+    for error_class, (code, message) in PERMANENT_ERRORS.items():
+        if isinstance(error, error_class):
+            return HTTPError(500, code, message, headers={"X-Should-Retry": "false"})
+    match error:
+        case errors.Unsupported():
+            return HTTPError(400, "unsupported", str(error))
+        case errors.UsageError():
+            return invalid_request(str(error))
+        case errors.ContextOverflow():
+            return HTTPError(400, "context_length_exceeded", _overflow_message(error))
+        case errors.BadRequest():
+            return invalid_request(error.message)
+        case errors.OutputError():
+            return HTTPError(422, "output_invalid", errors.summary(error))  # its hint is for Python callers
+        case errors.RateLimited():
+            return retry_later(429, "rate_limit_exceeded", "The upstream is overloaded.", error.retry_after)
+        case errors.ModelLoading():
+            return model_loading()
+        case errors.ConnectionFailed():
+            return HTTPError(500, "upstream_unreachable", "The upstream could not be reached.")
+        case errors.RequestTimeout():
+            return HTTPError(504, "timeout", "The model did not answer within this server's time limits.")
+        case errors.StreamInterrupted():
+            return HTTPError(500, "interrupted", "The model's answer ended before it was complete.")
+        case errors.ServerError():
+            return HTTPError(500, "generation_failed", f"{ERROR_PREFIXES['generation']}: {error.message}")
+        case errors.HFClientError():
+            return HTTPError(500, "upstream_protocol", "The upstream's reply could not be understood.")
+    return HTTPError(500, "internal_error", "The server failed. Its log says why.")
+
+
+def _overflow_message(error: errors.ContextOverflow) -> str:
+    """In the words that clients look for, ours among them."""
+    if error.context_length is None:
+        return f"The request exceeds the model's maximum context length: {error.message}"
+    prompt = f", and the prompt has {error.prompt_tokens} input tokens" if error.prompt_tokens else ""
+    return (
+        f"This model's maximum context length is {error.context_length} tokens{prompt}. "
+        "Shorten the prompt, or ask for fewer tokens."
+    )
