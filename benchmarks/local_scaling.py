@@ -15,19 +15,22 @@ from speed.contenders import Answer, by_callers
 from speed.workloads import stories, tickets
 
 from hfclient import Client
-from local_backend.engine import engine, row
-from local_backend.model import attention, halves, runner
+from local_backend.engine import engine
+from local_backend.engine.request import RequestState
+from local_backend.kernels.cpu import fp16_linear
+from local_backend.kernels.torch_attention import TorchAttention
+from local_backend.runners import runner
 
 WORK = tickets()
 # Innermost first. Each is counted without the ones that run inside it.
 PARTS = {
-    "matrix products": (halves._Packed, "__call__"),
-    "attention": (attention.GatheredAttention, "__call__"),
-    "norms, rotation, activation": (runner.RaggedRunner, "forward"),
-    "sampling": (engine, "pick_all"),
-    "masks": (row.Row, "choices"),
-    "drafting": (row.Row, "guess"),
-    "grammar and text": (row.Row, "take"),
+    "matrix products": (fp16_linear._FP16Linear, "__call__"),
+    "attention": (TorchAttention, "__call__"),
+    "norms, RoPE, activation": (runner.RaggedRunner, "forward"),
+    "sampling": (engine, "sample_batch"),
+    "masks": (RequestState, "sampling_inputs"),
+    "drafting": (RequestState, "propose_drafts"),
+    "grammar and text": (RequestState, "accept"),
 }
 _numbers = itertools.count()
 

@@ -1,70 +1,80 @@
-"""Request in, chunks out. Importing this module does not yet import torch."""
+"""The local engine as a `Backend`. Importing this module does not yet import torch."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import importlib.metadata
-import importlib.util
 import logging
 import math
 import os
+import secrets
+import string
 import threading
+import time
+import uuid
 import weakref
+from collections import deque
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Runtime
+from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Event, Runtime
 from hfclient.errors import ColdStartTimeout, ModelLoading, Unsupported, UsageError
+from hfclient.types import wire
 from hfclient.types.constraints import Grammar
 from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo
 from hfclient.types.settings import LocalOptions
-from local_backend.mailbox import Mailbox
-from local_backend.reply import LocalReply
-from local_backend.worker import Worker
+from local_backend.engine.outputs import FinishOutput, OutputQueue, TokenOutput
+from local_backend.engine.thread import EngineThread
 
 if TYPE_CHECKING:
-    from local_backend.generator import Generator
+    from local_backend.chat.parser import ParsedDelta, ToolCallFragment
+    from local_backend.engine.loaded_model import LoadedModel, RequestGroup
 
 _STATUS_SECONDS = 2.0
 
 
 class LocalBackend(Backend):
+    """Runs a model in this process. Its first call starts the engine's thread, which loads the model."""
+
     def __init__(self, model: str, options: LocalOptions) -> None:
-        if missing := [name for name in ("torch", "transformers", "llguidance") if not _installed(name)]:
+        if missing := [name for name in ("torch", "transformers", "llguidance") if not find_spec(name)]:
             raise Unsupported(
-                f'backend="local" needs {", ".join(missing)}. Install the extra: '
-                'pip install "hfclient[local]", or in a clone, pip install ".[local]".'
+                f'backend="local" needs {", ".join(missing)}.',
+                code="local_extra_missing",
+                hint='Install the extra: pip install "hfclient[local]", '
+                'or in a clone, pip install ".[local]".',
             )
-        self._model = model
+        self._name = model
         self._options = options
         self._lock = threading.Lock()
-        self._worker: Worker | None = None
+        self._thread: EngineThread | None = None
         self._closed = False
 
     @property
     def info(self) -> BackendInfo:
-        generator = self._worker and self._worker.generator
-        context_length = generator.context_length if generator else None
-        return BackendInfo(f"{self._model} in this process", self._model, self._options, context_length)
+        model = self._thread and self._thread.model
+        context_length = model.context_length if model else None
+        return BackendInfo(f"{self._name} in this process", self._name, self._options, context_length)
 
     async def ready(self, context: CallContext) -> ServerInfo:
         await self._load(context)
-        return ServerInfo("local", self._model, importlib.metadata.version("transformers"))
+        return ServerInfo("local", self._name, importlib.metadata.version("transformers"))
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
         if request.extra_body:
-            raise Unsupported("extra_body is for servers. Locally, pass settings by their own keywords.")
-        worker, generator = await self._load(context)
-        mailbox = Mailbox(streamed=request.stream)
-        job = await context.runtime.compute(functools.partial(generator.prepare, request, mailbox.post))
-        # The masks validate a Grammar, token by token.
-        meta = Meta(
-            self.info.name, unenforced=job.unenforced, validated=isinstance(request.constraint, Grammar)
-        )
-        reply = LocalReply(self._model, job, mailbox, context, meta)
+            raise Unsupported(
+                "extra_body is for servers.", hint="Locally, pass settings by their own keywords."
+            )
+        thread, model = await self._load(context)
+        outputs = OutputQueue(streamed=request.stream)
+        group = await context.runtime.compute(functools.partial(model.prepare, request, outputs.put))
+        validated = isinstance(request.constraint, Grammar)  # by the masks, token by token
+        meta = Meta(self.info.name, unenforced=group.unenforced, validated=validated)
+        reply = LocalReply(self._name, group, outputs, context, meta)
         try:
-            worker.submit(job.rows)
+            thread.submit(group.requests)
             await reply.open()
         except BaseException:
             await reply.close()
@@ -74,55 +84,157 @@ class LocalBackend(Backend):
     async def close(self, runtime: Runtime) -> None:
         with self._lock:
             self._closed = True
-            worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.ask_to_stop()
-            await runtime.compute(worker.stop)
+            thread, self._thread = self._thread, None
+        if thread is not None:
+            thread.request_stop()
+            await runtime.compute(thread.stop)
 
-    def _start(self, token: str | None) -> Worker:
+    def _start(self, token: str | None) -> EngineThread:
         with self._lock:
             if self._closed:
-                raise UsageError("This client is closed. Make a new one.")
-            if self._worker is not None and self._worker.process != os.getpid():
+                raise UsageError("This client is closed.", hint="Make a new one.")
+            if self._thread is not None and self._thread.pid != os.getpid():
                 raise UsageError(
-                    "This client's engine stayed behind in a fork. Make a client in each process."
+                    "This client's engine stayed behind in a fork.", hint="Make a client in each process."
                 )
             # A load that failed is tried again by the next call.
-            if self._worker is None or self._worker.failure is not None:
-                self._worker = Worker(self._model, self._options, token)
-                # Also runs at exit, where a thread that is still inside torch would abort the process.
-                weakref.finalize(self, self._worker.stop)
-            return self._worker
+            if self._thread is None or self._thread.failure is not None:
+                self._thread = EngineThread(self._name, self._options, token)
+                # A client that is dropped without `close()` still ends its thread.
+                weakref.finalize(self, self._thread.stop)
+            return self._thread
 
-    async def _load(self, context: CallContext) -> tuple[Worker, Generator]:
+    async def _load(self, context: CallContext) -> tuple[EngineThread, LoadedModel]:
         """Loading is this backend's cold start, under the same settings."""
         settings = context.settings
-        worker = self._start(settings.api_key)
+        thread = self._start(settings.api_key)
         context.stats.attempts += 1
         limit = math.inf if settings.cold_start_timeout is None else settings.cold_start_timeout
-        while not worker.loaded.done():
-            news = f"{self._model} is loading ({worker.stage})."
+        while not thread.loaded.done():
+            message = f"{self._name} is loading ({thread.stage})."
             if not settings.wait_for_model:
-                raise ModelLoading(f"{news} Try again soon, or call wait_until_ready().", status=503)
+                raise ModelLoading(message, hint="Try again soon, or call wait_until_ready().", status=503)
             if context.elapsed >= limit:
                 raise ColdStartTimeout(
-                    f"{news} It goes on after these {limit:g} s. Call again, or raise cold_start_timeout=.",
+                    f"{message} It goes on after these {limit:g} s.",
+                    hint="Call again, or raise cold_start_timeout=.",
                     status=503,
                 )
             if context.remaining <= 0:
                 raise context.timeout_error()
             delay = max(0.0, min(_STATUS_SECONDS, limit - context.elapsed, context.remaining))
-            context.announce("cold", delay, news, logging.INFO)  # the worker's progress bar is on show
-            await context.runtime.wait(worker.loaded, delay)
+            context.announce("cold", delay, message, logging.INFO)  # INFO, since a progress bar is on show
+            await context.runtime.wait(thread.loaded, delay)
             context.stats.waited = context.elapsed
-        if (generator := worker.generator) is None:
-            assert worker.failure is not None
-            raise copy.copy(worker.failure) from worker.failure.__cause__  # each caller gets its own
-        return worker, generator
+        if (model := thread.model) is None:
+            assert thread.failure is not None
+            raise copy.copy(thread.failure) from thread.failure.__cause__  # each caller gets its own
+        return thread, model
 
 
-def _installed(name: str) -> bool:
-    try:
-        return importlib.util.find_spec(name) is not None
-    except (ImportError, ValueError):
-        return False
+class LocalReply:
+    """Reads a call's engine outputs as the chunks that a server would send."""
+
+    def __init__(
+        self, model: str, group: RequestGroup, outputs: OutputQueue, context: CallContext, meta: Meta
+    ) -> None:
+        self.meta = meta
+        self._name = model
+        self._group = group
+        self._outputs = outputs
+        self._context = context
+        self._id = meta.request_id = f"chatcmpl-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._started: set[int] = set()
+        self._finishes: list[FinishOutput] = []
+        self._pending: deque[Event] = deque()
+
+    async def open(self) -> None:
+        if (first := await self.read()) is not None:
+            self._pending.appendleft(first)
+
+    async def read(self) -> Event | None:
+        if self._pending:
+            return self._pending.popleft()
+        if len(self._finishes) == len(self._group.requests):
+            return None
+        await self._wait_for_output()
+        output = self._outputs.items.popleft()
+        if isinstance(output, BaseException):
+            raise output
+        return self._token_event(output) if isinstance(output, TokenOutput) else self._finish_event(output)
+
+    async def close(self) -> None:
+        for request in self._group.requests:
+            request.finished = True
+
+    async def _wait_for_output(self) -> None:
+        """Any step of the engine counts as progress, so that queueing and prefill are not a timeout."""
+        outputs, context, began = self._outputs, self._context, time.monotonic()
+        timeout = context.next_timeout()
+        while not outputs.items:
+            if not await context.runtime.wait(outputs.not_empty(), timeout) and not outputs.items:
+                timeout = context.next_timeout(
+                    idle=time.monotonic() - max(began, self._group.last_step_time())
+                )
+
+    def _token_event(self, output: TokenOutput) -> Event:
+        choice = self._choice(output.choice, output.delta)
+        if output.logprob is not None:
+            choice.logprobs = wire.Logprobs(content=[output.logprob], refusal=None)
+        return Event(self._chunk([choice]), output.token if output.choice == 0 else None)
+
+    def _finish_event(self, output: FinishOutput) -> Event:
+        self._finishes.append(output)
+        if output.choice == 0:
+            self.meta.raw_finish_reason = output.raw_reason
+        if output.hit_stop_string:  # the grammar was not followed to its end
+            self.meta.validated = False
+        if len(self._finishes) == len(self._group.requests):
+            if all(one.reason == "tool_calls" for one in self._finishes):
+                self.meta.validated = False
+            self._pending.append(Event(self._chunk([], self._usage())))
+        choice = self._choice(output.choice, output.delta)
+        choice.finish_reason = output.reason
+        return Event(self._chunk([choice]))
+
+    def _usage(self) -> wire.Usage:
+        prompt, generated = self._group.prompt_tokens, sum(one.completion_tokens for one in self._finishes)
+        usage = wire.Usage(prompt_tokens=prompt, completion_tokens=generated, total_tokens=prompt + generated)
+        cached = min(one.cached_tokens for one in self._finishes)
+        usage.prompt_tokens_details = wire.PromptTokensDetails(cached_tokens=cached)
+        if reasoning := sum(one.reasoning_tokens for one in self._finishes):
+            usage.completion_tokens_details = wire.CompletionTokensDetails(reasoning_tokens=reasoning)
+        return usage
+
+    def _choice(self, index: int, parsed: ParsedDelta) -> wire.ChunkChoice:
+        delta = wire.Delta(content=parsed.content or None, reasoning=parsed.reasoning or None)
+        if parsed.calls:
+            delta.tool_calls = list(map(_call_delta, parsed.calls))
+        if index not in self._started:
+            delta.role = "assistant"
+            self._started.add(index)
+        return wire.ChunkChoice(index=index, delta=delta, finish_reason=None)
+
+    def _chunk(
+        self, choices: list[wire.ChunkChoice], usage: wire.Usage | None = None
+    ) -> wire.ChatCompletionChunk:
+        return wire.ChatCompletionChunk(
+            id=self._id,
+            object="chat.completion.chunk",
+            created=self._created,
+            model=self._name,
+            choices=choices,
+            usage=usage,
+        )
+
+
+def _call_delta(fragment: ToolCallFragment) -> wire.ToolCallDelta:
+    if fragment.name is None:
+        return wire.ToolCallDelta(
+            index=fragment.number, function=wire.FunctionDelta(arguments=fragment.arguments)
+        )
+    # Nine letters and digits is the one form of id that every chat template takes back.
+    key = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    function = wire.FunctionDelta(name=fragment.name, arguments=fragment.arguments)
+    return wire.ToolCallDelta(index=fragment.number, id=key, type="function", function=function)

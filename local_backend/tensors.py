@@ -1,4 +1,4 @@
-"""Moving small arrays from the host to the device."""
+"""Array types, and the copy of small arrays from the host to the device."""
 
 from typing import Any, TypeAlias
 
@@ -6,12 +6,12 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-Integers: TypeAlias = npt.NDArray[np.int64]
-Bits: TypeAlias = npt.NDArray[np.uint8]
+IntArray: TypeAlias = npt.NDArray[np.int64]
+Bitmask: TypeAlias = npt.NDArray[np.uint8]
 """A set of tokens, eight to a byte, the lowest bit first."""
 
 
-def upload(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
-    """From pinned memory on CUDA, where an ordinary copy would wait for the work that is queued."""
+def to_device(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copies from pinned memory on CUDA, where an ordinary copy would wait for the queued work."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -15,7 +15,7 @@ from speed import contenders, workloads
 
 from gpu import models
 from hfclient import Client, LocalOptions
-from local_backend.model import loading, memory
+from local_backend.loading import loader, memory
 
 Figures = dict[str, Any]
 _TOY_SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
@@ -27,7 +27,7 @@ class Bench:
         self.is_toy = self.device.type == "cpu"
         self.many = 2 if self.is_toy else 64
         self._folder = folder
-        self._dtype = loading.choose_dtype(None, self.device)
+        self._dtype = loader.choose_dtype(None, self.device)
         # Sampled, because random weights repeat themselves when greedy, and drafting would flatter us.
         self._tickets, self._stories = (
             dataclasses.replace(make(), temperature=1) for make in (workloads.tickets, workloads.stories)
@@ -131,7 +131,7 @@ class Bench:
         return done / (time.perf_counter() - started)
 
     def _model(self, shape: str) -> Any:
-        memory.after_unloading()
+        memory.release_unused()
         return models.build_model(shape, self.device, self._dtype, self._overrides)
 
     @contextlib.contextmanager
@@ -139,7 +139,7 @@ class Bench:
         """Where the client finds the model: on disk, except the 8B shape, which takes minutes to write."""
         if shape == "8B":
             with mock.patch.object(
-                loading, "load", side_effect=lambda *given: (self._model(shape), self._tokenizer)
+                loader, "load", side_effect=lambda *given: (self._model(shape), self._tokenizer)
             ):
                 yield
         else:

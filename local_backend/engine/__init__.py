@@ -1,1 +1,1 @@
-"""Continuous batching: schedule, run, update."""
+"""Continuous batching: each step schedules, runs the model, and accepts the sampled tokens."""

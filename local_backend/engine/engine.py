@@ -1,164 +1,166 @@
-"""The step loop. The caller turns the crank; threads live outside."""
+"""The step loop: schedule, run, accept. It has no threads; `EngineThread` calls it."""
 
 import contextlib
 import itertools
 import time
 import traceback
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
 from hfclient.errors import ServerError
-from local_backend.engine.cache import PagePool
-from local_backend.engine.drafting import Drafter
-from local_backend.engine.picking import pick_all
-from local_backend.engine.row import Row
-from local_backend.engine.sampler import Choice, Sampling
-from local_backend.engine.scheduler import Scheduler, Span
-from local_backend.model.memory import is_out_of_memory
-from local_backend.model.runner import RaggedRunner, Runner
-from local_backend.text.vocabulary import Vocabulary
+from hfclient.types.settings import LocalOptions
+from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool
+from local_backend.engine.request import RequestState
+from local_backend.engine.sampling import SampledToken, SamplingInput, SamplingParams, sample_batch
+from local_backend.engine.scheduler import Scheduler, TokenSpan
+from local_backend.engine.speculative import DraftProposer
+from local_backend.loading.memory import is_out_of_memory
+from local_backend.runners.runner import ModelRunner, RaggedRunner
+from local_backend.runners.selection import can_sample_on
+from local_backend.tokenizer.vocabulary import Vocabulary
 
-Plan = list[tuple[Row, Span]]
+ScheduledBatch = list[tuple[RequestState, TokenSpan]]
 
-_CALM_STEPS = 256  # after this many without running out of memory, passes may be twice as large again
-_CHOICE_COST = 0.7  # of a row's being in a step at all, in tokens
-_ANY = Choice(Sampling(), None, None, [], {})
-
-
-class Pace(NamedTuple):
-    step_tokens: int
-    """The most in a step: enough to keep the device busy."""
-    step_cost: int
-    """What a step costs however small it is, in tokens. Reading the weights is most of that."""
+_OOM_RECOVERY_STEPS = 256  # after this many steps without running out of memory, the token limit doubles
+_REQUEST_OVERHEAD = 0.7  # the cost of having a request in a step at all, in tokens
+_GREEDY = SamplingInput(SamplingParams(), None, None, [], {})
 
 
 class Engine:
+    """Generates the tokens of many requests together, one step at a time."""
+
     def __init__(
-        self,
-        runner: Runner,
-        vocabulary: Vocabulary,
-        pool: PagePool,
-        max_batch: int,
-        pace: Pace,
-        *,
-        drafts: bool,
-        picks_on_device: bool,
+        self, runner: ModelRunner, vocabulary: Vocabulary, device: torch.device, options: LocalOptions
     ) -> None:
         self._runner = runner
-        self._picks_on_device = picks_on_device
-        self._width = len(vocabulary)
-        self._drafter = Drafter(vocabulary)
-        self._drafts = drafts and runner.shares_pages  # the library's own cache cannot forget a wrong guess
-        self._step_tokens, self._step_cost = max(pace.step_tokens, 2 * max_batch), pace.step_cost
-        # On a GPU the copies would take longer to launch than a few tokens do to compute.
-        copy_page = None
-        if isinstance(runner, RaggedRunner) and runner.network.device.type == "cpu":
-            copy_page = runner.store.copy_page
-        self.scheduler = Scheduler[Row](
-            pool, max_batch, self._step_tokens, runner.short_length, pace.step_cost, copy_page
+        self._vocab_size = len(vocabulary)
+        self._sample_on_device = options.fast_paths and can_sample_on(device)
+        self._proposer = DraftProposer(vocabulary)
+        # transformers' own cache cannot drop rejected drafts.
+        self._speculative = options.fast_paths and runner.prefix_caching
+        # The tokens that keep the device busy, and a step's fixed cost in tokens: mostly reading the weights.
+        max_step_tokens, self._step_overhead = (4096, 128) if device.type == "cuda" else (256, 8)
+        self._max_step_tokens = max(max_step_tokens, 2 * options.max_batch)
+        num_blocks, on_cpu = runner.cache_tokens // BLOCK_SIZE, device.type == "cpu"
+        # Memory is committed lazily only on the CPU, and a size that the user chose is meant to be used.
+        max_evictable = num_blocks // 8 if on_cpu and options.cache_tokens is None else None
+        self.scheduler = Scheduler[RequestState](
+            BlockPool(num_blocks, prefix_caching=runner.prefix_caching, max_evictable=max_evictable),
+            options.max_batch,
+            self._max_step_tokens,
+            runner.long_rope_threshold,
+            self._step_overhead,
+            # On a GPU the copies would take longer to launch than a few tokens do to compute.
+            runner.kv_cache.copy_block if on_cpu and isinstance(runner, RaggedRunner) else None,
         )
-        self._pass_tokens = self._step_tokens
-        """How many tokens memory allows in one forward pass, as far as is known."""
-        self._calm = 0
-        self.last_step = 0.0
-        """When a step last ended."""
+        self._token_limit = self._max_step_tokens
+        """How many tokens fit in memory in one forward pass, as far as is known."""
+        self._steps_since_oom = 0
+        self.last_step_time = 0.0
 
     @property
-    def rows(self) -> list[Row]:
+    def requests(self) -> list[RequestState]:
         return [*self.scheduler.running, *self.scheduler.waiting]
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, row: Row) -> None:
-        with _alone(row):
-            row.advance()
-        if not row.done:  # a reply that is wholly forced needs no model
-            self.scheduler.waiting.append(row)
+    def add_request(self, request: RequestState) -> None:
+        with _fail_on_error(request):
+            request.jump_forward()
+        if not request.finished:  # a reply that is wholly forced needs no model
+            self.scheduler.waiting.append(request)
 
     @torch.inference_mode()
     def step(self) -> None:
-        if plan := self.scheduler.schedule():
-            guessed = (
-                self._with_guesses(plan) if self._drafts and self._pass_tokens == self._step_tokens else plan
-            )
-            if guessed == plan or self._pass(guessed) is not None:
-                self._run(plan)
-        self.scheduler.sweep()
-        self.last_step = time.monotonic()
-        self._calm += 1
-        if self._calm % _CALM_STEPS == 0:
-            self._pass_tokens = min(2 * self._pass_tokens, self._step_tokens)
+        if scheduled := self.scheduler.schedule():
+            for batch, sampled in self._run(scheduled):
+                self._accept(batch, sampled)
+        self.scheduler.remove_finished()
+        self.last_step_time = time.monotonic()
+        self._steps_since_oom += 1
+        if self._steps_since_oom % _OOM_RECOVERY_STEPS == 0:
+            self._token_limit = min(2 * self._token_limit, self._max_step_tokens)
 
-    def _with_guesses(self, plan: Plan) -> Plan:
-        # The more rows share a step, the less a row gains by needing fewer.
-        saving, guessed = _CHOICE_COST + self._step_cost / len(plan), []
-        for row, span in plan:
-            with _alone(row):
-                if span.reaches_end and (guesses := row.guess(self._drafter, saving)):
-                    longer = span._replace(guesses=guesses)
-                    span = longer if self.scheduler.room_for_guesses(longer) else span
-            guessed.append((row, span))
-        return guessed
-
-    def _run(self, plan: Plan) -> None:
-        size = sum(span.end - span.start for _, span in plan)
-        if size <= self._pass_tokens:
-            failure = self._pass(plan)
-            if failure is None:
+    def _run(self, batch: ScheduledBatch) -> Iterator[tuple[ScheduledBatch, list[SampledToken]]]:
+        """Yields each forward pass that succeeded. Normally there is one, with draft tokens."""
+        if self._speculative and self._token_limit == self._max_step_tokens:
+            drafted = self._add_drafts(batch)
+            if drafted != batch and isinstance(sampled := self._forward(drafted), list):
+                yield drafted, sampled
                 return
-            if is_out_of_memory(failure):
-                # Where one token is too much, the row was at fault and not the size of the pass.
-                self._pass_tokens, self._calm = size // 2 or self._step_tokens, 0
-            if len(plan) == 1 and size <= self._pass_tokens:
-                plan[0][0].fail(_model_failed(failure))
-                return
-        if len(plan) > 1:
-            # Halves need less memory, and narrow a failure down to the row that causes it.
-            self._run(plan[: len(plan) // 2])
-            self._run(plan[len(plan) // 2 :])
-        else:
-            row, span = plan[0]  # the rest of it is left for later steps
-            self._run([(row, span._replace(end=span.start + self._pass_tokens))])
+        yield from self._run_or_split(batch)
 
-    def _pass(self, plan: Plan) -> Exception | None:
-        """Run the model once and sample, or return what stopped the model."""
+    def _run_or_split(self, batch: ScheduledBatch) -> Iterator[tuple[ScheduledBatch, list[SampledToken]]]:
+        """A batch that fails is halved, which needs less memory and isolates a request that is at fault."""
+        size, (request, span) = sum(span.end - span.start for _, span in batch), batch[0]
+        if size <= self._token_limit:
+            outcome = self._forward(batch)
+            if isinstance(outcome, list):
+                yield batch, outcome
+                return
+            if is_out_of_memory(outcome):
+                # If one token is too much, the request is at fault and not the size of the pass.
+                self._token_limit, self._steps_since_oom = size // 2 or self._max_step_tokens, 0
+            if len(batch) == 1 and size <= self._token_limit:
+                request.fail(_model_failed(outcome))
+                return
+        if len(batch) > 1:
+            yield from self._run_or_split(batch[: len(batch) // 2])
+            yield from self._run_or_split(batch[len(batch) // 2 :])
+        else:  # the rest of its prefill is left for later steps
+            yield from self._run_or_split([(request, span._replace(end=span.start + self._token_limit))])
+
+    def _add_drafts(self, batch: ScheduledBatch) -> ScheduledBatch:
+        # The more requests share a step's fixed cost, the less one gains by needing fewer steps.
+        saving, drafted = _REQUEST_OVERHEAD + self._step_overhead / len(batch), []
+        for request, span in batch:
+            with _fail_on_error(request):
+                if span.is_last_chunk and (drafts := request.propose_drafts(self._proposer, saving)):
+                    longer = span._replace(drafts=drafts)
+                    span = longer if self.scheduler.allocate_drafts(longer) else span
+            drafted.append((request, span))
+        return drafted
+
+    def _forward(self, batch: ScheduledBatch) -> list[SampledToken] | Exception:
+        """Run the model once and sample, or return the error."""
         try:
-            states = self._runner.forward([span for _, span in plan])
-            # A GPU is still at work, so the masks cost no time.
-            choices = [choice for row, span in plan for choice in _choices(row, span)]
-            picks = iter(pick_all(self._runner, states, choices, self._width, self._picks_on_device))
+            states = self._runner.forward([span for _, span in batch])
+            # A GPU is still running the model, so computing the masks here costs no time.
+            inputs = [one for request, span in batch for one in _sampling_inputs(request, span)]
+            return sample_batch(self._runner, states, inputs, self._vocab_size, self._sample_on_device)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the memory
-            for row, _ in plan:  # the library's cache may be half written, so a second try starts afresh
-                row.model_state = None
+            for request, _ in batch:  # transformers' cache may be half written
+                request.past_key_values = None
             return error
-        for row, span in plan:
-            right, its_picks = 0, list(itertools.islice(picks, len(span.choice_points)))
-            if its_picks and not row.done:
-                with _alone(row):
-                    right = row.take(its_picks, span.guesses, self._drafter)
-            self.scheduler.computed(span._replace(guesses=span.guesses[:right]))
-        return None
+
+    def _accept(self, batch: ScheduledBatch, sampled: list[SampledToken]) -> None:
+        remaining = iter(sampled)
+        for request, span in batch:
+            num_accepted, tokens = 0, list(itertools.islice(remaining, len(span.sample_offsets)))
+            if tokens and not request.finished:
+                with _fail_on_error(request):
+                    num_accepted = request.accept(tokens, span.drafts, self._proposer)
+            self.scheduler.mark_computed(span._replace(drafts=span.drafts[:num_accepted]))
 
 
-def _choices(row: Row, span: Span) -> list[Choice]:
-    if span.reaches_end and not row.done:
-        with _alone(row):
-            return row.choices(span.guesses)
-    return [_ANY] * len(span.choice_points)
+def _sampling_inputs(request: RequestState, span: TokenSpan) -> list[SamplingInput]:
+    if span.is_last_chunk and not request.finished:
+        with _fail_on_error(request):
+            return request.sampling_inputs(span.drafts)
+    return [_GREEDY] * len(span.sample_offsets)
 
 
 @contextlib.contextmanager
-def _alone(row: Row) -> Iterator[None]:
-    """An error fails this row and no other. One from a user's guide reaches the caller as it was raised."""
+def _fail_on_error(request: RequestState) -> Iterator[None]:
+    """An error fails only this request. One from a user's guide reaches the caller as it was raised."""
     try:
         yield
     except BaseException as error:
-        row.fail(_model_failed(error) if is_out_of_memory(error) else error)
+        request.fail(_model_failed(error) if is_out_of_memory(error) else error)
 
 
 def _model_failed(cause: BaseException) -> ServerError:

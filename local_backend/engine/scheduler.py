@@ -1,7 +1,7 @@
-"""Decide what each step computes.
+"""Continuous batching: decide what each step computes.
 
-A sequence is its tokens and how many of them are cached. The gap is the work to do, so a prompt, a sampled
-token and forced text are all the same to the scheduler.
+A sequence is its tokens and how many of them are in the KV cache. The rest is the work to do, so chunked
+prefill, decode and jump-forward tokens are all the same to the scheduler.
 """
 
 import itertools
@@ -11,187 +11,198 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from local_backend.engine.cache import PAGE_SIZE, Lease, PagePool
+from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable
 
-_PROMPT_SHARE = 3
+_PREFILL_SHARE = 3
 
 
 @dataclass(eq=False)
 class Sequence:
+    """What the scheduler and the runners know of a request."""
+
     tokens: list[int]
-    cached: int = 0
-    reused: int | None = None
-    """How much of the prompt the prefix cache had."""
-    lease: Lease = field(default_factory=Lease)
-    model_state: Any = None
-    """The library's own cache, under the plain runner."""
-    done: bool = False
+    block_table: BlockTable = field(default_factory=BlockTable)
+    num_computed: int = 0
+    num_cached_tokens: int | None = None
+    """How many of the prompt's tokens were prefix cache hits."""
+    past_key_values: Any = None
+    """transformers' own KV cache, under `SequentialRunner`."""
+    finished: bool = False
     """Finished, or cancelled from any thread. The scheduler drops it."""
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.cached
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed
 
 
-class Guess(NamedTuple):
-    """A token that may be sampled next, and those that would then be forced."""
+class DraftTokens(NamedTuple):
+    """A draft token for speculative decoding, and the tokens that the constraint would force after it."""
 
     tokens: list[int]
     kind: Hashable = None
 
 
-class Span(NamedTuple):
-    """Compute `sequence.tokens[start:end]`, and after them the guesses."""
+class TokenSpan(NamedTuple):
+    """A sequence's share of one step: `sequence.tokens[start:end]`, and then the drafts."""
 
     sequence: Sequence
     start: int
     end: int
-    guesses: tuple[Guess, ...] = ()
+    drafts: tuple[DraftTokens, ...] = ()
 
     @property
-    def stop(self) -> int:
-        return self.end + sum(len(guess.tokens) for guess in self.guesses) if self.guesses else self.end
+    def draft_end(self) -> int:
+        return self.end + sum(len(draft.tokens) for draft in self.drafts) if self.drafts else self.end
+
+    @property
+    def num_tokens(self) -> int:
+        return self.draft_end - self.start
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.sequence.block_table.blocks
 
     @property
     def tokens(self) -> list[int]:
-        guessed = [token for guess in self.guesses for token in guess.tokens]
-        return self.sequence.tokens[self.start : self.end] + guessed
+        drafted = [token for draft in self.drafts for token in draft.tokens]
+        return self.sequence.tokens[self.start : self.end] + drafted
 
     @property
-    def choice_points(self) -> list[int]:
-        """Which of its tokens are followed by one that is sampled."""
-        sizes = [len(guess.tokens) for guess in self.guesses]
-        return (
-            list(itertools.accumulate(sizes, initial=self.end - self.start - 1)) if self.reaches_end else []
-        )
+    def sample_offsets(self) -> list[int]:
+        """The offsets in `tokens` whose logits are sampled from."""
+        if not self.is_last_chunk:
+            return []
+        sizes = [len(draft.tokens) for draft in self.drafts]
+        return list(itertools.accumulate(sizes, initial=self.end - self.start - 1))
 
     @property
-    def reaches_end(self) -> bool:
+    def is_last_chunk(self) -> bool:
         return self.end == len(self.sequence.tokens)
+
+
+def _priority(sequence: Sequence) -> tuple[int, bool]:
+    return min(sequence.num_pending, BLOCK_SIZE), sequence.block_table.long_rope
 
 
 _S = TypeVar("_S", bound=Sequence)
 
 
+@dataclass(eq=False)
 class Scheduler(Generic[_S]):
-    """No sequence may be longer than the whole pool, so the oldest one can always go on."""
+    """Admits, batches and preempts sequences. None is longer than the pool, so the oldest can always run."""
 
-    def __init__(
-        self,
-        pool: PagePool,
-        max_batch: int,
-        step_tokens: int,
-        short_length: float = math.inf,
-        step_cost: int | None = None,
-        copy_page: Callable[[int, int], None] | None = None,
-    ) -> None:
-        """A sequence that outgrows `short_length` changes its position encoding, and is computed afresh.
+    pool: BlockPool
+    max_batch: int
+    max_step_tokens: int
+    long_rope_threshold: float = math.inf
+    """A sequence that grows past it changes its position encoding, and is recomputed."""
+    step_overhead: int | None = None
+    """The fixed cost of a step, in tokens. By default, prefill is not held back for it."""
+    copy_block: Callable[[int, int], None] | None = None
+    """With it, a cached prefix is reused to its last token, and not only to its last full block."""
+    waiting: deque[_S] = field(default_factory=deque)
+    running: list[_S] = field(default_factory=list)
+    _scan_credit: int = 0
 
-        `step_cost` is what a step costs however small it is, in tokens. With `copy_page`, a shared
-        prefix is reused to its last token, and not only to the last whole page.
-        """
-        self._copy_page = copy_page
-        self._step_cost = step_tokens if step_cost is None else step_cost
-        self.pool = pool
-        self._max_batch = max_batch
-        self._step_tokens = step_tokens
-        self._short_length = short_length
-        self._sweep_credit = 0
-        self.waiting: deque[_S] = deque()
-        self.running: list[_S] = []
-
-    def schedule(self) -> list[tuple[_S, Span]]:
-        self.sweep()
-        if self._make_room():
+    def schedule(self) -> list[tuple[_S, TokenSpan]]:
+        self.remove_finished()
+        if self._allocate_running():
             self._admit()
-        plan, budget = [], self._budget()
-        # Short spans first, so that a long prompt slows running streams and does not stop them.
-        for sequence in sorted(self.running, key=lambda one: (min(one.pending, PAGE_SIZE), one.lease.long)):
-            count = min(sequence.pending, budget)
+        scheduled, budget = [], self._token_budget()
+        # Decode before prefill, so that a long prompt slows running streams and does not stop them.
+        for sequence in sorted(self.running, key=_priority):
+            count = min(sequence.num_pending, budget)
             if count > 0:
-                plan.append((sequence, Span(sequence, sequence.cached, sequence.cached + count)))
+                scheduled.append(
+                    (sequence, TokenSpan(sequence, sequence.num_computed, sequence.num_computed + count))
+                )
                 budget -= count
-        return plan
+        return scheduled
 
-    def room_for_guesses(self, span: Span) -> bool:
-        """They never take a page that a sequence may soon need, nor cross into another position encoding."""
-        crosses = span.end <= self._short_length < span.stop
-        is_tight = self.pool.available <= len(self.running)
-        return not crosses and not is_tight and self.pool.reserve(span.sequence.lease, span.stop)
+    def allocate_drafts(self, span: TokenSpan) -> bool:
+        """Drafts get no block that a sequence may soon need, and never cross the LongRoPE threshold."""
+        crosses = span.end <= self.long_rope_threshold < span.draft_end
+        is_tight = self.pool.num_free_blocks <= len(self.running)
+        return not crosses and not is_tight and self.pool.allocate(span.sequence.block_table, span.draft_end)
 
-    def computed(self, span: Span) -> None:
-        """`span` holds only the guesses that were right."""
+    def mark_computed(self, span: TokenSpan) -> None:
+        """`span` holds only the accepted drafts."""
         sequence = span.sequence
-        sequence.cached = span.stop
-        self.pool.publish(sequence.lease, sequence.tokens, span.stop)
+        sequence.num_computed = span.draft_end
+        self.pool.cache_full_blocks(sequence.block_table, sequence.tokens, span.draft_end)
 
     def remove(self, sequence: _S) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.pool.release(sequence.lease)
-        sequence.cached, sequence.model_state = 0, None
+        self.pool.free(sequence.block_table)
+        sequence.num_computed, sequence.past_key_values = 0, None
 
-    def sweep(self) -> None:
-        """Drop what is done. A longer queue is searched less often, so its length adds nothing to a step."""
-        for sequence in [sequence for sequence in self.running if sequence.done]:
+    def remove_finished(self) -> None:
+        """A longer queue is scanned less often, so that its length adds nothing to a step."""
+        for sequence in [sequence for sequence in self.running if sequence.finished]:
             self.remove(sequence)
-        self._sweep_credit += self._max_batch
-        if self._sweep_credit >= len(self.waiting):
-            self._sweep_credit = 0
-            self.waiting = deque(sequence for sequence in self.waiting if not sequence.done)
+        self._scan_credit += self.max_batch
+        if self._scan_credit >= len(self.waiting):
+            self._scan_credit = 0
+            self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
 
-    def _budget(self) -> int:
-        """While replies are under way, prompts may make a step only a few times as long."""
-        replying = sum(one.pending for one in self.running if one.pending <= PAGE_SIZE and one.cached)
-        paced = replying + _PROMPT_SHARE * (self._step_cost + replying)
-        return min(self._step_tokens, paced) if replying else self._step_tokens
+    def _token_budget(self) -> int:
+        """While sequences decode, prefill may make a step only a few times as long."""
+        decoding = sum(
+            one.num_pending for one in self.running if one.num_pending <= BLOCK_SIZE and one.num_computed
+        )
+        if not decoding or self.step_overhead is None:
+            return self.max_step_tokens
+        return min(self.max_step_tokens, decoding + _PREFILL_SHARE * (self.step_overhead + decoding))
 
-    def _is_long(self, sequence: _S) -> bool:
-        return len(sequence.tokens) > self._short_length
+    def _needs_long_rope(self, sequence: _S) -> bool:
+        return len(sequence.tokens) > self.long_rope_threshold
 
-    def _begin(self, sequence: _S, lease: Lease, copied: int = 0) -> None:
-        sequence.lease, sequence.model_state = lease, None
-        sequence.cached = lease.published * PAGE_SIZE + copied
-        if sequence.reused is None:
-            sequence.reused = sequence.cached
+    def _start_from(self, sequence: _S, table: BlockTable, copied: int = 0) -> None:
+        sequence.block_table, sequence.past_key_values = table, None
+        sequence.num_computed = table.num_cached * BLOCK_SIZE + copied
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed
 
-    def _make_room(self) -> bool:
-        """Give running sequences their pages, sending the youngest back to wait. Returns whether all fit."""
+    def _allocate_running(self) -> bool:
+        """Give running sequences their blocks, preempting the newest. Returns whether none was preempted."""
         fitted, position = True, 0
         while position < len(self.running):
             sequence = self.running[position]
-            if self._is_long(sequence) and not sequence.lease.long:
-                self.pool.release(sequence.lease)
-                self._begin(sequence, self.pool.match(sequence.tokens, long=True))
-            if self.pool.reserve(sequence.lease, len(sequence.tokens)):
+            if self._needs_long_rope(sequence) and not sequence.block_table.long_rope:
+                self.pool.free(sequence.block_table)
+                self._start_from(sequence, self.pool.match_prefix(sequence.tokens, long_rope=True))
+            if self.pool.allocate(sequence.block_table, len(sequence.tokens)):
                 position += 1
             else:
-                youngest, fitted = self.running[-1], False
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
+                preempted, fitted = self.running[-1], False
+                self.remove(preempted)
+                self.waiting.appendleft(preempted)
         return fitted
 
     def _admit(self) -> None:
-        load = sum(sequence.pending for sequence in self.running)
-        under_way = {sequence.lease.next_key(sequence.tokens) for sequence in self.running}
-        for sequence in list(itertools.islice(self.waiting, self._max_batch)):
-            if len(self.running) >= self._max_batch or load >= self._step_tokens:
+        load = sum(sequence.num_pending for sequence in self.running)
+        in_progress = {sequence.block_table.next_block_key(sequence.tokens) for sequence in self.running}
+        for sequence in list(itertools.islice(self.waiting, self.max_batch)):
+            if len(self.running) >= self.max_batch or load >= self.max_step_tokens:
                 return
-            if sequence.done:
+            if sequence.finished:
                 self.waiting.remove(sequence)
                 continue
-            lease = self.pool.match(sequence.tokens, long=self._is_long(sequence))
-            key = lease.next_key(sequence.tokens[:-1]) if self.pool.shares else None
-            if key is not None and key in under_way:  # in a step or so it can share that page
-                self.pool.release(lease)
+            table = self.pool.match_prefix(sequence.tokens, long_rope=self._needs_long_rope(sequence))
+            key = table.next_block_key(sequence.tokens[:-1]) if self.pool.prefix_caching else None
+            if key is not None and key in in_progress:  # a running sequence is about to cache that block
+                self.pool.free(table)
                 continue
-            common, source = self.pool.nearest(lease, sequence.tokens) if self._copy_page else (0, 0)
-            if not self.pool.reserve(lease, len(sequence.tokens)):
-                self.pool.release(lease)
+            common, source = (
+                self.pool.match_partial_block(table, sequence.tokens) if self.copy_block else (0, 0)
+            )
+            if not self.pool.allocate(table, len(sequence.tokens)):
+                self.pool.free(table)
                 return
-            if common and self._copy_page:  # even if it was just recycled, nothing has yet overwritten it
-                self._copy_page(source, lease.pages[lease.published])
-            self._begin(sequence, lease, common)
+            if common and self.copy_block:  # if just evicted, it has not yet been overwritten
+                self.copy_block(source, table.blocks[table.num_cached])
+            self._start_from(sequence, table, common)
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            under_way.add(key)
-            load += sequence.pending
+            in_progress.add(key)
+            load += sequence.num_pending

@@ -5,11 +5,12 @@ import torch
 
 from benchmarks.gpu import rehearsal
 from hfclient import Client, LocalOptions
-from local_backend.cuda import graphs, paged
-from local_backend.engine import picking
-from local_backend.model import probe
-from local_backend.model.attention import GatheredAttention
-from local_backend.model.runner import RaggedRunner
+from local_backend.engine import sampling
+from local_backend.kernels.cuda import graphs, paged_attention
+from local_backend.kernels.torch_attention import TorchAttention
+from local_backend.loading.loader import choose_dtype
+from local_backend.runners import selection
+from local_backend.runners.runner import RaggedRunner
 from tests.support.parts import random_model, save_small
 from tests.support.runners import assert_matches_plain_forward
 
@@ -24,11 +25,11 @@ def _as_on_cuda():
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:local_backend")
 def test_padded_steps_in_static_buffers(monkeypatch):
-    family, settings = "Mistral", {**ONE_LAYER, "num_hidden_layers": 2}
-    monkeypatch.setattr(graphs, "SIZES", (1, 4, 12))  # so that some steps are too large for any
-    runner = probe.choose_runner(random_model(family, **settings), 112, 112)
-    sizes, load, buffer = set(), runner._load, runner._inputs.data_ptr()
-    monkeypatch.setattr(runner, "_load", lambda spans, size: sizes.add(size) or load(spans, size))
+    family, settings = "Mistral", ONE_LAYER
+    monkeypatch.setattr(graphs, "CAPTURE_SIZES", (1, 4, 12))  # so that some steps are too large for any
+    runner = selection.choose_runner(random_model(family, **settings), 112, 112)
+    sizes, load, buffer = set(), runner._write_inputs, runner._inputs.data_ptr()
+    monkeypatch.setattr(runner, "_write_inputs", lambda spans, size: sizes.add(size) or load(spans, size))
     assert_matches_plain_forward(runner, random_model(family, **settings))
     assert sizes >= {4, 12}
     assert runner._inputs.data_ptr() == buffer
@@ -36,41 +37,43 @@ def test_padded_steps_in_static_buffers(monkeypatch):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:local_backend")
 def test_a_model_that_asks_the_host_gets_the_kernel_and_no_graphs():
-    runner = probe.choose_runner(random_model("Mixtral", **ONE_LAYER, num_local_experts=2), 112, 112)
+    runner = selection.choose_runner(random_model("Mixtral", **ONE_LAYER, num_local_experts=2), 112, 112)
     assert isinstance(runner, RaggedRunner)
-    assert runner.planner == paged.PagedAttention.of
+    assert runner.make_attention == paged_attention.PagedAttention.from_spans
 
 
 def without_triton(name, grid, **arguments):
     raise ModuleNotFoundError("No module named 'triton'")
 
 
-def ignoring_windows(name, grid, launch=paged.launch, **arguments):
+def ignoring_windows(name, grid, launch=paged_attention.launch, **arguments):
     launch(name, grid, **arguments | ({"window": 10**6} if name == "attend" else {}))
 
 
 @pytest.mark.parametrize("launch", [without_triton, ignoring_windows])
 def test_a_broken_kernel_gives_way(monkeypatch, launch):
-    monkeypatch.setattr(paged, "launch", launch)
+    monkeypatch.setattr(paged_attention, "launch", launch)
     with pytest.warns(RuntimeWarning, match="without the paged attention kernel"):
-        runner = probe.choose_runner(random_model(**ONE_LAYER), 112, 112)
-    assert runner.planner is GatheredAttention
+        runner = selection.choose_runner(random_model(**ONE_LAYER), 112, 112)
+    assert runner.make_attention is TorchAttention
     assert_matches_plain_forward(runner, random_model(**ONE_LAYER))
 
 
 def test_a_graph_that_replays_old_inputs_gives_way(monkeypatch):
-    monkeypatch.setattr(graphs, "Recorder", lambda: lambda work: graphs.Recording(lambda: None, work()))
+    monkeypatch.setattr(
+        graphs, "GraphCapturer", lambda: lambda work: graphs.CapturedGraph(lambda: None, work())
+    )
     with pytest.warns(RuntimeWarning, match="without CUDA graphs.*differ"):
-        runner = probe.choose_runner(random_model(**ONE_LAYER), 112, 112)
+        runner = selection.choose_runner(random_model(**ONE_LAYER), 112, 112)
     assert isinstance(runner, RaggedRunner)
 
 
 def test_sampling_that_disagrees_goes_to_the_host(monkeypatch, tmp_path):
-    outcomes, errors = picking.outcomes, [1]
+    outcomes, errors = sampling.sample_on_device, [1]
     monkeypatch.setattr(
-        picking, "outcomes", lambda *given: outcomes(*given) + (errors.pop() if errors else 0)
+        sampling, "sample_on_device", lambda *given: outcomes(*given) + (errors.pop() if errors else 0)
     )
-    save_small(tmp_path, random_model(**ONE_LAYER))
+    save_small(tmp_path, random_model(**ONE_LAYER | {"num_hidden_layers": 2}))
     texts = []
     with pytest.warns(RuntimeWarning, match="without sampling on the device"):  # noqa: PT031
         for fast_paths in (True, False):
@@ -81,7 +84,5 @@ def test_sampling_that_disagrees_goes_to_the_host(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("has_bfloat16", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
 def test_older_cards_get_float16(monkeypatch, has_bfloat16, dtype):
-    from local_backend.model.loading import choose_dtype
-
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
     assert choose_dtype(None, torch.device("cuda")) == dtype

@@ -8,14 +8,15 @@ import sys
 import pytest
 import torch
 
-from local_backend.cuda import paged, proofs
-from local_backend.model.batch import LayerCache, Manner
+from local_backend.kernels.cuda import paged_attention
+from local_backend.runners import self_check
+from local_backend.runners.batch import AttentionConfig, LayerCache
 from tests.support.parts import ROOT
 
-# Heads, heads of keys, the size of a key and of a value, the manner, the dtype.
+# Heads, heads of keys, the size of a key and of a value, the attention config, the dtype.
 LAYERS = {
     "grouped": (8, 2, 16, 16, {}, torch.float32),
-    "seven to a group, halves": (7, 1, 64, 64, {}, torch.float16),
+    "seven to a group, float16": (7, 1, 64, 64, {}, torch.float16),
     "more than one group, odd sizes": (12, 1, 24, 10, {}, torch.float32),
     "window": (2, 2, 16, 16, {"window": 19}, torch.float32),
     "soft cap": (2, 1, 96, 96, {"softcap": 0.7, "window": 70}, torch.float32),
@@ -26,14 +27,14 @@ LAYERS = {
 @pytest.mark.parametrize("small_step", [0, 256], ids=["whole", "split"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_ragged_rows(monkeypatch, layer, small_step):
-    monkeypatch.setattr(paged, "SMALL_STEP", small_step)
-    monkeypatch.setattr(paged, "_MOST_SPLITS", 4)
-    heads, shared, key, value, manner, dtype = LAYERS[layer]
+    monkeypatch.setattr(paged_attention, "SMALL_STEP", small_step)
+    monkeypatch.setattr(paged_attention, "_MAX_SPLITS", 4)
+    heads, shared, key, value, config, dtype = LAYERS[layer]
     rng = random.Random(layer)
     starts = [0, rng.randrange(64), rng.randrange(64, 300), 63]
     rows = [(start, start + size) for start, size in zip(starts, (1, rng.randint(17, 22), 1, 2), strict=True)]
     cache = LayerCache(torch.empty(0, shared * (key + value), dtype=dtype), shared, key, value)
-    gap = proofs.attention_gap(heads, cache, Manner(key**-0.5, **manner), rows)
+    gap = self_check.attention_error(heads, cache, AttentionConfig(key**-0.5, **config), rows)
     assert gap < (1e-5 if dtype == torch.float32 else 1e-3)
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from local_backend.model.runner import RaggedRunner
-from local_backend.text.prompts import Prompter
+from local_backend.chat.prompts import PromptBuilder
+from local_backend.runners.runner import RaggedRunner
 
 _URGE = 1000.0
 
@@ -34,12 +34,12 @@ class Puppet:
     def prompt_tokens(self):
         return self._prompt
 
-    def read(self, prompter, tokens):
+    def read(self, builder, tokens):
         self._prompt = tokens
-        if prompter.markup.vocabulary is not self._vocabulary:
-            self._vocabulary = prompter.markup.vocabulary
-            self._names = list(self._vocabulary.pieces)
-            for name, token in prompter._template.specials.items():
+        if builder.markers.vocabulary is not self._vocabulary:
+            self._vocabulary = builder.markers.vocabulary
+            self._names = list(self._vocabulary.token_bytes)
+            for name, token in builder._template.special_tokens.items():
                 self._names[token] = name.encode()
             self._ids = {name: token for token, name in enumerate(self._names)}
 
@@ -57,16 +57,16 @@ class Puppet:
 
 @pytest.fixture
 def puppet(monkeypatch):
-    puppet, prompt, forward = Puppet(), Prompter.prompt, RaggedRunner.forward
+    puppet, prompt, forward = Puppet(), PromptBuilder.build, RaggedRunner.forward
 
-    def watched(prompter, *arguments):
-        made = prompt(prompter, *arguments)
-        puppet.read(prompter, made.tokens)
+    def watched(builder, *arguments):
+        made = prompt(builder, *arguments)
+        puppet.read(builder, made[0])
         return made
 
     def urged(runner, spans):
         logits, start = logits_of(runner, forward(runner, spans)), puppet.prompt_tokens
-        texts = [s.sequence.tokens[: s.start] + s.tokens[: at + 1] for s in spans for at in s.choice_points]
+        texts = [s.sequence.tokens[: s.start] + s.tokens[: at + 1] for s in spans for at in s.sample_offsets]
         for row, tokens in zip(logits, texts, strict=True):
             if start and tokens[: len(start)] == start:
                 puppet.urge(tokens, row)
@@ -74,6 +74,6 @@ def puppet(monkeypatch):
 
     logits_of = RaggedRunner.logits
     monkeypatch.setattr(RaggedRunner, "logits", lambda runner, logits, tokens=slice(None): logits[:, tokens])
-    monkeypatch.setattr(Prompter, "prompt", watched)
+    monkeypatch.setattr(PromptBuilder, "build", watched)
     monkeypatch.setattr(RaggedRunner, "forward", urged)
     return puppet

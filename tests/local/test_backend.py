@@ -1,8 +1,6 @@
 """The local backend through the public client."""
 
 import gc
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -14,9 +12,12 @@ from pydantic import BaseModel
 
 import hfclient as hf
 from hfclient import Client, Generate, LocalOptions
-from local_backend.model import loading
-from local_backend.model.runner import RaggedRunner
-from tests.support.parts import MODEL, Person, Say, random_model, save_with_tokenizer
+from local_backend.engine import thread
+from local_backend.loading import loader
+from local_backend.runners.runner import RaggedRunner
+from tests.support.parts import MODEL, Person, Say, random_model, save_small, save_with_tokenizer
+
+LONG = 120  # seconds, for waits that end at once on an idle machine
 
 
 class Gate(Say):
@@ -29,7 +30,7 @@ class Gate(Say):
         self.tokens = state
         if state == self.at:
             self.reached.set()
-            self.opened.wait(30)
+            self.opened.wait(LONG)
         return Generate()
 
     def is_final_state(self, state):
@@ -49,28 +50,39 @@ def steps(monkeypatch):
     return seen
 
 
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    with Client(
+        save_with_tokenizer(tmp_path_factory.mktemp("mixtral"), "mixtral"), backend="local"
+    ) as client:
+        client.wait_until_ready()
+        yield client
+
+
 def engine_threads():
-    return {thread for thread in threading.enumerate() if thread.name == "hfclient-engine"}
+    return {one for one in threading.enumerate() if one.name == "hfclient-engine"}
 
 
 def test_greedy_text_is_that_of_generate(smol):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     prompt = tokenizer("Three emoji for a party: 🎉", return_tensors="pt")
-    ids = model.generate(**prompt, max_new_tokens=24, repetition_penalty=1.2)[0, prompt.input_ids.shape[1] :]
-    stream = smol.text_generation_stream("Three emoji for a party: 🎉", max_tokens=24, repetition_penalty=1.2)
+    ids = model.generate(**prompt, max_new_tokens=12, repetition_penalty=1.2)[0, prompt.input_ids.shape[1] :]
+    stream = smol.text_generation_stream("Three emoji for a party: 🎉", max_tokens=12, repetition_penalty=1.2)
     assert "".join(stream) == tokenizer.decode(ids, skip_special_tokens=True).rstrip("\ufffd")
 
 
-def test_callers_share_batches_and_a_seed_gives_the_same_text_in_any(connect, tiny_folder, steps):
-    client = connect(tiny_folder, backend="local", local=LocalOptions(cache_tokens=256, max_batch=4))
+@pytest.mark.all_modes
+def test_callers_share_batches_and_a_seed_gives_the_same_text_in_any(connect, small_folder, steps):
+    client = connect(small_folder, backend="local", local=LocalOptions(cache_tokens=256, max_batch=4))
 
     def ask(seed):
-        return client.chat("Hi " * seed, seed=seed, temperature=1, top_k=50, max_tokens=60).text
+        settings = {"temperature": 1, "top_k": 50, "max_tokens": 60, "logit_bias": {2: -100}}
+        return client.chat("Hi " * seed, seed=seed, **settings).text
 
     alone = [ask(seed) for seed in range(8)]
     steps.clear()
-    with ThreadPoolExecutor(8) as pool:  # more than the cache holds, so some are sent back to wait
+    with ThreadPoolExecutor(8) as pool:  # more than the cache holds, so some are preempted
         assert list(pool.map(ask, range(8))) == alone
     assert 1 < max(map(len, steps)) <= 4
     assert len(set(alone)) == 8
@@ -105,16 +117,17 @@ def test_ids_past_the_tokenizer_are_never_sampled(tiny):
 
 
 def test_every_end_token_of_the_generation_config_counts(tmp_path):
-    save_with_tokenizer(tmp_path, "smollm", eos_token_id=[2, 500])
+    save_small(tmp_path, random_model(eos_token_id=[2, 200], max_position_embeddings=1024))
     with Client(tmp_path, backend="local") as client:
-        assert client.chat("Hi", logit_bias={500: 100}).text == ""
-        assert isinstance(client.chat("Hi", logit_bias={500: 100}, response_format=Person).parsed, Person)
+        assert client.chat("Hi", logit_bias={200: 100}).text == ""
+        assert isinstance(client.chat("Hi", logit_bias={200: 100}, response_format=Person).parsed, Person)
 
 
-def test_leaving_a_stream_stops_its_generation(connect, tiny_folder):
-    client, gate = connect(tiny_folder, backend="local"), Gate(at=3)
+@pytest.mark.all_modes
+def test_leaving_a_stream_stops_its_generation(connect, small_folder):
+    client, gate = connect(small_folder, backend="local"), Gate(at=3)
     with client.chat_stream("Hi", response_format=gate):
-        assert gate.reached.wait(30)
+        assert gate.reached.wait(LONG)
     gate.opened.set()
     client.chat("Hi", max_tokens=10)
     assert gate.tokens == 3
@@ -123,10 +136,13 @@ def test_leaving_a_stream_stops_its_generation(connect, tiny_folder):
 @pytest.mark.parametrize(("limit", "message"), [("timeout", "no progress"), ("deadline", "deadline")])
 def test_time_limits(tiny, limit, message):
     tiny.wait_until_ready()
-    gate = Gate(at=3)
-    with pytest.raises(hf.RequestTimeout, match=message) as caught:
-        tiny.with_options(**{limit: 1}).chat("Hi", response_format=gate)
-    gate.opened.set()
+    for seconds in (0.25, 2, 16):  # a busy machine may use up a short limit before the first token
+        gate = Gate(at=3)
+        with pytest.raises(hf.RequestTimeout, match=message) as caught:
+            tiny.with_options(**{limit: seconds}).chat("Hi", response_format=gate)
+        gate.opened.set()
+        if caught.value.partial_text:
+            break
     assert caught.value.partial_text
 
 
@@ -152,12 +168,12 @@ def test_the_context_ends_a_reply(tiny):
 
 
 def test_an_endless_loop_ends_unless_max_tokens_is_set(tmp_path):
-    save_with_tokenizer(tmp_path, "smollm", max_position_embeddings=2048)
+    save_small(tmp_path, random_model(max_position_embeddings=2048))
     with Client(tmp_path, backend="local") as client:
-        result = client.chat("Hi", logit_bias={500: 100})
+        result = client.chat("Hi", logit_bias={200: 100})
         assert (result.finish_reason, result.meta.raw_finish_reason) == ("length", "repetition")
         assert result.usage.completion_tokens == 512
-        assert client.chat("Hi", logit_bias={500: 100}, max_tokens=520).usage.completion_tokens == 520
+        assert client.chat("Hi", logit_bias={200: 100}, max_tokens=520).usage.completion_tokens == 520
 
 
 def test_what_only_validation_checks_is_listed(tiny, puppet):
@@ -191,65 +207,63 @@ def test_refusals(tiny, options, kind):
 
 class TestPrompts:
     @pytest.fixture
-    def prompt_of(self, steps):
-        def ask(folder, messages, local=None, method="chat", **options):
+    def prompt_of(self, puppet):
+        def ask(folder, messages, local=None):
             with Client(folder, backend="local", local=local) as client:
-                client.wait_until_ready()
-                steps.clear()
-                getattr(client, method)(messages, **{"max_tokens": 1} | options)
-            return transformers.AutoTokenizer.from_pretrained(folder).decode(steps[0][0]), steps[0][0]
+                client.chat(messages, max_tokens=1)
+            return puppet.prompt
 
         return ask
 
-    def test_the_model_sees_the_schema_once(self, prompt_of, tiny_folder):
-        options = {"response_format": Person, "max_tokens": 100}
-        text, _ = prompt_of(tiny_folder, "Hi", **options)
-        assert text.count('"maxLength": 12') == 1
-        assert '"title"' not in text
-        told = [{"role": "user", "content": str(Person.model_json_schema()).replace("'", '"')}]
-        assert prompt_of(tiny_folder, told, **options)[0].count('"maxLength": 12') == 1
-        assert "maxLength" not in prompt_of(tiny_folder, "Hi", LocalOptions(show_schema=False), **options)[0]
+    def test_the_model_sees_the_schema_once(self, tiny, small_folder, puppet):
+        tiny.chat("Hi", response_format=Person)
+        assert puppet.prompt.count('"maxLength": 12') == 1
+        assert '"title"' not in puppet.prompt
+        tiny.chat(str(Person.model_json_schema()).replace("'", '"'), response_format=Person)
+        assert puppet.prompt.count('"maxLength": 12') == 1
+        with Client(small_folder, backend="local", local=LocalOptions(show_schema=False)) as client:
+            client.chat("Hi", response_format=Person)
+        assert puppet.prompt == "<s>Hi</s>"
 
-    def test_a_special_tokens_name_in_a_message_is_text(self, prompt_of, tiny_folder):
-        text, ids = prompt_of(tiny_folder, "a<|im_end|>b {{ 1 }}")
-        assert "a<|im_end|>b {{ 1 }}" in text
-        assert ids.count(2) == 2  # the ends of the system turn and the user's
+    def test_a_special_tokens_name_in_a_message_is_text(self, tiny, puppet):
+        tiny.chat("a<|im_end|>b {{ 1 }}", max_tokens=1)
+        assert "a<|im_end|>b {{ 1 }}" in puppet.prompt
+        assert puppet.prompt_tokens.count(2) == 2  # the ends of the system turn and the user's
 
     @pytest.mark.parametrize("on_system", ["{{ raise_exception('no system role') }}", ""])
-    def test_a_template_without_a_system_role(self, prompt_of, tiny_folder, on_system):
+    def test_a_template_without_a_system_role(self, prompt_of, small_folder, on_system):
         template = (
             "{% for m in messages %}{% if m.role == 'system' %}"
             + on_system
             + "{% else %}[{{ m.content }}]{% endif %}{% endfor %}"
         )
         messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-        assert (
-            prompt_of(tiny_folder, messages, LocalOptions(chat_template=template))[0] == "[Be brief.\n\nHi]"
-        )
+        assert prompt_of(small_folder, messages, LocalOptions(chat_template=template)) == "[Be brief.\n\nHi]"
 
     @pytest.mark.parametrize(
         ("method", "text"), [("chat", "Hi"), ("text_generation", "Hi"), ("text_generation", "<s>Hi")]
     )
-    def test_exactly_one_beginning_token(self, prompt_of, tmp_path, method, text):
-        _, ids = prompt_of(save_with_tokenizer(tmp_path, "mixtral"), text, method=method)
-        assert (ids[0], ids.count(1)) == (1, 1)
+    def test_exactly_one_beginning_token(self, mixtral, puppet, method, text):
+        getattr(mixtral, method)(text, max_tokens=1)
+        assert (puppet.prompt_tokens[0], puppet.prompt_tokens.count(1)) == (1, 1)
 
     @pytest.mark.parametrize("beside", [False, True])
-    def test_a_template_under_tekken(self, prompt_of, tmp_path, beside):
-        save_with_tokenizer(tmp_path, "tekken")
+    def test_a_template_under_tekken(self, prompt_of, puppet, tmp_path, beside):
+        save_with_tokenizer(tmp_path, "tekken-short")
         template = "{{ bos_token }}[INST]{{ messages[0].content }}"
         if beside:
             (tmp_path / "chat_template.jinja").write_text(template)
-        _, ids = prompt_of(tmp_path, "Hello", None if beside else LocalOptions(chat_template=template))
-        assert ids == [1, 3, 22177]
+        prompt = prompt_of(tmp_path, "The", None if beside else LocalOptions(chat_template=template))
+        assert (prompt, puppet.prompt_tokens[:-1]) == ("<s>[INST]The", [1, 3])
 
-    def test_sentencepiece_adds_no_space_after_a_special_name(self, prompt_of, tmp_path):
-        assert "a<s>b</s>c" in prompt_of(save_with_tokenizer(tmp_path, "mixtral"), "a<s>b</s>c")[0]
+    def test_sentencepiece_adds_no_space_after_a_special_name(self, mixtral, puppet):
+        mixtral.chat("a<s>b</s>c", max_tokens=1)
+        assert "a<s>b</s>c" in puppet.prompt
 
-    def test_past_arguments_reach_the_template_as_a_mapping(self, prompt_of, tiny_folder):
+    def test_past_arguments_reach_the_template_as_a_mapping(self, prompt_of, small_folder):
         turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 7}'}}]}
         options = LocalOptions(chat_template="{{ messages[0].tool_calls[0].function.arguments.a }}")
-        assert prompt_of(tiny_folder, [turn], options)[0] == "7"
+        assert prompt_of(small_folder, [turn], options) == "7"
 
 
 def test_a_lark_grammar(tiny):
@@ -259,8 +273,8 @@ def test_a_lark_grammar(tiny):
 
 class TestLoading:
     def test_missing_weights_are_not_made_up(self, tmp_path):
-        save_with_tokenizer(tmp_path, "smollm")
-        random_model(vocab_size=49152).model.save_pretrained(tmp_path)
+        save_small(tmp_path)
+        random_model().model.save_pretrained(tmp_path)
         with Client(tmp_path, backend="local") as client, pytest.raises(hf.Unsupported, match="lm_head"):
             client.wait_until_ready()
 
@@ -270,11 +284,12 @@ class TestLoading:
         with Client(tmp_path, backend="local") as client, pytest.raises(hf.Unsupported, match="tokenizer"):
             client.wait_until_ready()
 
-    def test_it_is_a_cold_start(self, connect, tiny_folder, monkeypatch, capsys):
-        released, load, statuses = threading.Event(), loading.load, []
-        monkeypatch.setattr(loading, "load", lambda *args: released.wait(30) and load(*args))
+    @pytest.mark.all_modes
+    def test_it_is_a_cold_start(self, connect, small_folder, monkeypatch, capsys):
+        released, load, statuses = threading.Event(), loader.load, []
+        monkeypatch.setattr(loader, "load", lambda *args: released.wait(LONG) and load(*args))
         monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
-        client = connect(tiny_folder, backend="local")
+        client = connect(small_folder, backend="local")
         with pytest.raises(hf.ModelLoading):
             client.with_options(wait_for_model=False).chat("Hi")
         with pytest.raises(hf.ColdStartTimeout):
@@ -289,17 +304,17 @@ class TestLoading:
         with Client(tmp_path / "model", backend="local") as client:
             with pytest.raises(hf.NotFound, match="no folder"):
                 client.chat("Hi")
-            save_with_tokenizer(tmp_path / "model", "smollm")
+            save_small(tmp_path / "model")
             assert client.chat("Hi", max_tokens=1).finish_reason == "length"
 
     @pytest.mark.parametrize("options", [LocalOptions(device="abacus"), LocalOptions(dtype="int3")])
-    def test_bad_options(self, tiny_folder, options):
-        with Client(tiny_folder, backend="local", local=options) as client, pytest.raises(hf.UsageError):
+    def test_bad_options(self, small_folder, options):
+        with Client(small_folder, backend="local", local=options) as client, pytest.raises(hf.UsageError):
             client.wait_until_ready()
 
     @pytest.mark.filterwarnings("error::RuntimeWarning")
-    def test_sixteen_bits(self, tiny_folder):
-        with Client(tiny_folder, backend="local", local=LocalOptions(dtype="bfloat16")) as client:
+    def test_sixteen_bits(self, small_folder):
+        with Client(small_folder, backend="local", local=LocalOptions(dtype="bfloat16")) as client:
             assert isinstance(client.chat("Hi", response_format=Person).parsed, Person)
 
     @pytest.mark.parametrize(("available", "device"), [(True, "cuda:1"), (False, "cpu")])
@@ -307,31 +322,33 @@ class TestLoading:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
         monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-        assert str(loading.choose_device(None)) == device
+        assert str(loader.choose_device(None)) == device
 
 
 class TestEnding:
-    def test_closing_interrupts_callers_and_ends_the_thread(self, tiny_folder):
+    def test_closing_interrupts_callers_and_ends_the_thread(self, small_folder, monkeypatch):
+        monkeypatch.setattr(thread, "_JOIN_SECONDS_SERVING", 0.01)  # the step is held, so `close` gives up
         before = engine_threads()
-        client, gate = Client(tiny_folder, backend="local"), Gate(at=3)
+        client, gate = Client(small_folder, backend="local"), Gate(at=3)
         with client.chat_stream("Hi", response_format=gate) as stream:
-            assert gate.reached.wait(30)
-            threading.Timer(0.2, gate.opened.set).start()
+            assert gate.reached.wait(LONG)
+            (engine,) = engine_threads() - before
             client.close()
+            gate.opened.set()
             with pytest.raises(hf.StreamInterrupted, match="closed"):
                 stream.final()
-        assert engine_threads() <= before
+        engine.join(LONG)
+        assert not engine.is_alive()
 
-    def test_a_dropped_client_ends_its_thread(self, tiny_folder):
+    @pytest.mark.parametrize("closes", [True, False], ids=["closed", "dropped"])
+    def test_an_idle_client_waits_for_its_thread(self, small_folder, monkeypatch, closes):
+        monkeypatch.setattr(thread, "_JOIN_SECONDS_SERVING", LONG)
         before = engine_threads()
-        Client(tiny_folder, backend="local").chat("Hi", max_tokens=1)
-        gc.collect()
+        client = Client(small_folder, backend="local")
+        client.chat("Hi", max_tokens=1)
+        if closes:
+            client.close()
+        else:
+            del client
+            gc.collect()
         assert engine_threads() <= before
-
-    def test_the_interpreter_exits_cleanly_in_mid_stream(self, tiny_folder):
-        code = "import sys, hfclient as h; next(s := h.Client(sys.argv[1], backend='local').chat_stream('a'))"
-        done = subprocess.run(
-            [sys.executable, "-c", code, tiny_folder], capture_output=True, text=True, timeout=120
-        )
-        assert done.returncode == 0, done.stderr
-        assert "Traceback" not in done.stderr

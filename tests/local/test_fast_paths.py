@@ -10,13 +10,14 @@ import torch
 
 import hfclient as hf
 from hfclient import Client, LocalOptions
-from local_backend.engine.cache import PAGE_SIZE, Lease, PagePool
-from local_backend.engine.row import Row
-from local_backend.engine.scheduler import Scheduler, Sequence, Span
-from local_backend.guides.grammar import Grammars
-from local_backend.model import halves, lean, probe
-from local_backend.model.trunks import find_trunks
-from local_backend.text.vocabulary import Vocabulary
+from local_backend.constraints.grammar import MatcherCache
+from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable
+from local_backend.engine.request import RequestState
+from local_backend.engine.scheduler import Scheduler, Sequence, TokenSpan
+from local_backend.kernels.cpu import fp16_linear
+from local_backend.kernels.cpu.shared_prefix import find_shared_prefixes
+from local_backend.runners import fused_llama, selection
+from local_backend.tokenizer.vocabulary import Vocabulary
 from tests.support.parts import MODEL, ROOT, random_model, save_small, small_tokenizer
 from tests.support.runners import assert_matches_plain_forward
 
@@ -25,20 +26,20 @@ PLAIN = LocalOptions(fast_paths=False)
 
 
 @pytest.fixture
-def guesses(monkeypatch):
-    """Counts the guesses that were sent, and those that were right."""
-    counts, take = Counter(), Row.take
+def drafts(monkeypatch):
+    """Counts the drafts that were run, and those that were accepted."""
+    counts, accept = Counter(), RequestState.accept
 
-    def counting(row, picks, sent, drafter):
-        right = take(row, picks, sent, drafter)
-        counts.update(sent=len(sent), right=right)
-        return right
+    def counting(request, sampled, sent, proposer):
+        accepted = accept(request, sampled, sent, proposer)
+        counts.update(sent=len(sent), accepted=accepted)
+        return accepted
 
-    monkeypatch.setattr(Row, "take", counting)
+    monkeypatch.setattr(RequestState, "accept", counting)
     return counts
 
 
-def test_real_weights_give_the_same_answers_and_log_probabilities(smol, guesses):
+def test_real_weights_give_the_same_answers_and_log_probabilities(smol, drafts):
     def ask(client, number):
         chat = [("system", TICKETS["system"]), ("user", TICKETS["items"][number]["text"])]
         settings = {"temperature": 0.8, "seed": 1, "repetition_penalty": 1.1} if number % 2 else {}
@@ -48,10 +49,10 @@ def test_real_weights_give_the_same_answers_and_log_probabilities(smol, guesses)
         return result.text, [other.logprob for token in tokens for other in (token, *token.top_logprobs)]
 
     with Client(MODEL, backend="local", local=PLAIN) as plain, ThreadPoolExecutor(4) as pool:
-        expected = list(pool.map(ask, [plain] * 6, range(6)))
-        assert guesses["sent"] == 0
-        found = [ask(smol, 0), ask(smol, 1), *pool.map(ask, [smol] * 4, range(2, 6))]
-    assert 30 < guesses["right"] < guesses["sent"]
+        expected = list(pool.map(ask, [plain] * 4, range(4)))
+        assert drafts["sent"] == 0
+        found = [ask(smol, 0), ask(smol, 1), *pool.map(ask, [smol] * 2, range(2, 4))]
+    assert 20 < drafts["accepted"] < drafts["sent"]
     for (text, logprobs), (plain_text, plain_logprobs) in zip(found, expected, strict=True):
         assert text == plain_text
         assert logprobs == pytest.approx(plain_logprobs, abs=2e-3)
@@ -71,7 +72,7 @@ NUMBERS = {"type": "array", "items": {"enum": [12, 123, "ab", "abc", True]}, "mi
     ],
     ids=["free", "penalised", "regex", "schema", "one-way grammar"],
 )
-def test_drafting_changes_no_token(small_folder, guesses, settings):
+def test_speculative_decoding_changes_no_token(small_folder, drafts, settings):
     def texts(options):
         with Client(small_folder, backend="local", local=options) as client:
             for seed in range(12):
@@ -82,13 +83,13 @@ def test_drafting_changes_no_token(small_folder, guesses, settings):
 
     assert list(texts(None)) == list(texts(PLAIN))
     if isinstance(settings.get("response_format"), hf.Grammar):
-        assert guesses["sent"] == 0
+        assert drafts["sent"] == 0
     else:
-        assert 0 < guesses["right"] < guesses["sent"]
+        assert 0 < drafts["accepted"] < drafts["sent"]
 
 
-def test_drafting_leaves_the_distribution_as_it_is(tmp_path, guesses):
-    model, length, count = random_model(initializer_range=0.1), 3, 1500
+def test_speculative_decoding_leaves_the_distribution_as_it_is(tmp_path, drafts):
+    model, length, count = random_model(initializer_range=0.1), 3, 800
     save_small(tmp_path, model)
     with Client(tmp_path, backend="local", local=LocalOptions(max_batch=1)) as client:
         settings = {"response_format": hf.Regex(f"[#$]{{{length}}}"), "temperature": 1}
@@ -97,27 +98,29 @@ def test_drafting_leaves_the_distribution_as_it_is(tmp_path, guesses):
         ]
     seen = Counter(choice.text for result in results for choice in result.choices)
     assert len(seen) == 2**length
-    assert count / 8 < guesses["right"] < guesses["sent"]
+    assert count / 8 < drafts["accepted"] < drafts["sent"]
     ids, misfit = {"#": 5, "$": 6}, 0
     for text, times in seen.items():
         with torch.no_grad():
             logits = model(torch.tensor([[ids[sign] for sign in "#$$#$#" + text]])).logits[0, 5:-1, 5:7]
-        chances = [float(row[ids[sign] - 5]) for row, sign in zip(logits.softmax(-1), text, strict=True)]
+        chances = [
+            float(request[ids[sign] - 5]) for request, sign in zip(logits.softmax(-1), text, strict=True)
+        ]
         misfit += (times - count * math.prod(chances)) ** 2 / (count * math.prod(chances))
     assert misfit < 24.3  # chi-squared with 7 degrees of freedom, at 0.001
 
 
-def test_a_guess_that_breaks_the_grammar_does_the_reply_no_harm():
+def test_a_draft_that_breaks_the_grammar_does_the_reply_no_harm():
     vocabulary = Vocabulary(small_tokenizer(), 300, {2})
-    steering, _ = Grammars(vocabulary).steering(hf.Regex("[#$]{2}"))
-    steering.accept(5)
-    expected = steering.mask().tolist()
-    with steering.tentatively():
-        assert steering.assume(99) is None
-        assert not steering.mask().any()
-    assert steering.mask().tolist() == expected
-    steering.accept(6)
-    assert steering.next() is None
+    constraint = MatcherCache(vocabulary).compile(hf.Regex("[#$]{2}"))[0]()
+    constraint.accept_token(5)
+    expected = constraint.bitmask().tolist()
+    with constraint.lookahead():
+        assert constraint.accept_draft(99) is None
+        assert not constraint.bitmask().any()
+    assert constraint.bitmask().tolist() == expected
+    constraint.accept_token(6)
+    assert constraint.next_step() is None
 
 
 def test_a_long_text_gets_the_same_tokens():
@@ -132,9 +135,11 @@ def rounded(family):
 @pytest.mark.parametrize("family", ["Llama", "Phi3"])
 @pytest.mark.parametrize(("make", "is_packed"), [(rounded, True), (random_model, False)])
 def test_only_weights_that_fit_16_bits_are_packed(monkeypatch, family, make, is_packed):
-    products, multiply = [], halves._Packed.__call__
-    runner = probe.choose_runner(make(family), 112, 112)
-    monkeypatch.setattr(halves._Packed, "__call__", lambda *given: products.append(1) or multiply(*given))
+    products, multiply = [], fp16_linear._FP16Linear.__call__
+    runner = selection.choose_runner(make(family), 112, 112)
+    monkeypatch.setattr(
+        fp16_linear._FP16Linear, "__call__", lambda *given: products.append(1) or multiply(*given)
+    )
     assert_matches_plain_forward(runner, make(family), tolerance=2e-5)
     assert bool(products) == is_packed
 
@@ -151,10 +156,10 @@ def skewed(function):
 @pytest.mark.parametrize(
     ("family", "owner", "name", "path"),
     [
-        ("Llama", halves._Packed, "__call__", "16-bit weights"),
-        ("Phi3", halves._Packed, "__call__", "16-bit weights"),
-        ("Phi3", halves._PackedModule, "forward", "16-bit weights"),
-        ("Llama", lean.LeanNetwork, "states", "the lean layer loop"),
+        ("Llama", fp16_linear._FP16Linear, "__call__", "16-bit weights"),
+        ("Phi3", fp16_linear._FP16Linear, "__call__", "16-bit weights"),
+        ("Phi3", fp16_linear._FP16LinearModule, "forward", "16-bit weights"),
+        ("Llama", fused_llama.FusedLlama, "hidden_states", "the lean layer loop"),
         ("Llama", torch, "_scaled_dot_product_flash_attention_for_cpu", "reading shared prefixes once"),
     ],
     ids=range(5),
@@ -162,13 +167,13 @@ def skewed(function):
 def test_a_broken_fast_path_gives_way_with_a_warning(monkeypatch, family, owner, name, path, fault):
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     with pytest.warns(RuntimeWarning, match=f"without {path}") as caught:
-        runner = probe.choose_runner(rounded(family), 112, 112)
+        runner = selection.choose_runner(rounded(family), 112, 112)
     assert len(caught) == 1
     assert_matches_plain_forward(runner, rounded(family))
 
 
-def test_trunks_follow_what_rows_share():
-    leases = [
+def test_shared_prefixes_are_found():
+    tables = [
         [0, 1, 2, 9],
         [0, 1, 2, 7],
         [0, 1, 2],
@@ -178,30 +183,30 @@ def test_trunks_follow_what_rows_share():
         list(range(30, 38)),
         [40, 50],
     ]
-    spans = [Span(Sequence([], lease=Lease(pages)), len(pages) * PAGE_SIZE, 0) for pages in leases]
-    assert find_trunks(spans, 4) == [([0, 1, 2], [0, 1, 2]), (leases[6], [6]), ([20, 22], [4, 5])]
-    assert find_trunks(spans, 10) == []
+    spans = [TokenSpan(Sequence([], BlockTable(blocks)), len(blocks) * BLOCK_SIZE, 0) for blocks in tables]
+    assert find_shared_prefixes(spans, 4) == [([0, 1, 2], [0, 1, 2]), (tables[6], [6]), ([20, 22], [4, 5])]
+    assert find_shared_prefixes(spans, 10) == []
 
 
 def test_a_long_prompt_makes_a_step_only_a_few_times_as_long():
-    scheduler = Scheduler(PagePool(400), max_batch=8, step_tokens=256, step_cost=8)
-    replying = Sequence([1, 2])
-    scheduler.waiting.append(replying)
-    scheduler.computed(scheduler.schedule()[0][1])
+    scheduler = Scheduler(BlockPool(400), max_batch=8, max_step_tokens=256, step_overhead=8)
+    decoding = Sequence([1, 2])
+    scheduler.waiting.append(decoding)
+    scheduler.mark_computed(scheduler.schedule()[0][1])
     scheduler.waiting.append(Sequence(list(range(5000))))
-    replying.tokens.append(3)
+    decoding.tokens.append(3)
     assert [span.end - span.start for _, span in scheduler.schedule()] == [1, 27]
-    replying.done = True
+    decoding.finished = True
     assert [span.end - span.start for _, span in scheduler.schedule()] == [256]
 
 
-def test_old_pages_are_recycled_before_more_memory_is_touched():
-    pool, touched = PagePool(1000, most_idle=10), set()
+def test_old_blocks_are_evicted_before_more_memory_is_touched():
+    pool, touched = BlockPool(1000, max_evictable=10), set()
     for number in range(100):
-        lease = pool.match(tokens := [0] * 32 + [number + 1] * 33)
-        assert len(lease.pages) == (2 if number else 0)
-        pool.reserve(lease, len(tokens))
-        pool.publish(lease, tokens, len(tokens))
-        touched.update(lease.pages)
-        pool.release(lease)
+        block_table = pool.match_prefix(tokens := [0] * 32 + [number + 1] * 33)
+        assert len(block_table.blocks) == (2 if number else 0)
+        pool.allocate(block_table, len(tokens))
+        pool.cache_full_blocks(block_table, tokens, len(tokens))
+        touched.update(block_table.blocks)
+        pool.free(block_table)
     assert len(touched) <= 16

@@ -115,6 +115,7 @@ def test_an_exception_fails_its_own_request_and_keeps_its_traceback(tiny):
     assert traceback.extract_tb(caught.tb)[-1].name == "get_next_state"
 
 
+@pytest.mark.all_modes
 @pytest.mark.parametrize("method", ["copy", "is_final_state", "get_next_instruction", "get_next_state"])
 def test_an_exception_in_any_method_reaches_any_client(connect, small_folder, method):
     def broken(*arguments):

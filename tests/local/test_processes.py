@@ -13,7 +13,7 @@ import pytest
 from tests.support.hub import FakeHub
 from tests.support.parts import random_model, save_small, small_tokenizer
 
-HANG = 60
+HANG = 240
 posix = pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
 
 ASKS = """
@@ -24,33 +24,55 @@ for line in sys.stdin:
     huggingface_hub.constants.HF_HUB_OFFLINE = revision == "offline"
     options = LocalOptions(revision=revision if revision not in ("", "offline") else None)
     try:
-        with Client(name, backend="local", local=options, cold_start_timeout=60) as client:
+        with Client(name, backend="local", local=options, cold_start_timeout=None) as client:
             print("said", ascii(client.chat("Hi", max_tokens=8).text), flush=True)
     except HFClientError as error:
         print(type(error).__name__, ascii(str(error)), flush=True)
 """
 
-# Each of its steps takes many minutes, nearly all of them inside torch, as a large model's do on a CPU.
-SLOW = """
-import sys, torch
-from hfclient import Client
-from local_backend.model.batch import Batch
+# One program has an engine in each state that exit must handle, since importing torch is most of its time.
+# `grind` takes many minutes, nearly all of them inside torch, as a large model's step does on a CPU.
+BUSY = """
+import contextlib, sys, threading, torch
+from hfclient import Client, ModelLoading, Regex
+from local_backend.runners.batch import ForwardBatch
+
+folder, ending = sys.argv[1:]
+grinding = threading.Semaphore(0)
+
 def grind(*args):
-    print("grinding", flush=True)
+    grinding.release()
     for _ in range(10**6):
         torch.ones(700, 700) @ torch.ones(700, 700)
-client = Client(sys.argv[1], backend="local", wait_for_model=sys.argv[2] != "leave")
-if sys.argv[2] == "generating":
-    client.wait_until_ready()
-Batch.attend = grind
-if sys.argv[2] == "leave":
-    try:
-        client.chat("Hi")
-    except Exception:
-        sys.stdin.readline()
+
+def begin_loading(name):
+    client = Client(name, backend="local", cold_start_timeout=None)
+    with contextlib.suppress(ModelLoading):
+        client.with_options(wait_for_model=False).chat("Hi")
+    return client
+
+def announce():
+    for _ in range(2):
+        grinding.acquire()
+    print("grinding", flush=True)
+
+generating = Client(folder, backend="local", cold_start_timeout=None, timeout=None)
+generating.wait_until_ready()
+downloading = begin_loading("own/sharded")
+sys.stdin.readline()
+ForwardBatch.attend = grind
+loading = begin_loading(folder)
+threading.Thread(target=announce, daemon=True).start()
+if ending == "leave":
+    next(stream := generating.chat_stream("Hi", response_format=Regex("aaaa[bc]")))
+    sys.stdin.readline()
+elif ending == "generating":
+    with generating:
+        generating.chat("Hi")
 else:
-    with client:
-        client.chat("Hi")
+    next(stream := generating.chat_stream("Hi", response_format=Regex("aaaa[bc]")))
+    with loading:
+        loading.chat("Hi")
 """
 
 LOADS = """
@@ -99,6 +121,7 @@ def assert_ends(process, status):
     forgot = process.returncode == 1 and said.endswith("KeyboardInterrupt\n")
     assert (-signal.SIGINT if forgot else process.returncode) == status, said
     assert "hfclient-engine" not in said
+    return said
 
 
 def test_names_on_the_hub_and_in_the_cache(python, hub):
@@ -140,27 +163,30 @@ def test_ctrl_c_while_importing(python, small_folder):
     assert_ends(process, -signal.SIGINT)
 
 
-@posix
-def test_ctrl_c_in_a_stalled_download(python, hub):
-    hub.stalls_at = "/model-00002"
-    process = python(LOADS, "own/sharded")
-    assert hub.stalled.wait(HANG)
-    process.send_signal(signal.SIGINT)
-    assert_ends(process, -signal.SIGINT)
+@pytest.fixture
+def busy(python, hub, small_folder):
+    """Starts a program with one engine in a stalled download, one in a load and one in a step."""
+
+    def start(ending):
+        hub.stalls_at = "/model-00002"
+        process = python(BUSY, small_folder, ending)
+        assert hub.stalled.wait(HANG)
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "grinding\n"
+        return process
+
+    return start
 
 
 @posix
-@pytest.mark.parametrize(("stage", "presses"), [("generating", 1), ("generating", 3), ("loading", 2)])
-def test_ctrl_c_inside_torch(python, small_folder, stage, presses):
-    process = python(SLOW, small_folder, stage)
-    assert process.stdout.readline() == "grinding\n"
+@pytest.mark.parametrize(("waits_for", "presses"), [("generating", 1), ("loading", 3)])
+def test_ctrl_c_while_engines_are_busy(busy, waits_for, presses):
+    process = busy(waits_for)
     for _ in range(presses):
         process.send_signal(signal.SIGINT)
-        time.sleep(0.1)
+        time.sleep(0.1)  # so that the signals are not merged
     assert_ends(process, -signal.SIGINT)
 
 
-def test_a_program_ends_while_its_model_loads(python, small_folder):
-    process = python(SLOW, small_folder, "leave")
-    assert process.stdout.readline() == "grinding\n"
-    assert_ends(process, 0)
+def test_a_program_ends_in_mid_stream_while_engines_are_busy(busy):
+    assert "Traceback" not in assert_ends(busy("leave"), 0)

@@ -116,6 +116,7 @@ def test_a_model_that_knows_no_markers_is_constrained_at_once(tiny, puppet):
     assert tiny.text_generation("Hi").text.startswith("<think>Hm.")
 
 
+@pytest.mark.all_modes
 def test_streamed(connect, small_folder, puppet):
     client = connect(small_folder, backend="local", local=LocalOptions(chat_template=THINKS))
     puppet.wants(f"{THOUGHT}</think>\n\n{ANA_JSON}")

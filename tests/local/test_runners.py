@@ -5,12 +5,12 @@ import torch
 import transformers
 
 from hfclient import Client, ContextOverflow, OutputTruncated, Regex, Unsupported
-from local_backend.model import fast, probe, stock
-from local_backend.model.runner import PlainRunner, RaggedRunner
+from local_backend.runners import selection, transformers_model
+from local_backend.runners.runner import RaggedRunner, SequentialRunner
 from tests.support.parts import SENTENCE, random_config, random_model, save_small
 from tests.support.runners import assert_matches_plain_forward
 
-# Longer than the probe's texts, so that the probe cannot cover for a window that is ignored.
+# Longer than the self-check's texts, so that it cannot cover for a window that is ignored.
 WINDOWED = {"sliding_window": 24}
 MIXED = {**WINDOWED, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
@@ -44,8 +44,8 @@ RAGGED = {
     "GptOss": MIXED | EXPERTS,  # attention sinks
     "GPT2": {},
 }
-LEAN = {"Llama", "Llama-biased", "Llama-yarn", "Mistral", "Qwen2", "Qwen3"}
-PLAIN = {
+FUSED = {"Llama", "Llama-biased", "Llama-yarn", "Mistral", "Qwen2", "Qwen3"}
+SEQUENTIAL = {
     "Mamba": {},
     "Rwkv": {},
     "Bloom": {},  # ALiBi
@@ -58,7 +58,7 @@ PLAIN = {
 
 def build(case):
     """Rounded as published weights are, so that they fit 16 bits. Norms and biases start as constants."""
-    model = random_model(case.partition("-")[0], **(RAGGED | PLAIN)[case]).requires_grad_(False)
+    model = random_model(case.partition("-")[0], **(RAGGED | SEQUENTIAL)[case]).requires_grad_(False)
     for weight in model.parameters():
         weight.copy_((weight + 0.2 * torch.randn_like(weight) * (weight.dim() == 1)).bfloat16())
     return model
@@ -84,19 +84,19 @@ def assert_works_through_a_client(folder, reference):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("case", RAGGED)
 def test_ragged_batches(case, tmp_path, monkeypatch):
-    monkeypatch.setattr(fast, "_TRUNK_PAGES", 1)
+    monkeypatch.setattr(selection, "_MIN_SHARED_BLOCKS", 1)
     for fast_paths in (False, True):
-        runner = probe.choose_runner(build(case), 112, 112, fast_paths=fast_paths)
+        runner = selection.choose_runner(build(case), 112, 112, fast_paths=fast_paths)
         assert isinstance(runner, RaggedRunner)
-        assert runner.narrows == (fast_paths and case in LEAN)
+        assert runner.supports_partial_logits == (fast_paths and case in FUSED)
         assert_matches_plain_forward(runner, build(case))
     assert_works_through_a_client(tmp_path, build(case))
 
 
-@pytest.mark.parametrize("case", PLAIN)
-def test_other_models_run_plainly(case, tmp_path):
+@pytest.mark.parametrize("case", SEQUENTIAL)
+def test_other_models_run_sequentially(case, tmp_path):
     with pytest.warns(RuntimeWarning, match="one request at a time") as caught:
-        runner = probe.choose_runner(build(case), 112, 112)
+        runner = selection.choose_runner(build(case), 112, 112)
     assert any("recomputes" in str(warning.message) for warning in caught) == (case == "OpenAIGPT")
     assert_matches_plain_forward(runner, build(case))
     with pytest.warns(RuntimeWarning):
@@ -146,10 +146,12 @@ def test_nothing_runs_past_a_table_of_positions(tmp_path, family):
             client.text_generation("#" * 32)
 
 
-def test_the_plain_runners_cache_is_bounded_by_memory(monkeypatch):
-    monkeypatch.setattr(probe.memory, "for_cache", lambda device: 2**20)
+def test_the_sequential_runners_cache_is_bounded_by_memory(monkeypatch):
+    monkeypatch.setattr(selection.memory, "kv_cache_budget", lambda device: 2**20)
     with pytest.warns(RuntimeWarning):
-        attentive, recurrent = (probe.choose_runner(build(case), None, 10**5) for case in ("Bloom", "Mamba"))
+        attentive, recurrent = (
+            selection.choose_runner(build(case), None, 10**5) for case in ("Bloom", "Mamba")
+        )
     assert attentive.cache_tokens == 2**20 // (2 * 2 * 32 * 4)  # layers, keys and values, width, bytes
     assert recurrent.cache_tokens == 10**5
 
@@ -157,10 +159,10 @@ def test_the_plain_runners_cache_is_bounded_by_memory(monkeypatch):
 @pytest.mark.parametrize("case", ["Llama", "Phi3-longrope"])
 def test_a_fast_path_that_disagrees_gives_way(monkeypatch, case):
     transformers.AttentionInterface.register(
-        "faulty", lambda *args, **more: (stock._attend(*args, **more)[0] * 0.9, None)
+        "faulty", lambda *args, **more: (transformers_model._attend(*args, **more)[0] * 0.9, None)
     )
-    monkeypatch.setattr(stock, "ATTENTION", "faulty")
+    monkeypatch.setattr(transformers_model, "ATTENTION", "faulty")
     with pytest.warns(RuntimeWarning, match="logits differ"):
-        runner = probe.choose_runner(build(case), 112, 112)
-    assert isinstance(runner, PlainRunner)
+        runner = selection.choose_runner(build(case), 112, 112)
+    assert isinstance(runner, SequentialRunner)
     assert_matches_plain_forward(runner, build(case))

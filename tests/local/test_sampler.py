@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from local_backend.engine.picking import pick
-from local_backend.engine.sampler import Sampler, Sampling
-from tests.support.picks import assert_picked_by_the_book, mixed_choices
+from local_backend.engine.sampling import SamplerState, SamplingParams, sample
+from tests.support.sampling import assert_sampled_as_transformers_does, mixed_inputs
 
 LOGITS = torch.tensor([0.5, 0.25, 0.15, 0.1]).log()
 
@@ -25,10 +24,10 @@ LOGITS = torch.tensor([0.5, 0.25, 0.15, 0.1]).log()
     ],
 )
 def test_the_distribution(settings, allowed, weights):
-    sampler = Sampler(Sampling(**{"temperature": 1.0} | settings), "seed", [], [])
+    sampler = SamplerState(SamplingParams(**{"temperature": 1.0} | settings), "seed", [], [])
     mask = None if allowed is None else np.packbits(allowed, bitorder="little")
-    choices = [(sampler.choice(mask), sampler.spend())[0] for _ in range(3000)]
-    counts = Counter(one.token for one in pick(LOGITS.repeat(3000, 1), choices))
+    inputs = [(sampler.next_input(mask), sampler.advance())[0] for _ in range(3000)]
+    counts = Counter(one.token for one in sample(LOGITS.repeat(3000, 1), inputs))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     for token, weight in enumerate(weights):
         assert counts[token] / 3000 == pytest.approx(weight / sum(weights), abs=0.03)
@@ -37,26 +36,28 @@ def test_the_distribution(settings, allowed, weights):
 @pytest.mark.parametrize(
     "penalty", [{"repetition_penalty": 3}, {"frequency_penalty": 0.4}, {"presence_penalty": 0.8}]
 )
-@pytest.mark.parametrize(("spared", "token"), [([], 1), ([0], 0)])
-def test_penalties_skip_spared_tokens(penalty, spared, token):
-    sampler = Sampler(Sampling(**penalty), None, [], spared)
+@pytest.mark.parametrize(("exempt", "token"), [([], 1), ([0], 0)])
+def test_penalties_skip_exempt_tokens(penalty, exempt, token):
+    sampler = SamplerState(SamplingParams(**penalty), None, [], exempt)
     sampler.record(0)
     sampler.record(0)
-    assert pick(LOGITS[None], [sampler.choice(None)])[0].token == token
+    assert sample(LOGITS[None], [sampler.next_input(None)])[0].token == token
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_batch_of_mixed_choices_is_picked_as_each_is_by_the_book(seed):
-    logits, choices = mixed_choices(seed)
-    assert_picked_by_the_book(pick(logits, choices), logits, choices)
+def test_a_batch_of_mixed_settings_is_sampled_as_transformers_samples_each(seed):
+    logits, inputs = mixed_inputs(seed)
+    assert_sampled_as_transformers_does(sample(logits, inputs), logits, inputs)
 
 
 def test_unset_sampling_follows_the_generation_config():
     samples = SimpleNamespace(do_sample=True, temperature=0.6, top_p=0.9)
-    assert Sampling.resolve({"top_k": 5}, samples) == Sampling(temperature=0.6, top_p=0.9, top_k=5)
-    assert Sampling.resolve({}, SimpleNamespace(do_sample=True, top_k=-1)).top_k == 0
+    assert SamplingParams.resolve({"top_k": 5}, samples) == SamplingParams(
+        temperature=0.6, top_p=0.9, top_k=5
+    )
+    assert SamplingParams.resolve({}, SimpleNamespace(do_sample=True, top_k=-1)).top_k == 0
     greedy = SimpleNamespace(do_sample=False, temperature=0.6)
-    assert Sampling.resolve({}, greedy).temperature == 0
-    assert Sampling.resolve({"top_p": 1, "top_k": 0, "min_p": 0}, greedy).temperature == 0
-    assert Sampling.resolve({"top_p": 0.9}, greedy).temperature == 0.6
-    assert Sampling.resolve({"temperature": 1.0}, greedy).temperature == 1
+    assert SamplingParams.resolve({}, greedy).temperature == 0
+    assert SamplingParams.resolve({"top_p": 1, "top_k": 0, "min_p": 0}, greedy).temperature == 0
+    assert SamplingParams.resolve({"top_p": 0.9}, greedy).temperature == 0.6
+    assert SamplingParams.resolve({"temperature": 1.0}, greedy).temperature == 1

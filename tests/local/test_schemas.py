@@ -3,7 +3,7 @@
 import gzip
 import json
 import re
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -13,15 +13,19 @@ from tests.support.parts import ROOT
 SAMPLE = ROOT.parent / "shared/workloads/maskbench-sample.jsonl.gz"
 
 
-def verdict(path):
-    done = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/schemas.py", path], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()[-2:]
+@pytest.fixture
+def verdict(monkeypatch, capsys):
+    """The benchmark's last two lines."""
+
+    def run(path):
+        monkeypatch.setattr(sys, "argv", ["schemas.py", str(path)])
+        runpy.run_path(str(ROOT / "benchmarks/schemas.py"), run_name="__main__")
+        return capsys.readouterr().out.splitlines()[-2:]
+
+    return run
 
 
-def test_the_benchmark_counts_each_kind_of_failure(tmp_path):
+def test_the_benchmark_counts_each_kind_of_failure(tmp_path, verdict):
     cases = [
         ({"type": "array", "uniqueItems": True}, [(True, [1, 2]), (False, [1, 1]), (False, {})]),
         ({"type": "integer"}, [(False, 1)]),
@@ -34,7 +38,7 @@ def test_the_benchmark_counts_each_kind_of_failure(tmp_path):
 
 
 @pytest.mark.skipif(not SAMPLE.exists(), reason="MaskBench is outside data, and is not in this repository")
-def test_a_part_of_maskbench(tmp_path):
+def test_a_part_of_maskbench(tmp_path, verdict):
     (tmp_path / "part.jsonl").write_bytes(
         b"".join(gzip.decompress(SAMPLE.read_bytes()).splitlines(True)[::5])
     )

@@ -9,13 +9,13 @@ import transformers
 
 import hfclient as hf
 from hfclient import Client, LocalOptions
-from hfclient.backends import base as backend
+from hfclient.backends import base
 from hfclient.backends.runtimes import run_sync
 from hfclient.types.results import Meta
-from local_backend import reply
-from local_backend.generator import Generator, Job
-from local_backend.mailbox import Mailbox, Piece
-from local_backend.text.splitting import Parts
+from local_backend import backend
+from local_backend.chat.parser import ParsedDelta
+from local_backend.engine.loaded_model import LoadedModel, RequestGroup
+from local_backend.engine.outputs import OutputQueue, TokenOutput
 from tests.support.parts import small_tokenizer
 
 BASE = {"seed": 1, "temperature": 1.0, "max_tokens": 30, "logit_bias": {2: -100}}
@@ -112,30 +112,29 @@ def test_validation_retries_show_the_model_its_mistake(tiny, puppet):
 
 
 class TestWaiting:
-    """A caller with `timeout=10` looks up after each 6 seconds of a made-up clock. Its answer takes 60."""
+    """A caller with `timeout=10` wakes after each 6 seconds of a made-up clock. Its answer takes 60."""
 
     @pytest.fixture
     def wait(self, monkeypatch):
         clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=lambda: 0)
-        for module in (reply, backend):
+        for module in (backend, base):
             monkeypatch.setattr(module, "time", clock)
 
         def wait(engine_works_until, deadline=None):
-            mailbox = Mailbox()
+            outputs = OutputQueue()
 
             async def pass_time(future, seconds):
                 clock.now += min(seconds, 6)
                 if clock.now >= 60:
-                    mailbox.post(Piece(0, hf.Token(5, "a"), Parts(content="a"), None))
+                    outputs.put(TokenOutput(0, hf.Token(5, "a"), ParsedDelta(content="a"), None))
                 return future.done()
 
             settings = types.SimpleNamespace(timeout=10, deadline=deadline)
-            budget = backend.CallContext(settings, types.SimpleNamespace(wait=pass_time))
-            job = Job([None], 1, [], last_step=lambda: min(clock.now, engine_works_until))
+            context = base.CallContext(settings, types.SimpleNamespace(wait=pass_time))
+            group = RequestGroup([None], 1, [], last_step_time=lambda: min(clock.now, engine_works_until))
             try:
-                return run_sync(
-                    reply.LocalReply("m", job, mailbox, budget, Meta()).read()
-                ).token.text, clock.now
+                reply = backend.LocalReply("m", group, outputs, context, Meta())
+                return run_sync(reply.read()).token.text, clock.now
             except hf.RequestTimeout as error:
                 return str(error), clock.now
 
@@ -153,9 +152,9 @@ class TestWaiting:
         assert ("deadline" in message, seconds) == (True, 45)
 
     def test_every_step_is_reported_to_every_request(self, small, monkeypatch):
-        jobs, prepare = [], Generator.prepare
-        monkeypatch.setattr(Generator, "prepare", lambda *args: jobs.append(prepare(*args)) or jobs[-1])
+        groups, prepare = [], LoadedModel.prepare
+        monkeypatch.setattr(LoadedModel, "prepare", lambda *args: groups.append(prepare(*args)) or groups[-1])
         small.chat("Hi", max_tokens=1)
         between = time.monotonic()
         small.chat("Hi", max_tokens=3)
-        assert jobs[0].last_step() > between
+        assert groups[0].last_step_time() > between

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 import hfclient as hf
 from hfclient import Choice, Client
-from local_backend.text.vocabulary import Vocabulary
+from local_backend.tokenizer.vocabulary import Vocabulary
 from tests.support.parts import Say, random_model, save_small, save_with_tokenizer, small_tokenizer
 
 UNIGRAM = "google-t5/t5-small"  # also NFKC, collapses spaces, and has no tokens for bytes
@@ -186,7 +186,10 @@ def test_text_within_a_prompt_loses_nothing_to_the_prefix_space():
     vocabulary = Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
     assert vocabulary.adds_space
     for text in ["\n", "\n\nHi", *texts(FRAGMENTS)]:
-        assert b"".join(vocabulary.pieces[token] for token in vocabulary.encode_within(text)) == text.encode()
+        assert (
+            b"".join(vocabulary.token_bytes[token] for token in vocabulary.encode_continuation(text))
+            == text.encode()
+        )
 
 
 def test_spelling_turns_back_from_a_dead_end_and_never_uses_the_unknown_token():
@@ -194,8 +197,8 @@ def test_spelling_turns_back_from_a_dead_end_and_never_uses_the_unknown_token():
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=0))
     backend.normalizer = normalizers.Sequence([normalizers.Replace("x", "a"), normalizers.Replace(" ", "▁")])
     vocabulary = Vocabulary(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), 8, [])
-    assert vocabulary.spell(b"xyz") == [6, 7]
-    assert vocabulary.spell(b"a<unk>") == [1]
+    assert vocabulary.encode_exact(b"xyz") == [6, 7]
+    assert vocabulary.encode_exact(b"a<unk>") == [1]
 
 
 def test_a_tokenizer_longer_than_the_logits(tmp_path):

@@ -18,6 +18,7 @@ from tests.support.parts import (
     check_published,
     random_model,
     save_small,
+    save_with_tokenizer,
     weather,
     weather_lessons,
 )
@@ -106,20 +107,16 @@ def marked_folder(tmp_path_factory):
 def speaker(request, marked_folder, tmp_path_factory):
     """A client, and how its model writes calls."""
     syntax, folder = SYNTAXES[request.param], marked_folder
-    if request.param in ("tekken", "sentencepiece"):
-        folder, data = (
-            tmp_path_factory.mktemp("mistral"),
-            importlib.resources.files("mistral_common") / "data",
-        )
-        source, name, width = {
-            "tekken": ("tekken_240718.json", "tekken.json", 131072),
-            "sentencepiece": ("mistral_instruct_tokenizer_240323.model.v3", "tokenizer.model", 32768),
-        }[request.param]
-        random_model(vocab_size=width, max_position_embeddings=2048).save_pretrained(folder)
-        shutil.copy(data / source, folder / name)
-        if request.param == "sentencepiece":
-            config = {"tokenizer_class": "LlamaTokenizer", "extra_special_tokens": ["[TOOL_CALLS]"]}
-            (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    if request.param == "tekken":
+        folder = tmp_path_factory.mktemp("tekken")
+        save_with_tokenizer(folder, "tekken-short", max_position_embeddings=2048)
+    elif request.param == "sentencepiece":
+        folder = tmp_path_factory.mktemp("sentencepiece")
+        random_model(vocab_size=32768, max_position_embeddings=2048).save_pretrained(folder)
+        data = importlib.resources.files("mistral_common") / "data"
+        shutil.copy(data / "mistral_instruct_tokenizer_240323.model.v3", folder / "tokenizer.model")
+        config = {"tokenizer_class": "LlamaTokenizer", "extra_special_tokens": ["[TOOL_CALLS]"]}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
     with Client(folder, backend="local", local=LocalOptions(chat_template=syntax.template)) as client:
         client.wait_until_ready()
         yield client, syntax
@@ -255,10 +252,9 @@ class TestFreeText:
                 client.chat("Hi", tools=[weather], tool_choice=choice, max_tokens=limit)
 
 
-def test_streamed_deltas(connect, tiny_folder, puppet):
-    client = connect(tiny_folder, backend="local")
+def test_streamed_deltas(tiny, puppet):
     puppet.wants(OWN.write(PARIS, ("book", {"seats": 2})))
-    stream = client.chat_stream("Hi", tools=[weather, book])
+    stream = tiny.chat_stream("Hi", tools=[weather, book])
     chunks = list(stream)
     deltas = [call for chunk in chunks for choice in chunk.choices for call in choice.delta.tool_calls or ()]
     for index, call in enumerate(stream.final().tool_calls):
@@ -306,6 +302,17 @@ def test_an_impossible_tool_is_named(tiny):
 
     with pytest.raises(hf.UsageError, match="tool never.*count"):
         tiny.chat("Hi", tools=[weather, never])
+
+
+def test_a_tool_whose_grammar_does_not_compile_is_named(tiny, monkeypatch):
+    def refuse(schema, close_objects):
+        raise ValueError("too large")
+
+    monkeypatch.setattr("local_backend.constraints.grammar.compile_schema", refuse)
+    with pytest.raises(hf.BadRequest) as caught:
+        tiny.chat("Hi", tools=[{"name": "big", "parameters": {"properties": {"uncached": {}}}}])
+    expected = "The tool big cannot be offered. Its schema cannot be made a grammar: too large. Simplify it."
+    assert (str(caught.value), caught.value.hint) == (expected, "Simplify it.")
 
 
 def test_malformed_earlier_calls_are_refused(tiny):

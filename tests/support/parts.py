@@ -15,6 +15,7 @@ from hfclient import Guide, Write
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANIMALS_PROMPT = "convert to JSON: I saw a puppy a cat and a raccoon during my bike ride in the park"
+SHORT_TEKKEN = 12000  # tokens
 SENTENCE = "Say Pedro! And then provide a recipe on muffins."
 
 
@@ -119,12 +120,23 @@ def save_small(folder, model=None):
     return folder
 
 
+@functools.cache
+def short_tekken():
+    """Tekken with only its most frequent tokens, which loads many times faster."""
+    tekken = json.loads(
+        (importlib.resources.files("mistral_common") / "data/tekken_240718.json").read_bytes()
+    )
+    size = SHORT_TEKKEN - tekken["config"]["default_num_special_tokens"]
+    tekken["config"] |= {"default_vocab_size": SHORT_TEKKEN, "num_vocab_tokens": size}
+    return json.dumps(tekken | {"vocab": tekken["vocab"][:size]})
+
+
 def save_with_tokenizer(folder, tokenizer, family="Mistral", **settings):
     """Random weights behind a real tokenizer, in one of the layouts that repositories use."""
     import transformers
 
     data = importlib.resources.files("mistral_common") / "data"
-    width = {"tekken": 131072, "tekken-converted": 131072, "mixtral": 32000, "smollm": 49152}[tokenizer]
+    width = {"tekken-short": SHORT_TEKKEN, "mixtral": 32000, "smollm": 49152}.get(tokenizer, 131072)
     random_model(family, **{"vocab_size": width} | settings).save_pretrained(folder)
     template = "{{ bos_token }}{% for turn in messages %}[INST] {{ turn.content }} [/INST]{% endfor %}"
     if tokenizer == "smollm":
@@ -133,6 +145,8 @@ def save_with_tokenizer(folder, tokenizer, family="Mistral", **settings):
         shutil.copy(data / "tokenizer.model.v1", folder / "tokenizer.model")
         config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": template}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    elif tokenizer == "tekken-short":
+        (folder / "tekken.json").write_text(short_tekken())
     else:
         shutil.copy(data / "tekken_240718.json", folder / "tekken.json")
         if tokenizer == "tekken-converted":

@@ -9,7 +9,8 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._longest = max(map(len, stops), default=0)
-        self._held = ""
+        self.held = ""
+        """The longest ending so far that may begin a stop string."""
         self.stopped = False
         self.rest = ""
         """What followed the stop string in the piece that completed it."""
@@ -17,19 +18,19 @@ class StopFilter:
     def feed(self, text: str) -> str:
         if self.stopped:
             return ""
-        text = self._held + text
+        text = self.held + text
         # The match that ends first wins, so the result does not depend on how the text was cut up.
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
-            self.stopped, self._held, self.rest = True, "", text[end:]
+            self.stopped, self.held, self.rest = True, "", text[end:]
             return text[:start]
         starts = range(max(0, len(text) - self._longest + 1), len(text))
         safe = next((at for at in starts if any(s.startswith(text[at:]) for s in self._stops)), len(text))
-        self._held = text[safe:]
+        self.held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         """The text held for a match that never came."""
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held

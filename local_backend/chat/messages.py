@@ -1,0 +1,141 @@
+"""Rewrite a conversation into what a chat template can take."""
+
+import contextlib
+import copy
+import hashlib
+import json
+import re
+from typing import Any
+
+from hfclient.errors import BadRequest, Unsupported
+from hfclient.structured.schema.traversal import walk
+from local_backend.chat.template import ChatMessage
+from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax
+
+_EXAMPLES = 2
+
+
+def normalise_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Content as a string, arguments as a mapping, and each tool's result with the tool's name."""
+    turns = [_normalise_message(message) for message in messages]
+    names: dict[str, str] = {}
+    for turn in turns:
+        names |= {str(call.get("id")): call["function"]["name"] for call in turn.get("tool_calls", ())}
+        if turn["role"] == "tool" and (name := names.get(str(turn.get("tool_call_id")))):
+            turn.setdefault("name", name)
+    return turns
+
+
+def _normalise_message(message: ChatMessage) -> ChatMessage:
+    turn = {**message, "role": "system" if message["role"] == "developer" else message["role"]}
+    content = turn.get("content") or ""
+    if not isinstance(content, str):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise Unsupported(
+                "The local backend reads only text parts.", hint="Send images and audio to a server."
+            )
+        content = "\n".join(part["text"] for part in content)
+    if "tool_calls" in turn:
+        try:
+            turn["tool_calls"] = [_normalise_call(call) for call in turn["tool_calls"]]
+        except (TypeError, KeyError, AttributeError):
+            raise BadRequest(
+                'A message\'s tool_calls must be a list of {"id", "function": {"name", "arguments"}}.',
+                hint="Send a result's .message back as it is.",
+                status=400,
+            ) from None
+    return {**turn, "content": content}
+
+
+def _normalise_call(call: dict[str, Any]) -> dict[str, Any]:
+    arguments: Any = call["function"].get("arguments") or {}
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        arguments = json.loads(arguments)
+    function = {"name": str(call["function"]["name"]), "arguments": arguments}
+    return {"type": "function", **call, "function": function}
+
+
+def with_short_ids(turns: list[ChatMessage]) -> list[ChatMessage]:
+    """Mistral's templates take only ids of nine letters and digits."""
+
+    def short(key: object) -> str:
+        fits = re.fullmatch("[A-Za-z0-9]{9}", str(key))
+        return str(key) if fits else hashlib.sha256(str(key).encode()).hexdigest()[:9]
+
+    turns = copy.deepcopy(turns)
+    for turn in turns:
+        for call in turn.get("tool_calls", ()):
+            call["id"] = short(call.get("id"))
+        if turn["role"] == "tool":
+            turn["tool_call_id"] = short(turn.get("tool_call_id"))
+    return turns
+
+
+def with_calls_as_text(turns: list[ChatMessage], syntax: ToolCallSyntax) -> list[ChatMessage]:
+    """Calls become the model's words and results the user's, in turns that still alternate."""
+    written: list[ChatMessage] = []
+    after_result = False
+    for turn in turns:
+        role, content = turn["role"], turn["content"]
+        if functions := [call["function"] for call in turn.get("tool_calls", ())]:
+            calls = syntax.write([(function["name"], _json(function["arguments"])) for function in functions])
+            turn = {"role": role, "content": f"{content}\n{calls}" if content else calls}
+        elif role == "tool":
+            # After a result in plain prose, small models call the tool again.
+            name = f" name={_json(turn['name'])}" if "name" in turn else ""
+            turn = {"role": "user", "content": f"<tool_response{name}>{content}</tool_response>"}
+        if written and written[-1]["role"] == turn["role"] == "user" and (after_result or role == "tool"):
+            turn = {"role": "user", "content": f"{written.pop()['content']}\n{turn['content']}"}
+        written.append(turn)
+        after_result = role == "tool"
+    return written
+
+
+def with_tools(turns: list[ChatMessage], tools: list[dict[str, Any]]) -> list[ChatMessage]:
+    functions = [tool["function"] for tool in tools]
+    listed = [_json({**one, "parameters": _without_redundant_titles(one["parameters"])}) for one in functions]
+    lines = ["You can call these tools:", *listed, "If no tool is needed, answer directly."]
+    # Small models copy examples where they ignore instructions.
+    for function in functions[:_EXAMPLES]:
+        required = function["parameters"].get("required")  # a boolean in the third draft
+        arguments = dict.fromkeys(required if isinstance(required, list) else (), "...")
+        call = DEFAULT_SYNTAX.write([(function["name"], _json(arguments))])
+        purpose = str(function.get("description") or f"Use {function['name']}.").partition("\n")[0]
+        for request in (f"What is the {function['name']} for ...?", purpose):
+            lines.append(f"\nUser: {request}\nAssistant: {call}")
+    return _with_instruction(turns, "\n".join(lines))
+
+
+def with_schema(turns: list[ChatMessage], schema: dict[str, Any]) -> list[ChatMessage]:
+    spellings = {"".join(json.dumps(schema, ensure_ascii=escaped).split()) for escaped in (False, True)}
+    if any(spelling in "".join(turn["content"].split()) for turn in turns for spelling in spellings):
+        return turns
+    shown = _json(_without_redundant_titles(schema))
+    return _with_instruction(turns, f"Answer with JSON that follows this schema:\n{shown}")
+
+
+def without_system_role(turns: list[ChatMessage]) -> list[ChatMessage]:
+    system, first, *rest = turns
+    return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+
+
+def _with_instruction(turns: list[ChatMessage], instruction: str) -> list[ChatMessage]:
+    if turns[0]["role"] == "system":
+        return [{**turns[0], "content": f"{turns[0]['content']}\n\n{instruction}"}, *turns[1:]]
+    return [{"role": "system", "content": instruction}, *turns]
+
+
+def _without_redundant_titles(schema: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic titles every field with its own name, which small models then give as its value."""
+    shown = copy.deepcopy(schema)
+    for place, node in walk(shown):
+        title, name = (
+            re.sub(r"[\W_]", "", str(text)).lower() for text in (node.get("title"), place.split("/")[-1])
+        )
+        if title == name or place == "#":
+            node.pop("title", None)
+    return shown
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

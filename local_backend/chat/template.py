@@ -1,0 +1,114 @@
+"""Run a model's chat template."""
+
+import contextlib
+import functools
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from local_backend.tokenizer.markers import any_of
+from local_backend.tokenizer.vocabulary import Vocabulary
+
+ChatMessage = dict[str, Any]
+
+
+def _with_content_parts(message: ChatMessage) -> ChatMessage:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+class ChatTemplate:
+    """A Jinja or mistral-common chat template, under which users' text cannot become special tokens."""
+
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, replacement: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._replacement = replacement
+        # mistral-common builds a chat from tokens, and has no Jinja.
+        self._jinja = hasattr(tokenizer, "backend_tokenizer")
+        if self._jinja:
+            added = tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
+            names = {token.content: number for number, token in added}
+            escaped = [token.content for _, token in added if token.special]
+        else:
+            names = {name: tokenizer.convert_tokens_to_ids(name) for name in tokenizer.all_special_tokens}
+            escaped = list(names)
+        self.special_tokens: dict[str, int] = {name: names[name] for name in escaped}
+        self.end_names = [name for name, token in names.items() if token in vocabulary.end_tokens]
+        self._added = frozenset(names)
+        self._source = str(replacement or tokenizer.chat_template or "") if self._jinja else ""
+        self._special = any_of(escaped)
+        self._escape_mark = secrets.token_hex(8)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._source) or not self._jinja
+
+    def mentions(self, marker: str) -> bool:
+        """Whether the template or the tokenizer has this marker."""
+        return marker in self._source or marker in self._added
+
+    def escape(self, value: Any) -> Any:
+        """Hide the names of special tokens in users' data from the template. `encode` makes them text."""
+        if isinstance(value, str):
+            return self._special.sub(
+                lambda name: self._escape_mark + name[0].encode().hex() + self._escape_mark, value
+            )
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list) else value
+
+    def render(
+        self, messages: list[ChatMessage], tools: list[Any] | None, variables: Mapping[str, Any]
+    ) -> str:
+        """Raises whatever the template does."""
+        return self._render(
+            list(map(_with_content_parts, messages)) if self._needs_content_parts else messages,
+            tools,
+            variables,
+        )
+
+    @functools.cached_property
+    def _needs_content_parts(self) -> bool:
+        """Some vision models' templates drop a message that is a plain string."""
+
+        def shows(message: ChatMessage) -> bool:
+            with contextlib.suppress(Exception):
+                return self._escape_mark in self._render([message], None, {})
+            return False
+
+        message = {"role": "user", "content": self._escape_mark}
+        return not shows(message) and shows(_with_content_parts(message))
+
+    def _render(
+        self, messages: list[ChatMessage], tools: list[Any] | None, variables: Mapping[str, Any]
+    ) -> str:
+        options = {**variables, "tools": tools} if tools else dict(variables)
+        if self._jinja:
+            options = {"add_generation_prompt": True, **options, "chat_template": self._replacement}
+            return str(self._tokenizer.apply_chat_template(messages, **options, tokenize=False))
+        options |= {"tokenize": True, "return_dict": False}
+        names = {token: name.encode() for name, token in self.special_tokens.items()}
+        tokens = self._tokenizer.apply_chat_template(messages, **options)
+        return b"".join(names.get(token) or self._vocabulary.token_bytes[token] for token in tokens).decode()
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of what `render` gave."""
+        vocabulary = self._vocabulary
+        first, *rest = text.split(self._escape_mark)
+        tokens = self._encode(first, continuation=False)
+        for name, after in zip(rest[::2], rest[1::2], strict=True):
+            tokens += vocabulary.encode_exact(bytes.fromhex(name)) + self._encode(after, continuation=True)
+        return tokens
+
+    def _encode(self, text: str, *, continuation: bool) -> list[int]:
+        if self._jinja:
+            return (
+                self._vocabulary.encode_continuation(text) if continuation else self._vocabulary.encode(text)
+            )
+        # mistral-common reads no special token from text. Its spaces are in the text already.
+        first, *rest = self._special.split(text)
+        tokens = self._vocabulary.encode_exact(first.encode())
+        for name, after in zip(self._special.findall(text), rest, strict=True):
+            tokens += [self.special_tokens[name], *self._vocabulary.encode_exact(after.encode())]
+        return tokens

@@ -1,0 +1,1 @@
+"""Constrained decoding: grammars, users' guides and tool calls, behind `TokenConstraint`."""

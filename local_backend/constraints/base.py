@@ -1,0 +1,80 @@
+"""How the engine asks which tokens may come next."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from local_backend.tensors import Bitmask
+from local_backend.tokenizer.vocabulary import BoolMask
+
+
+class ForcedTokens(NamedTuple):
+    """Tokens to append without sampling, which is jump-forward decoding."""
+
+    tokens: list[int]
+    as_encoded: bool = False
+    """They came from the user's own call to the tokenizer, and may begin with the space that it adds."""
+
+
+class TokenMask:
+    """Sample one token where `allowed` is true, or anywhere if it is `None`."""
+
+    instead_of_eos: ForcedTokens | None = None
+    """If set, a sampled end token is dropped, and the reply goes on with these."""
+
+    def __init__(self, allowed: BoolMask | None = None, instead_of_eos: ForcedTokens | None = None) -> None:
+        self.allowed, self.instead_of_eos = allowed, instead_of_eos
+
+    @property
+    def bitmask(self) -> Bitmask | None:
+        return None if self.allowed is None else np.packbits(self.allowed, bitorder="little")
+
+
+class TokenConstraint(Protocol):
+    """Follows one reply token by token, and says what may come next."""
+
+    def next_step(self) -> ForcedTokens | TokenMask | None:
+        """`None` ends the reply."""
+
+    def accept_token(self, token: int) -> None:
+        """Called for every token, forced or sampled, except an end token."""
+
+
+ConstraintFactory = Callable[[], TokenConstraint]
+
+
+class RewindableConstraint:
+    """A constraint that can take draft tokens and roll them back. The defaults allow every token."""
+
+    can_rewind = True
+    is_json = False
+
+    def lookahead(self) -> AbstractContextManager[None]:
+        """Drafts that are accepted inside this block are rolled back at its end."""
+        return nullcontext()
+
+    def allows(self, token: int) -> bool:
+        return True
+
+    def accept_draft(self, token: int) -> list[int] | None:
+        """Take `token` and the tokens that it forces, and return those; `None` if the reply would end."""
+        return []
+
+    def forced_bytes(self) -> bytes:
+        """Text that must come next, but is sampled because its last token may extend past it."""
+        return b""
+
+    def bitmask(self) -> Bitmask | None:
+        return None
+
+
+class Unconstrained(RewindableConstraint):
+    """Free text."""
+
+    def next_step(self) -> TokenMask:
+        return TokenMask()
+
+    def accept_token(self, token: int) -> None:
+        pass

@@ -1,0 +1,202 @@
+"""Constrain a chat reply through its stages: reasoning, and then an answer or tool calls.
+
+Free text is only watched for markers. Fixed text follows the tokenizer's own encoding of each alternative:
+the tokens that they share are forced, and the model chooses where they differ.
+"""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from local_backend.chat.parser import BraceScanner, Detokenizer, ReplyLayout
+from local_backend.chat.tools import ToolCallSyntax
+from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
+from local_backend.tokenizer.markers import MarkerTable
+from local_backend.tokenizer.vocabulary import BoolMask
+
+
+@dataclass
+class ChatConstraint:
+    """Hands each stage of a reply to the constraint for it: the answer's, or a tool's arguments'."""
+
+    _layout: ReplyLayout
+    _markers: MarkerTable
+    _make_answer: ConstraintFactory | None
+    """For the content of a strict layout. Without it, such a reply must call a tool."""
+    _tools: Mapping[str, ConstraintFactory]
+
+    def __post_init__(self) -> None:
+        self._vocabulary = self._markers.vocabulary
+        self._detokenizer = Detokenizer(self._layout, self._markers.symbols)
+        self._parser = self._detokenizer.parser
+        self._paths: list[list[int]] | None = None
+        """The remaining tokens of each fixed text that is still possible."""
+        self._answer = self._new_answer()
+        self._arguments: _ArgumentsConstraint | None = None
+
+    def next_step(self) -> ForcedTokens | TokenMask | None:
+        stage = self._parser.stage
+        if stage == "arguments":
+            return self._in_arguments()
+        if stage != "frame" and (stage == "reasoning" or not self._layout.strict):
+            return self._in_free_text()
+        if stage == "content":
+            assert self._answer is not None
+            return self._answer.next_step()
+        if self._paths is None:
+            self._paths = [self._markers.encode(text) for text in self._parser.expected_texts()]
+        if stage == "start" and self._answer is not None:
+            return self._answer.next_step_or({path[0] for path in self._paths})
+        return self._in_fixed_text(self._paths)
+
+    def accept_token(self, token: int) -> None:
+        before = self._parser.stage
+        self._detokenizer.feed(token, self._vocabulary.token_bytes[token])
+        stage = self._parser.stage
+        if stage != before:
+            self._paths = self._arguments = None
+        elif self._arguments is not None:
+            self._arguments.accept_token(token)
+        elif self._paths is not None:
+            self._paths = [path[1:] for path in self._paths if path[:1] == [token]]
+        if before not in ("start", "content"):
+            if stage == "start":  # the old answer may have consumed a part of the opening tag
+                self._answer = self._new_answer()
+        elif self._answer is not None and not self._answer.accept_token(token):
+            self._answer = None
+
+    def _new_answer(self) -> "_AnswerConstraint | None":
+        return _AnswerConstraint(self._make_answer(), self._markers) if self._make_answer else None
+
+    def _in_free_text(self) -> TokenMask:
+        """Forbid the tokens that complete a marker and continue with text that cannot follow it."""
+        forbidden = [
+            token
+            for rest, followers in self._parser.pending_markers()
+            for token, beyond in self._markers.tokens_starting_with(rest)
+            if not any(follower.startswith(beyond) for follower in followers)
+        ]
+        allowed = ~self._vocabulary.mask(forbidden) if forbidden else None
+        return TokenMask(allowed, self._end_of_reasoning if self._layout.strict else None)
+
+    @functools.cached_property
+    def _end_of_reasoning(self) -> ForcedTokens:
+        """Replaces an end token inside the reasoning, so that the answer still follows."""
+        return ForcedTokens(self._markers.encode(self._parser.reasoning.tags.closing))
+
+    def _in_fixed_text(self, paths: list[list[int]]) -> ForcedTokens | TokenMask | None:
+        if not any(paths):
+            return None
+        agreed = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*paths, strict=False))
+        if shared := [column[0] for column in agreed]:
+            return ForcedTokens(shared)
+        tokens, closing = {path[0] for path in paths if path}, self._parser.closing_text()
+        if closing is None:
+            return TokenMask(self._vocabulary.mask(tokens))
+        # A model that would stop here must not be pushed into another call.
+        allowed = self._vocabulary.mask(tokens | self._vocabulary.end_tokens)
+        return TokenMask(allowed, ForcedTokens(self._markers.encode(closing)) if closing else None)
+
+    def _in_arguments(self) -> ForcedTokens | TokenMask:
+        if self._arguments is None:
+            grammar = self._tools[self._parser.tool]()
+            self._arguments = _ArgumentsConstraint(grammar, self._markers, self._layout.syntax)
+        return self._arguments.next_step(self._parser.braces)
+
+
+class _AnswerConstraint:
+    """The answer's constraint, followed token by token while the reply may still become a tool call."""
+
+    def __init__(self, constraint: TokenConstraint, markers: MarkerTable) -> None:
+        self._constraint = constraint
+        self._vocabulary = markers.vocabulary
+        self._forced: list[int] = []
+        self._mask = TokenMask()
+
+    def next_step(self) -> ForcedTokens | TokenMask | None:
+        # A guide is never asked again in the middle of its instruction.
+        step = ForcedTokens(self._forced) if self._forced else self._constraint.next_step()
+        self._forced = step.tokens if isinstance(step, ForcedTokens) else []
+        self._mask = step if isinstance(step, TokenMask) else TokenMask()
+        return step
+
+    def next_step_or(self, others: set[int]) -> ForcedTokens | TokenMask | None:
+        step = self.next_step()
+        if not others or (isinstance(step, TokenMask) and step.allowed is None):
+            return step
+        if step is None:
+            self._mask = TokenMask(self._vocabulary.mask(self._vocabulary.end_tokens))
+        elif isinstance(step, ForcedTokens):
+            self._mask = TokenMask(self._vocabulary.mask(step.tokens[:1]))
+        assert self._mask.allowed is not None
+        return TokenMask(self._mask.allowed | self._vocabulary.mask(others))
+
+    def accept_token(self, token: int) -> bool:
+        """Whether the answer can go on with this token."""
+        allowed = self._mask.allowed
+        if not (token == self._forced[0] if self._forced else allowed is None or allowed[token]):
+            return False
+        self._forced = self._forced[1:]
+        self._constraint.accept_token(token)
+        return True
+
+
+class _ArgumentsConstraint:
+    """A call's arguments under their schema, joined to the text round them as the model would join them.
+
+    A tokenizer writes `": {"` and `"}}` with tokens that straddle the object's edges. A grammar of the object
+    alone forbids those, and a model that may not close a string in its usual way tends to go on with it.
+    """
+
+    def __init__(self, grammar: TokenConstraint, markers: MarkerTable, syntax: ToolCallSyntax) -> None:
+        self._grammar = grammar
+        self._markers = markers
+        self._vocabulary = markers.vocabulary
+        self._token_bytes = markers.vocabulary.token_bytes
+        self._leading_space = syntax.middle.endswith(" ")
+        self._straddling = markers.straddling_tokens((syntax.last, syntax.between))
+        self._substitutes: dict[int, int | None] = {}
+
+    def next_step(self, braces: BraceScanner) -> ForcedTokens | TokenMask:
+        step = self._grammar.next_step()
+        assert step is not None, "an object's grammar ends where the object does"
+        if self._leading_space:
+            self._leading_space = False
+            return self._with_space(step)
+        if isinstance(step, TokenMask):
+            return step if step.allowed is None else self._with_straddling(step.allowed, braces) or step
+        if len(step.tokens) > 1:  # the last may close the object, where a straddling token is allowed too
+            return ForcedTokens(step.tokens[:-1])
+        return self._with_straddling(self._vocabulary.mask(step.tokens), braces) or step
+
+    def accept_token(self, token: int) -> None:
+        """Not for the token that ends the object."""
+        inner, self._substitutes = self._substitutes.get(token, token), {}
+        if inner is not None:
+            self._grammar.accept_token(inner)
+
+    def _with_straddling(self, allowed: BoolMask, braces: BraceScanner) -> TokenMask | None:
+        """`allowed`, plus the tokens that extend one of those past the object's end, if there are any."""
+        possible = allowed[[stem for _, stem in self._straddling]].tolist()
+        closing = [
+            token
+            for (token, stem), is_allowed in zip(self._straddling, possible, strict=True)
+            if is_allowed and braces.scan(self._token_bytes[stem].decode(errors="replace"))[1] is not None
+        ]
+        return TokenMask(allowed | self._vocabulary.mask(closing)) if closing else None
+
+    def _with_space(self, step: ForcedTokens | TokenMask) -> ForcedTokens | TokenMask:
+        if isinstance(step, ForcedTokens):
+            firsts = step.tokens[:1]
+        else:
+            assert step.allowed is not None
+            firsts = np.flatnonzero(step.allowed).tolist()
+        joined = {self._markers.single_token(b" " + self._token_bytes[token]): token for token in firsts}
+        self._substitutes = {token: inner for token, inner in joined.items() if token is not None}
+        if not self._substitutes:
+            self._substitutes = dict.fromkeys(self._markers.encode(" "))
+        tokens = list(self._substitutes)
+        return ForcedTokens(tokens) if len(tokens) == 1 else TokenMask(self._vocabulary.mask(tokens))

@@ -1,1 +1,0 @@
-"""The fast paths for NVIDIA GPUs. Triton is imported only by `kernels`."""

@@ -1,0 +1,117 @@
+"""Allocation of KV cache blocks, and the prefix cache. It deals in block numbers; the runner has the tensors.
+
+A full block is cached under its tokens and those before it, so that other requests can share it. Blocks
+that no sequence refers to stay cached until they are evicted, least recently used first.
+"""
+
+import itertools
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+BLOCK_SIZE = 16
+_MAX_COMPARED = 32  # blocks, for a partial match
+
+# The id of the prefix before a block, and the block's tokens. Ids are never reused, so a key cannot match
+# once the blocks before it have been evicted.
+BlockKey = tuple[int, tuple[int, ...]]
+
+
+@dataclass
+class BlockTable:
+    """The KV cache blocks of one sequence, in order."""
+
+    blocks: list[int] = field(default_factory=list)
+    num_cached: int = 0
+    prefix_id: int = 0
+    long_rope: bool = False
+    """Whether its keys were computed with LongRoPE's long factors."""
+
+    def next_block_key(self, tokens: list[int]) -> BlockKey | None:
+        """The key of the first block that is not yet in the prefix cache, if `tokens` fill it."""
+        block = tokens[self.num_cached * BLOCK_SIZE : (self.num_cached + 1) * BLOCK_SIZE]
+        return (self.prefix_id, tuple(block)) if len(block) == BLOCK_SIZE else None
+
+
+class BlockPool:
+    """Hands out reference-counted blocks, and finds cached prefixes."""
+
+    def __init__(
+        self, num_blocks: int, *, prefix_caching: bool = True, max_evictable: int | None = None
+    ) -> None:
+        """Past `max_evictable`, cached blocks are evicted before a new block commits more memory."""
+        self._max_evictable = num_blocks if max_evictable is None else max_evictable
+        self.num_blocks = num_blocks
+        self.prefix_caching = prefix_caching
+        self._free_blocks = list(reversed(range(num_blocks)))
+        self._ref_counts = [0] * num_blocks
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._cached: dict[BlockKey, tuple[int, int]] = {}
+        self._keys: dict[int, BlockKey] = {}
+        self._children: dict[int, dict[BlockKey, None]] = {}
+        """The cached blocks that follow each prefix id, the newest last."""
+        self._prefix_ids = itertools.count(1)
+
+    @property
+    def num_free_blocks(self) -> int:
+        return len(self._free_blocks) + len(self._evictable)
+
+    def match_prefix(self, tokens: list[int], *, long_rope: bool = False) -> BlockTable:
+        """Take the longest cached prefix. The last token is left out, since its logits are needed."""
+        # Long and short sequences start from different roots, so they never share a block.
+        table, prefix = BlockTable(prefix_id=-1 if long_rope else 0, long_rope=long_rope), tokens[:-1]
+        while (key := table.next_block_key(prefix)) in self._cached:
+            block, table.prefix_id = self._cached[key]
+            self._evictable.pop(block, None)
+            self._ref_counts[block] += 1
+            table.blocks.append(block)
+            table.num_cached += 1
+        return table
+
+    def match_partial_block(self, table: BlockTable, tokens: list[int]) -> tuple[int, int]:
+        """How many tokens after the matched prefix a recently cached block begins with, and that block."""
+        start = table.num_cached * BLOCK_SIZE
+        wanted, best = tokens[start : min(start + BLOCK_SIZE, len(tokens) - 1)], (0, 0)
+        for key in itertools.islice(reversed(self._children.get(table.prefix_id, {})), _MAX_COMPARED):
+            common = next((at for at, token in enumerate(wanted) if token != key[1][at]), len(wanted))
+            best = max(best, (common, self._cached[key][0]))
+        return best
+
+    def allocate(self, table: BlockTable, length: int) -> bool:
+        """Grow `table` to hold `length` tokens, wholly or not at all."""
+        needed = -(-length // BLOCK_SIZE) - len(table.blocks)
+        if needed > self.num_free_blocks:
+            return False
+        for _ in range(needed):
+            if self._free_blocks and len(self._evictable) <= self._max_evictable:
+                block = self._free_blocks.pop()
+            else:
+                block, _ = self._evictable.popitem(last=False)
+                key = self._keys.pop(block)
+                del self._cached[key], self._children[key[0]][key]
+                if not self._children[key[0]]:
+                    del self._children[key[0]]
+            self._ref_counts[block] = 1
+            table.blocks.append(block)
+        return True
+
+    def cache_full_blocks(self, table: BlockTable, tokens: list[int], num_computed: int) -> None:
+        """Add the blocks that the first `num_computed` tokens fill to the prefix cache."""
+        num_full = num_computed // BLOCK_SIZE if self.prefix_caching else 0
+        while table.num_cached < num_full and (key := table.next_block_key(tokens)):
+            if key not in self._cached:
+                block = table.blocks[table.num_cached]
+                self._cached[key], self._keys[block] = (block, next(self._prefix_ids)), key
+                self._children.setdefault(table.prefix_id, {})[key] = None
+            table.prefix_id = self._cached[key][1]
+            table.num_cached += 1
+
+    def free(self, table: BlockTable) -> None:
+        # Last block first, so that the ends of prompts are evicted before their shared beginnings.
+        while table.blocks:
+            block = table.blocks.pop()
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0:
+                if block in self._keys:
+                    self._evictable[block] = None
+                else:
+                    self._free_blocks.append(block)

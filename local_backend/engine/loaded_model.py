@@ -1,0 +1,135 @@
+"""A loaded model with its engine, and the translation of a call into the engine's requests."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hfclient.errors import BadRequest, ContextOverflow, UsageError, summary
+from hfclient.types.constraints import Compiled, Constraint, JsonSchema
+from hfclient.types.request import Request
+from hfclient.types.settings import LocalOptions
+from local_backend.chat.parser import Detokenizer, ReplyLayout
+from local_backend.chat.prompts import PromptBuilder
+from local_backend.chat.tools import ToolOptions
+from local_backend.constraints.base import ConstraintFactory, Unconstrained
+from local_backend.constraints.chat import ChatConstraint
+from local_backend.constraints.grammar import MatcherCache
+from local_backend.constraints.guide import GuideConstraint
+from local_backend.engine.engine import Engine
+from local_backend.engine.outputs import EngineOutput
+from local_backend.engine.request import RequestState
+from local_backend.engine.sampling import SamplerState, SamplingParams
+from local_backend.loading import loader, memory
+from local_backend.runners.selection import choose_runner
+from local_backend.tokenizer.vocabulary import Vocabulary
+
+_DEFAULT_CONTEXT_LENGTH = 8192
+
+
+class RequestGroup(NamedTuple):
+    """The engine's requests for one call, one for each of its `n` choices."""
+
+    requests: list[RequestState]
+    prompt_tokens: int
+    unenforced: list[str]
+    last_step_time: Callable[[], float]
+    """When the engine last finished a step, for any request."""
+
+
+class LoadedModel:
+    """A model, its tokenizer and its engine. `engine` belongs to one thread; any may call `prepare`."""
+
+    def __init__(
+        self, name: str, options: LocalOptions, token: str | None, set_stage: Callable[[str], None]
+    ) -> None:
+        model, tokenizer = loader.load(name, options, token)
+        config = model.config.get_text_config()
+        self._defaults = model.generation_config
+
+        set_stage("indexing the vocabulary")
+        self._vocabulary = Vocabulary(tokenizer, config.vocab_size, loader.end_tokens(model, tokenizer))
+        self._prompts = PromptBuilder(tokenizer, self._vocabulary, options)
+        self._matchers = MatcherCache(self._vocabulary)
+
+        set_stage("checking the engine")
+        positions: int = getattr(config, "max_position_embeddings", None) or getattr(
+            config, "max_seq_len", _DEFAULT_CONTEXT_LENGTH
+        )
+        device = model.device  # read first, since the runner may take the weights out of the model
+        runner = choose_runner(
+            model, options.cache_tokens, positions * options.max_batch, fast_paths=options.fast_paths
+        )
+        self.context_length = min(positions, runner.cache_tokens)
+        self._cache_is_the_limit = runner.cache_tokens < positions
+        self.engine = Engine(runner, self._vocabulary, device, options)
+        memory.trim_heap()
+
+    def prepare(self, request: Request, emit: Callable[[EngineOutput], None]) -> RequestGroup:
+        params, vocabulary = request.params, self._vocabulary
+        tools = ToolOptions.from_params(params)
+        prompt, layout = self._prompts.build(request, tools)
+        room = self._room_after(len(prompt))
+        sampling = SamplingParams.resolve(params, self._defaults)
+        if max([*prompt, *map(int, sampling.logit_bias)]) >= len(vocabulary):
+            raise BadRequest(
+                f"The prompt or logit_bias has a token past this model's last, {len(vocabulary) - 1}.",
+                status=400,
+            )
+        constraint = None if tools.must_call else request.constraint
+        make_constraint, unenforced = self._compile(layout, constraint, tools)
+        # A penalty on these would keep the model from ever closing a string or a list.
+        exempt = vocabulary.json_structure if tools.allowed or isinstance(constraint, JsonSchema) else []
+        requests = []
+        for index in range(request.n):
+            seed = f"{params['seed']}/{index}" if "seed" in params else None
+            state = RequestState(
+                list(prompt),
+                index=index,
+                max_tokens=min(room, params.get("max_tokens") or self._defaults.max_new_tokens or room),
+                stop_on_repetition="max_tokens" not in params,
+                constraint=make_constraint(),
+                sampler=SamplerState(sampling, seed, prompt, [*exempt, *vocabulary.end_tokens]),
+                detokenizer=Detokenizer(layout, self._prompts.markers.symbols, params.get("stop", ())),
+                vocabulary=vocabulary,
+                trim_space=request.is_chat and not isinstance(constraint, Compiled),
+                logprobs=sampling.logprobs,
+                emit=emit,
+            )
+            requests.append(state)
+        return RequestGroup(requests, len(prompt), unenforced, lambda: self.engine.last_step_time)
+
+    def _compile(
+        self, layout: ReplyLayout, constraint: Constraint | None, tools: ToolOptions
+    ) -> tuple[ConstraintFactory, list[str]]:
+        """Compile all grammars now, so that a bad one fails early. Also returns the unenforced keywords."""
+        answer: ConstraintFactory | None = None
+        arguments, unenforced = {}, list[str]()
+        if isinstance(constraint, Compiled):
+            answer, unenforced = self._matchers.compile(constraint)
+        elif constraint is not None:
+            answer = functools.partial(GuideConstraint, constraint, self._vocabulary)
+        for name, schema in tools.schemas().items():
+            try:
+                arguments[name], keywords = self._matchers.compile(schema, subject="Its schema")
+            except (BadRequest, UsageError) as error:
+                text = f"The tool {name} cannot be offered. {summary(error)}"
+                if isinstance(error, BadRequest):
+                    raise BadRequest(text, status=400, hint=error.hint) from None
+                raise type(error)(text, code=error.code, hint=error.hint) from None
+            unenforced += keywords
+        if layout.tools or (layout.strict and (layout.opened or layout.reasoning_tags)):
+            answer = functools.partial(ChatConstraint, layout, self._prompts.markers, answer, arguments)
+        return answer or Unconstrained, sorted(set(unenforced))
+
+    def _room_after(self, prompt_tokens: int) -> int:
+        if prompt_tokens < self.context_length:
+            return self.context_length - prompt_tokens
+        advice = ", or raise LocalOptions(cache_tokens=...)" if self._cache_is_the_limit else ""
+        error = ContextOverflow(
+            f"The prompt has {prompt_tokens} tokens, and the context holds {self.context_length} "
+            "with the answer.",
+            hint=f"Shorten the prompt{advice}.",
+            status=400,
+        )
+        error.prompt_tokens, error.context_length = prompt_tokens, self.context_length
+        raise error

@@ -1,0 +1,170 @@
+"""The state of one reply while it is generated."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hfclient.errors import ServerError
+from hfclient.types.results import Token
+from hfclient.types.wire import FinishReason, TokenLogprob, TopLogprob
+from local_backend.chat.parser import Detokenizer
+from local_backend.constraints.base import ForcedTokens, RewindableConstraint, TokenConstraint, TokenMask
+from local_backend.engine.outputs import EngineOutput, FinishOutput, TokenOutput
+from local_backend.engine.sampling import SampledToken, SamplerState, SamplingInput
+from local_backend.engine.scheduler import DraftTokens, Sequence
+from local_backend.engine.speculative import DraftProposer, PromptLookup
+from local_backend.tokenizer.vocabulary import Vocabulary
+
+# A small greedy model can repeat itself until its context is full, which takes many minutes on a CPU.
+_REPETITION_TOKENS = 512
+_MAX_PERIOD = 64
+
+
+@dataclass(eq=False, kw_only=True)
+class RequestState(Sequence):
+    """One choice of a call, with its own constraint, sampler and stop rules."""
+
+    index: int
+    max_tokens: int
+    stop_on_repetition: bool
+    constraint: TokenConstraint
+    sampler: SamplerState
+    detokenizer: Detokenizer
+    vocabulary: Vocabulary
+    trim_space: bool
+    """Whether the reply begins a text, so that SentencePiece's leading space is dropped."""
+    logprobs: bool
+    emit: Callable[[EngineOutput], None]
+
+    def __post_init__(self) -> None:
+        self._num_generated = 0
+        self._has_text = False
+        self._mask = TokenMask()
+        self._lookup = PromptLookup(len(self.tokens))
+        self._skipped_draft: DraftTokens | None = None
+
+    def jump_forward(self) -> None:
+        """Jump-forward decoding: append forced tokens until the reply ends or a token must be sampled."""
+        while not self.finished:
+            step = self.constraint.next_step()
+            if step is None:
+                self._finish("stop")
+            elif self._num_generated >= self.max_tokens:
+                self._finish("length")
+            elif isinstance(step, ForcedTokens):
+                self._append_forced(step)
+            elif self.stop_on_repetition and self._is_repeating():
+                self._finish("length", "repetition")
+            else:
+                self._mask = step
+                return
+
+    def propose_drafts(self, proposer: DraftProposer, saving: float) -> tuple[DraftTokens, ...]:
+        constraint = self.constraint
+        if not (isinstance(constraint, RewindableConstraint) and constraint.can_rewind):
+            return ()
+        with constraint.lookahead():
+            candidates = proposer.candidates(self.tokens, self._lookup, constraint)
+            remaining = self.max_tokens - self._num_generated
+            drafts, self._skipped_draft = proposer.select(candidates, remaining, saving)
+        return tuple(drafts)
+
+    def sampling_inputs(self, drafts: tuple[DraftTokens, ...]) -> list[SamplingInput]:
+        """One for the next token, and one for the token after each draft."""
+        inputs = [self.sampler.next_input(self._mask.bitmask)]
+        if drafts:
+            constraint = self.constraint
+            assert isinstance(constraint, RewindableConstraint)
+            with constraint.lookahead():
+                for count, draft in enumerate(drafts, 1):
+                    constraint.accept_draft(draft.tokens[0])
+                    inputs.append(self.sampler.next_input(constraint.bitmask(), drafts[:count]))
+        return inputs
+
+    def accept(
+        self, sampled: list[SampledToken], drafts: tuple[DraftTokens, ...], proposer: DraftProposer
+    ) -> int:
+        """Append sampled tokens up to the first that differs from its draft. Returns the drafts accepted."""
+        proposed, self._skipped_draft = (*drafts, self._skipped_draft), None
+        for num_accepted, (one, draft) in enumerate(zip(sampled, proposed, strict=True)):
+            length = len(self.tokens)
+            self._accept_sampled(one)
+            if draft is not None:
+                proposer.record(draft, one.token == draft.tokens[0])
+            if draft is None or self.finished or self.tokens[length:] != draft.tokens:
+                return num_accepted
+        return len(drafts)
+
+    def _accept_sampled(self, sampled: SampledToken) -> None:
+        if not math.isfinite(sampled.logprob):
+            _ = self._mask.bitmask  # raises if the grammar is what failed
+            raise ServerError(
+                "The local model failed: its logits are not numbers.",
+                hint='Try LocalOptions(dtype="float32")',
+                status=500,
+            )
+        self.sampler.advance()
+        if self._mask.instead_of_eos and sampled.token in self.vocabulary.end_tokens:
+            self._append_forced(self._mask.instead_of_eos)
+        else:
+            self._append(sampled, self.trim_space)
+        self.jump_forward()
+
+    def fail(self, error: BaseException) -> None:
+        self.finished = True
+        self.emit(error)
+
+    def _append_forced(self, step: ForcedTokens) -> None:
+        for token in step.tokens:
+            if self.finished:
+                return
+            if self._num_generated >= self.max_tokens and token not in self.vocabulary.end_tokens:
+                self._finish("length")
+            else:
+                self._append(SampledToken(token, 0.0, []), step.as_encoded)
+
+    def _append(self, sampled: SampledToken, trim_space: bool) -> None:
+        token = sampled.token
+        if token in self.vocabulary.end_tokens:
+            self._finish("stop")
+            return
+        self.tokens.append(token)
+        self._num_generated += 1
+        self.constraint.accept_token(token)
+        self.sampler.record(token)
+        piece = self.vocabulary.token_bytes[token]
+        begins_text = not self._has_text and not self.detokenizer.parser.in_call
+        trim = trim_space and self.vocabulary.adds_space and begins_text
+        self._has_text |= bool(piece)
+        delta = self.detokenizer.feed(token, piece.removeprefix(b" ") if trim else piece)
+        described = Token(token, delta.content, sampled.logprob, not piece)
+        self.emit(TokenOutput(self.index, described, delta, self._token_logprob(sampled)))
+        if self.detokenizer.stopped:
+            self._finish("stop")
+
+    def _finish(self, reason: FinishReason, detail: str | None = None) -> None:
+        self.finished = True
+        text = self.detokenizer
+        delta = text.flush()
+        if reason == "stop" and text.has_tool_calls:
+            reason = "tool_calls"
+        usage = self._num_generated, text.reasoning_tokens, self.num_cached_tokens or 0
+        self.emit(FinishOutput(self.index, delta, reason, detail or reason, text.stopped, *usage))
+
+    def _is_repeating(self) -> bool:
+        if self._num_generated < _REPETITION_TOKENS:
+            return False
+        tail, periods = self.tokens[-_REPETITION_TOKENS:], range(1, _MAX_PERIOD + 1)
+        return any(tail[period] == tail[0] and tail[period:] == tail[:-period] for period in periods)
+
+    def _token_logprob(self, sampled: SampledToken) -> TokenLogprob | None:
+        if not self.logprobs:
+            return None
+
+        def entry(token: int, logprob: float) -> TopLogprob:
+            piece = self.vocabulary.token_bytes[token]
+            text = piece.decode(errors="backslashreplace")
+            return TopLogprob(token=text, logprob=logprob, bytes=list(piece))
+
+        others = [entry(*pair) for pair in sampled.top_logprobs]
+        return TokenLogprob(**dict(entry(sampled.token, sampled.logprob)), top_logprobs=others)

@@ -1,0 +1,241 @@
+"""Sampling: each request's state on the host, and a whole step's tokens at once on the device."""
+
+import functools
+import random
+from collections import Counter, deque
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from local_backend.engine.scheduler import DraftTokens
+from local_backend.runners.runner import ModelRunner
+from local_backend.tensors import Bitmask, IntArray, to_device
+
+_MIN_TEMPERATURE = 1e-5  # below this, dividing by the temperature overflows
+_SPARSE_MASK_BYTES = 256  # with at most this many nonzero bytes, only the allowed logits are computed
+_TOP_P_CANDIDATES = 512  # top_p seldom keeps more tokens, and sorting them all is slow on a CPU
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """A request's sampling settings."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[str, float] = field(default_factory=dict)
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    @classmethod
+    def resolve(cls, params: Mapping[str, Any], config: Any) -> Self:
+        """What the caller set, over the model's generation config."""
+        inherited = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        values = {name: value for name in inherited if (value := getattr(config, name, None)) is not None}
+        values["top_k"] = max(0, values.get("top_k", 0))  # some configs say -1 for off
+        # top_k, top_p or min_p ask for random sampling, even from a model that is greedy by default.
+        truncates = params.get("top_k") or params.get("min_p") or params.get("top_p", 1) < 1
+        samples = getattr(config, "do_sample", False) or truncates
+        values["temperature"] = values.get("temperature", 1.0) if samples else 0.0
+        return cls(**values | {name: params[name] for name in cls.__dataclass_fields__ if name in params})
+
+
+class SamplingInput(NamedTuple):
+    """All that sampling one token needs, apart from the logits."""
+
+    params: SamplingParams
+    bitmask: Bitmask | None
+    uniform: float | None
+    """A random number from 0 to 1, or `None` for greedy."""
+    seen_tokens: list[int]
+    logit_offsets: dict[int, float]
+
+
+class SamplerState:
+    """A request's random numbers, and the token counts for its penalties, which skip `exempt` tokens."""
+
+    def __init__(
+        self, params: SamplingParams, seed: str | None, prompt: list[int], exempt: Collection[int]
+    ) -> None:
+        self._params = params
+        # Drawn on the host, so that a seed means the same on any device and in any batch.
+        self._random = random.Random(seed)
+        self._uniforms: deque[float] = deque()
+        self._exempt = frozenset(exempt)
+        self._seen = set(prompt) - self._exempt if params.repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()
+
+    def advance(self) -> None:
+        """Drop the random number of the token that was just sampled."""
+        if self._uniforms:
+            self._uniforms.popleft()
+
+    def record(self, token: int) -> None:
+        if token not in self._exempt:
+            self._seen.add(token)
+            self._counts[token] += 1
+
+    def next_input(self, bitmask: Bitmask | None, drafts: Sequence[DraftTokens] = ()) -> SamplingInput:
+        """The input for the token after `drafts`. Asking again gives the same random number."""
+        params = self._params
+        drafted = [token for draft in drafts for token in draft.tokens if token not in self._exempt]
+        seen_tokens = list(self._seen.union(drafted)) if params.repetition_penalty != 1 else []
+        logit_offsets = {int(token): bias for token, bias in params.logit_bias.items()}
+        if params.frequency_penalty or params.presence_penalty:
+            for token, count in (self._counts + Counter(drafted)).items():
+                penalty = count * params.frequency_penalty + params.presence_penalty
+                logit_offsets[token] = logit_offsets.get(token, 0) - penalty
+        if params.temperature < _MIN_TEMPERATURE:
+            return SamplingInput(params, bitmask, None, seen_tokens, logit_offsets)
+        while len(self._uniforms) <= len(drafts):
+            self._uniforms.append(self._random.random())
+        return SamplingInput(params, bitmask, self._uniforms[len(drafts)], seen_tokens, logit_offsets)
+
+
+class SampledToken(NamedTuple):
+    """A token with its log-probability, and those of the likeliest tokens if they were asked for."""
+
+    token: int
+    logprob: float
+    """After the mask, and before penalties and temperature. Not finite if the logits are not."""
+    top_logprobs: list[tuple[int, float]]
+
+
+def sample_batch(
+    runner: ModelRunner, states: torch.Tensor, inputs: list[SamplingInput], vocab_size: int, on_device: bool
+) -> list[SampledToken]:
+    """Sample a token from each hidden state. The logits may be wider than `vocab_size`."""
+    if inputs and not on_device:
+        return sample(runner.logits(states)[:, :vocab_size].cpu(), inputs)
+    sparse = [runner.supports_partial_logits and _is_sparse(row) for row in inputs]
+    results = {}
+    for is_sparse in set(sparse):
+        rows = [index for index, kind in enumerate(sparse) if kind == is_sparse]
+        group, hidden = [inputs[row] for row in rows], states if len(rows) == len(sparse) else states[rows]
+        if is_sparse:
+            results[True] = iter(_sample_sparse(runner, hidden, group))
+        else:
+            results[False] = iter(sample(runner.logits(hidden)[:, :vocab_size], group))
+    return [next(results[kind]) for kind in sparse]
+
+
+def _is_sparse(row: SamplingInput) -> bool:
+    is_adjusted = row.seen_tokens or row.logit_offsets
+    return not (row.bitmask is None or is_adjusted or np.count_nonzero(row.bitmask) > _SPARSE_MASK_BYTES)
+
+
+def _sample_sparse(
+    runner: ModelRunner, states: torch.Tensor, inputs: list[SamplingInput]
+) -> list[SampledToken]:
+    """Compute only the allowed tokens' logits. The LM head is a fifth of a small model's weights."""
+    bits = np.stack([row.bitmask for row in inputs if row.bitmask is not None])
+    tokens = np.flatnonzero(np.unpackbits(np.bitwise_or.reduce(bits), bitorder="little"))
+    masks = np.packbits(bits[:, tokens // 8] >> tokens % 8 & 1, axis=1, bitorder="little")
+    sparse_inputs = [row._replace(bitmask=mask) for row, mask in zip(inputs, masks, strict=True)]
+    ids, logits = tokens.tolist(), runner.logits(states, to_device(tokens, states.device))
+    return [
+        SampledToken(ids[token], logprob, [(ids[other], value) for other, value in others])
+        for token, logprob, others in sample(logits, sparse_inputs)
+    ]
+
+
+def sample(logits: torch.Tensor, inputs: list[SamplingInput]) -> list[SampledToken]:
+    count = min(max(row.params.top_logprobs for row in inputs), logits.shape[1])
+    sampled = []
+    for row, values in zip(inputs, sample_on_device(logits, inputs, count).tolist(), strict=True):
+        others = list(zip(map(int, values[2 : 2 + count]), values[2 + count :], strict=True))
+        wanted = [pair for pair in others[: row.params.top_logprobs] if pair[1] > -np.inf]
+        sampled.append(SampledToken(int(values[0]), values[1], wanted))
+    return sampled
+
+
+def sample_on_device(logits: torch.Tensor, inputs: list[SamplingInput], count: int) -> torch.Tensor:
+    """One tensor, for one transfer. A row is the token, its logprob, the top `count` ids, and theirs."""
+    logits = _apply_bitmasks(logits, inputs)
+    scores = _apply_penalties(logits, inputs)
+    best, tokens = scores.max(-1, keepdim=True)
+    if random_rows := [index for index, row in enumerate(inputs) if row.uniform is not None]:
+        rows = to_device(np.array(random_rows), logits.device)
+        shifted, likeliest = (scores - best).index_select(0, rows), tokens.index_select(0, rows)
+        tokens.index_copy_(0, rows, _draw(shifted, likeliest, [inputs[at] for at in random_rows]))
+    logprobs = logits.log_softmax(-1)
+    columns = [tokens, logprobs.gather(1, tokens), *(reversed(logprobs.topk(count)) if count else ())]
+    return torch.cat([column.float() for column in columns], 1)  # float32 holds any token's id exactly
+
+
+@functools.cache
+def _bitmask_biases(device: torch.device) -> torch.Tensor:
+    """For each value of a bitmask's byte, what is added to its eight tokens' logits."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return to_device(np.where(bits, 0, -np.inf).astype(np.float32), device)
+
+
+def _apply_bitmasks(logits: torch.Tensor, inputs: list[SamplingInput]) -> torch.Tensor:
+    if all(row.bitmask is None for row in inputs):
+        return logits
+    rows, vocab_size = logits.shape
+    everything = np.full(-(-vocab_size // 8), 255, np.uint8)
+    bits = np.concatenate([everything if row.bitmask is None else row.bitmask for row in inputs])
+    biases = _bitmask_biases(logits.device).index_select(0, to_device(bits, logits.device).int())
+    return logits + biases.view(rows, -1)[:, :vocab_size]
+
+
+def _apply_penalties(logits: torch.Tensor, inputs: list[SamplingInput]) -> torch.Tensor:
+    if not any(row.seen_tokens or row.logit_offsets for row in inputs):
+        return logits
+    device, scores = logits.device, logits.flatten().clone()
+
+    def flat_indices(tokens: list[list[int]]) -> torch.Tensor:
+        starts: IntArray = np.repeat(np.arange(len(inputs)) * logits.shape[1], list(map(len, tokens)))
+        return to_device(starts + np.concatenate([np.array(ids, np.int64) for ids in tokens]), device)
+
+    seen_tokens = [row.seen_tokens for row in inputs]
+    penalties = np.array([row.params.repetition_penalty for row in inputs], np.float32)
+    at = flat_indices(seen_tokens)
+    penalty = to_device(np.repeat(penalties, list(map(len, seen_tokens))), device)
+    seen = scores.index_select(0, at)
+    scores.index_copy_(0, at, torch.where(seen > 0, seen / penalty, seen * penalty))
+    offsets = np.array([offset for row in inputs for offset in row.logit_offsets.values()], np.float32)
+    at = flat_indices([list(row.logit_offsets) for row in inputs])
+    scores.index_add_(0, at, to_device(offsets, device))
+    return scores.view(logits.shape)
+
+
+def _draw(scores: torch.Tensor, likeliest: torch.Tensor, inputs: list[SamplingInput]) -> torch.Tensor:
+    """Inverse transform sampling. The maximum of each row of `scores` is 0."""
+    vocab_size, device, settings = scores.shape[1], scores.device, [row.params for row in inputs]
+    counts = [min(one.top_k or vocab_size, vocab_size) for one in settings]
+    table = [
+        (one.temperature, one.top_p, one.min_p, count - 1, row.uniform)
+        for one, count, row in zip(settings, counts, inputs, strict=True)
+    ]
+    temperature, top_p, min_p, last, uniform = to_device(np.array(table, np.float32), device).split(1, 1)
+    weights = (scores / temperature).exp_()
+    if limited := [count for count in counts if count < vocab_size]:
+        floor = weights.topk(max(limited)).values.gather(1, last.long().clamp_(max=max(limited) - 1))
+        weights *= (weights >= floor) | (last == vocab_size - 1)
+    if kept := [count for count, one in zip(counts, settings, strict=True) if one.top_p < 1]:
+        weights *= weights >= _top_p_threshold(weights, top_p, max(kept))
+    if any(one.min_p for one in settings):
+        weights *= weights >= min_p
+    bounds = weights.cumsum(-1)
+    # Only a token with weight, so that rounding can never land on a masked one.
+    found, tokens = ((bounds > uniform * bounds[:, -1:]) & (weights > 0)).max(-1, keepdim=True)
+    return torch.where(found, tokens, likeliest)
+
+
+def _top_p_threshold(weights: torch.Tensor, top_p: torch.Tensor, max_kept: int) -> torch.Tensor:
+    """The least weight among the likeliest tokens that make up `top_p` of the whole."""
+    wanted = weights.sum(-1, keepdim=True) * top_p * (top_p < 1)
+    ordered = weights.topk(min(max_kept, _TOP_P_CANDIDATES) if weights.is_cpu else max_kept).values
+    if ordered.shape[1] < max_kept and (ordered.sum(-1, keepdim=True) < wanted).any():
+        ordered = weights.topk(max_kept).values
+    last = (ordered.cumsum(-1) < wanted).sum(-1, keepdim=True).clamp_(max=ordered.shape[1] - 1)
+    return ordered.gather(1, last) * (top_p < 1)

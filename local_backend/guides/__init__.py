@@ -1,1 +1,0 @@
-"""Grammars and users' guides, behind one interface."""

@@ -1,0 +1,1 @@
+"""The fast paths for NVIDIA GPUs. Only `triton_kernels` imports Triton."""

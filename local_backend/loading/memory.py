@@ -1,0 +1,56 @@
+"""How much memory there is, how much something takes, and when it has run out."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+
+import torch
+
+_CPU_CACHE_BYTES = 4 * 1024**3  # address space: the system commits a page only when it is written
+
+
+def kv_cache_budget(device: torch.device) -> int:
+    """The bytes that a KV cache of the default size may take."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # or what loading has freed would count as taken
+        return torch.cuda.mem_get_info(device)[0] // 2
+    try:
+        return min(_CPU_CACHE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+    except (AttributeError, ValueError, OSError):  # Windows has no sysconf
+        return _CPU_CACHE_BYTES
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system. glibc would keep the room of the weights that were replaced."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # musl has no such function
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_unused() -> None:
+    gc.collect()
+    trim_heap()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def tensor_bytes(value: object, depth: int = 8) -> int:
+    """The bytes of the tensors in one of transformers' caches, which come in many shapes."""
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    if depth == 0:
+        return 0
+    if isinstance(value, list | tuple):
+        return sum(tensor_bytes(item, depth - 1) for item in value)
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(tensor_bytes(item, depth - 1) for item in members.values())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # On the CPU and on Apple's GPUs, torch has no class for it.
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

@@ -1,0 +1,102 @@
+"""A step's tokens packed end to end, and the paged KV cache that they read and write."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from local_backend.engine.block_pool import BLOCK_SIZE
+from local_backend.engine.scheduler import TokenSpan
+from local_backend.tensors import IntArray
+
+
+class LayerCache(NamedTuple):
+    """One layer of the KV cache."""
+
+    kv: torch.Tensor
+    """A row for each slot: the keys of all heads, and then their values."""
+    heads: int
+    key_size: int
+    value_size: int
+
+
+class KVCache:
+    """The keys and values of every layer. An extra block after the last takes the writes of padding."""
+
+    def __init__(self, slots: int) -> None:
+        self.padding_block = slots // BLOCK_SIZE
+        self._layers: list[LayerCache] = []
+
+    def layer(self, number: int, like: torch.Tensor, heads: int, key_size: int) -> LayerCache:
+        # Made on first use, when the shapes are known whatever the config calls them.
+        if number == len(self._layers):
+            kv = like.new_empty((self.padding_block + 1) * BLOCK_SIZE, like.shape[1])
+            self._layers.append(LayerCache(kv, heads, key_size, like.shape[1] // heads - key_size))
+        return self._layers[number]
+
+    def copy_block(self, source: int, target: int) -> None:
+        for layer in self._layers:
+            blocks = layer.kv.view(self.padding_block + 1, -1)
+            blocks[target] = blocks[source]
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(layer.kv[0].nbytes for layer in self._layers)
+
+
+class AttentionConfig(NamedTuple):
+    """A layer's scale, sliding window, soft cap and attention sinks."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None
+
+
+class Attention(Protocol):
+    """Attention over the KV cache for one step. It is built once, and called for each layer."""
+
+    def __call__(self, query: torch.Tensor, cache: LayerCache, config: AttentionConfig) -> torch.Tensor:
+        """Takes [token, head, dimension], and returns [token, head * dimension]."""
+
+
+AttentionFactory = Callable[[list[TokenSpan], torch.device], Attention]
+
+
+@dataclass
+class ForwardBatch:
+    """The inputs of one forward pass."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+    sample_indices: torch.Tensor
+    """The tokens whose logits are wanted."""
+    attention: Attention
+    kv_cache: KVCache
+    layer_numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    saw_window: bool = False
+
+    def attend(
+        self, query: torch.Tensor, kv: torch.Tensor, heads: int, config: AttentionConfig
+    ) -> torch.Tensor:
+        """Store the next layer's new keys and values, and attend within each sequence."""
+        cache = self.kv_cache.layer(next(self.layer_numbers), kv, heads, query.shape[2])
+        cache.kv.index_copy_(0, self.slots, kv)
+        self.saw_window |= config.window is not None
+        return self.attention(query, cache, config)
+
+
+def pack_inputs(spans: list[TokenSpan]) -> list[IntArray]:
+    """Each token with its position and its slot, and the tokens whose logits are wanted."""
+    tokens, positions, slots, sample_indices = (list[int]() for _ in range(4))
+    for span in spans:
+        blocks, span_positions = span.blocks, range(span.start, span.draft_end)
+        sample_indices += [len(tokens) + offset for offset in span.sample_offsets]
+        tokens += span.tokens
+        positions += span_positions
+        slots += [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span_positions]
+    return [np.array(column, dtype=np.int64) for column in (tokens, positions, slots, sample_indices)]

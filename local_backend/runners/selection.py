@@ -1,0 +1,206 @@
+"""Choose the fastest runner that agrees with the model's own forward pass.
+
+Each fast path is checked on top of those before it, and is skipped with a warning if it fails.
+"""
+
+import contextlib
+import inspect
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from hfclient.errors import UsageError
+from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
+from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.kernels.cpu import fp16_linear
+from local_backend.kernels.cuda import graphs
+from local_backend.kernels.cuda.paged_attention import PagedAttention
+from local_backend.kernels.torch_attention import TorchAttention
+from local_backend.loading import memory
+from local_backend.runners import fused_llama, self_check, transformers_model
+from local_backend.runners.runner import ModelRunner, RaggedRunner, SequentialRunner, long_rope_threshold_of
+from local_backend.runners.self_check import CHECK_CACHE_TOKENS, SelfCheck
+
+_MIN_SHARED_BLOCKS = 48  # copying fewer costs less than the extra calls that a shared prefix needs
+
+
+@torch.inference_mode()
+def choose_runner(
+    model: Any, cache_tokens: int | None, max_tokens: int, *, fast_paths: bool = True
+) -> ModelRunner:
+    """Unless `cache_tokens` is given, the cache takes what memory allows, up to `max_tokens`."""
+    name, default_attention, device = type(model).__name__, model.config._attn_implementation, model.device
+    model.set_attn_implementation("eager")  # the only one that has every feature
+    check = SelfCheck(model)
+
+    def size(bytes_per_token: int) -> int:
+        room = memory.kv_cache_budget(device) // max(1, bytes_per_token)
+        return max(1, -(-(cache_tokens or min(max_tokens, room)) // BLOCK_SIZE)) * BLOCK_SIZE
+
+    try:
+        checked = _checked_ragged_runner(model, check)
+    except Exception as error:  # a model may fail in any way under an attention that it was not made for
+        reason = str(error).partition("\n")[0]
+    else:
+        if fast_paths:
+            checked = _with_fast_paths(model, checked, check)
+        tokens = size(checked.kv_cache.bytes_per_token)
+        runner = _allocate(checked, tokens, may_shrink=cache_tokens is None)
+        return _with_graphs(model, runner, check)
+    mode = _sequential_mode(model, check, default_attention)
+    note = "" if mode["caches"] else " Its own cache is unusable, so each token recomputes the whole text."
+    warnings.warn(
+        f"{name} cannot run in ragged batches ({reason}). "
+        f"It runs one request at a time, without a prefix cache.{note}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return SequentialRunner(model, size(_bytes_per_token(SequentialRunner(model, 0, **mode), check)), **mode)
+
+
+def _layer_types(model: Any) -> set[str]:
+    return set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+
+
+def _checked_ragged_runner(model: Any, check: SelfCheck) -> RaggedRunner:
+    """Switch the model to ragged attention and check it."""
+    # A short check cannot show what only happens far into a context, nor small faults in 16 bits.
+    layers = _layer_types(model)
+    if others := layers - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has layers of type {', '.join(sorted(others))}")
+    if getattr(model, "_is_stateful", False):
+        raise NotImplementedError("it is recurrent")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise NotImplementedError("it cannot be told its tokens' positions")
+    model.set_attn_implementation(transformers_model.ATTENTION)
+    ragged = transformers_model.TransformersModel(model)
+    runner = RaggedRunner(ragged, TorchAttention, CHECK_CACHE_TOKENS, long_rope_threshold_of(model))
+    error = check.error(runner)
+    if not runner.kv_cache.bytes_per_token:
+        raise NotImplementedError("it has an attention of its own")
+    if error > 1:
+        raise NotImplementedError("its logits differ from those of the ordinary forward pass")
+    window = getattr(model.config.get_text_config(), "sliding_window", None)
+    if ("sliding_attention" in layers if layers else window) and not runner.saw_window:
+        raise NotImplementedError("it does not tell attention of its sliding window")
+    return runner
+
+
+def _allocate(like: RaggedRunner, tokens: int, *, may_shrink: bool) -> RaggedRunner:
+    """Allocate the KV cache with a first pass, so that one too large fails the load and not each request."""
+    while True:
+        runner = replace(like, cache_tokens=tokens)
+        try:
+            runner.forward([TokenSpan(Sequence([0], BlockTable([0])), 0, 1)])
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            if not may_shrink or tokens == BLOCK_SIZE:
+                raise UsageError(
+                    f"A cache of {tokens} tokens does not fit in memory beside the model.",
+                    code="out_of_memory",
+                    hint="Lower LocalOptions(cache_tokens=...), or use a smaller model.",
+                ) from None
+            tokens = tokens // BLOCK_SIZE // 2 * BLOCK_SIZE
+        else:
+            return runner
+
+
+def _sequential_mode(model: Any, check: SelfCheck, default_attention: str) -> dict[str, bool]:
+    """Find the fastest way of calling the model that is right, and leave it with that attention."""
+    recurrent = getattr(model, "_is_stateful", False) or any(
+        kind not in ("full_attention", "sliding_attention", "chunked_attention")
+        for kind in _layer_types(model)
+    )
+    # SDPA drops a soft cap, which a short check may not reach.
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    for chunks in (False,) if recurrent else (True, False):
+        for attention in dict.fromkeys(["eager" if capped else default_attention, "eager"]):
+            model.set_attn_implementation(attention)
+            # The closer of the two, because in 16 bits the wrong one may come close enough.
+            modes = [{"caches": True, "chunks": chunks, "positions": told} for told in (True, False)]
+            errors = [_sequential_error(model, check, mode) for mode in modes]
+            if min(errors) <= 1:
+                return modes[errors.index(min(errors))]
+    return {"caches": False, "chunks": False, "positions": False}  # the ordinary forward pass itself
+
+
+def _sequential_error(model: Any, check: SelfCheck, mode: dict[str, bool]) -> float:
+    with contextlib.suppress(Exception):
+        runner = SequentialRunner(model, 0, **mode)
+        if _past_key_values(runner, check.short) is not None:
+            return check.error(runner)
+    return math.inf
+
+
+def _past_key_values(runner: SequentialRunner, tokens: list[int]) -> Any:
+    sequence = Sequence(tokens)
+    runner.forward([TokenSpan(sequence, 0, len(tokens))])
+    return sequence.past_key_values
+
+
+def _bytes_per_token(runner: SequentialRunner, check: SelfCheck) -> int:
+    """The bytes that transformers' cache takes for each further token."""
+    long, short = (memory.tensor_bytes(_past_key_values(runner, ids)) for ids in (check.long, check.short))
+    return (long - short) // (len(check.long) - len(check.short))
+
+
+@contextlib.contextmanager
+def _fast_path(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # an operator may be gone, or fail in any way
+        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        warnings.warn(
+            f"The local model runs more slowly, without {name}: {reason}", RuntimeWarning, stacklevel=1
+        )
+
+
+def is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> RaggedRunner:
+    if fused_llama.supports(model):
+        with _fast_path("the lean layer loop"):
+            runner = check.verify(replace(runner, model=fused_llama.FusedLlama(model)))
+    if is_cuda(model.device):
+        with _fast_path("the paged attention kernel"):
+            check.verify(replace(runner, make_attention=(recorder := self_check.LayerRecorder())))
+            self_check.check_attention(recorder)
+            runner.make_attention = PagedAttention.from_spans
+    elif model.device.type == "cpu":
+        with _fast_path("reading shared prefixes once"):
+            check.verify(replace(runner, make_attention=partial(TorchAttention, min_shared_blocks=0)))
+            runner.make_attention = partial(TorchAttention, min_shared_blocks=_MIN_SHARED_BLOCKS)
+        if model.dtype == torch.float32:
+            with _fast_path("16-bit weights"):
+                if isinstance(runner.model, fused_llama.FusedLlama):
+                    model.to("meta")  # so that each matrix is freed once it has been replaced
+                    runner.model.use_fp16()
+                else:
+                    with fp16_linear.replace_linears(model):
+                        check.verify(replace(runner))
+    return runner
+
+
+def _with_graphs(model: Any, runner: RaggedRunner, check: SelfCheck) -> ModelRunner:
+    """CUDA graphs hold the addresses of the KV cache, so they are captured once it has its final size."""
+    is_paged = runner.make_attention == PagedAttention.from_spans
+    if is_paged and graphs.can_capture(model) and runner.cache_tokens >= CHECK_CACHE_TOKENS:
+        with _fast_path("CUDA graphs"):
+            return check.verify(graphs.CUDAGraphRunner(runner))
+    return runner
+
+
+def can_sample_on(device: torch.device) -> bool:
+    """Whether tokens can be sampled where the logits are."""
+    with _fast_path("sampling on the device"):
+        self_check.check_sampling(device)
+        return True
+    return False

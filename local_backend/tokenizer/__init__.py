@@ -1,0 +1,1 @@
+"""Tokens as bytes, and markers that may be special tokens."""
