@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from hfclient import NotFound
-from hfclient.client.base import get_handle
+from local_backend.engine.engine import Engine
 from tests.server.helpers import (
     BODIES,
     CHAT,
@@ -57,20 +57,19 @@ def test_a_client_that_leaves_cancels_the_upstreams_work(url, upstream, path, st
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_cancels_the_engines_work(local_url, local_client, stream, monkeypatch):
-    engine = get_handle(local_client).backend._worker.generator.engine
-    step = engine.step
+def test_a_client_that_leaves_cancels_the_engines_work(local_url, stream, monkeypatch):
+    step, requests = Engine.step, set()
 
-    def slow_step():  # so that the answer cannot end by itself first, however busy the machine is
+    def slow_step(engine):  # so that the answer cannot end by itself first, however busy the machine is
+        requests.update(engine.requests)
         time.sleep(0.1)
-        step()
+        step(engine)
 
-    monkeypatch.setattr(engine, "step", slow_step)
+    monkeypatch.setattr(Engine, "step", slow_step)
     endless = {"n": 4, "max_tokens": 900, "logit_bias": {"2": -100}, "stream": stream}
     with raw_post(local_url, CHAT, BODIES[CHAT] | endless):
-        wait_until(lambda: len(engine.rows) == 4)
-        requests = list(engine.rows)
-    wait_until(lambda: not engine.busy)
+        wait_until(lambda: len(requests) == 4)
+    wait_until(lambda: all(request.finished for request in requests))
     assert max(len(request.tokens) for request in requests) < 900
 
 
