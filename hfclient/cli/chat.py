@@ -1,30 +1,33 @@
-"""`hfclient chat`."""
+"""`hfclient chat` and `hfclient generate`."""
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
 
-from hfclient import HFClientError
-from hfclient.cli.answer import print_answer
-from hfclient.cli.failures import Failure, explain
-from hfclient.cli.generation import generation_options
-from hfclient.cli.options import Target, target_options
-from hfclient.cli.progress import Progress
-from hfclient.cli.prompts import is_typed, read_prompt
-from hfclient.cli.shapes import Shape
-from hfclient.cli.terminal import say
+from hfclient import ChatCompletion, ChatStream, HFClientError, TextGeneration, TextStream
+from hfclient.cli.errors import BAD_ANSWER, CommandError, format_error
+from hfclient.cli.options import AnswerFormat, client_options, connect, generation_options
+from hfclient.cli.terminal import StatusLine, escape_controls, note
+from hfclient.cli.text import decode, dump_json
+
+_MAX_PROMPT_SIZE = 64 << 20
 
 
 @click.command()
 @click.argument("message", nargs=-1)
 @click.option("--system", metavar="TEXT", help="The system message.")
 @generation_options
-@target_options()
-def command(
-    message: tuple[str, ...], system: str | None, shape: Shape, params: dict[str, Any], target: Target
+@client_options
+def chat(
+    message: Sequence[str],
+    system: str | None,
+    answer_format: AnswerFormat,
+    params: Any,
+    settings: dict[str, Any],
 ) -> None:
     """Answer MESSAGE, and whatever is piped in. At a terminal with neither, hold a conversation.
 
@@ -32,33 +35,119 @@ def command(
       hfclient chat -m meta-llama/Llama-3.1-8B-Instruct "Name a colour."
       hfclient chat --base-url "$URL" --schema person.json <letter.txt | jq .name
     """
-    turns = _typed_turns() if not message and is_typed() else [read_prompt(message)]
+    turns = _interactive_turns() if not message and _stdin_is_tty() else [_read_prompt(message)]
     history = [{"role": "system", "content": system}] if system else []
     answered = False
-    with Progress(bar_elsewhere=target.local) as progress, target.client(on_status=progress) as client:
+    with connect(settings) as (client, status):
         for turn in turns:
-            asked = [*history, {"role": "user", "content": turn}]
+            messages = [*history, {"role": "user", "content": turn}]
             try:
-                text = print_answer(client.chat_stream(asked, **params), shape, progress)
-            except (HFClientError, Failure) as error:
+                text = _print_answer(client.chat_stream(messages, **params), answer_format, status)
+            except (HFClientError, CommandError) as error:
                 if not answered:
                     raise
-                # One failed turn must not cost the conversation so far.
-                say(f"hfclient: {error.message if isinstance(error, Failure) else explain(error)}")
+                # One failed turn must not lose the conversation so far.
+                note(f"hfclient: {error if isinstance(error, CommandError) else format_error(error)}")
             else:
-                history, answered = [*asked, {"role": "assistant", "content": text}], True
+                history, answered = [*messages, {"role": "assistant", "content": text}], True
 
 
-def _typed_turns() -> Iterator[str]:
+@click.command()
+@click.argument("prompt", nargs=-1)
+@generation_options
+@client_options
+def generate(
+    prompt: Sequence[str], answer_format: AnswerFormat, params: Any, settings: dict[str, Any]
+) -> None:
+    """Continue PROMPT, and whatever is piped in, with no chat template.
+
+    \b
+      hfclient generate --base-url "$URL" --max-tokens 40 "Once upon a time"
+    """
+    text = _read_prompt(prompt)
+    with connect(settings) as (client, status):
+        _print_answer(client.text_generation_stream(text, **params), answer_format, status)
+
+
+def _interactive_turns() -> Iterator[str]:
     if sys.stdout.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives `input` editing and history
-    say("Type a message. Ctrl-D ends the conversation.")
-    while True:
-        try:
-            line = input("> " if sys.stdout.isatty() else "")
-        except EOFError:
-            say("")
-            return
-        if line.strip():
-            yield line
+    note("Type a message. Ctrl-D ends the conversation.")
+    with contextlib.suppress(EOFError):
+        while True:
+            if (line := input("> " if sys.stdout.isatty() else "")).strip():
+                yield line
+    note("")
+
+
+def _stdin_is_tty() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _read_prompt(words: Sequence[str]) -> str:
+    """The words, and then what is piped in. A lone `-` is standard input, even at a terminal."""
+    dash = " ".join(words) == "-"
+    argument = "" if dash else " ".join(words)
+    piped = _read_stdin() if sys.stdin is not None and (dash or not _stdin_is_tty()) else ""
+    prompt = "\n\n".join(part for part in (argument, piped) if part.strip())
+    if not prompt:
+        raise click.UsageError("There is no prompt. Pass one as an argument, or on standard input.")
+    return prompt
+
+
+def _read_stdin() -> str:
+    # A pipe that the parent process left open would otherwise look like a slow model.
+    reminder = threading.Timer(3.0, note, ["Reading standard input. To skip it, add </dev/null."])
+    reminder.daemon = True
+    if not _stdin_is_tty():
+        reminder.start()
+    try:
+        data = sys.stdin.buffer.read(_MAX_PROMPT_SIZE + 1)
+    except OSError:  # nohup leaves it open for writing only
+        return ""
+    finally:
+        reminder.cancel()
+    if len(data) > _MAX_PROMPT_SIZE:
+        raise CommandError(f"Standard input is over {_MAX_PROMPT_SIZE >> 20} MiB, too long for a prompt.")
+    # `echo` and editors add a line end, which would change what a model continues.
+    return decode(data, "Standard input").removesuffix("\n") if data else ""
+
+
+def _print_answer(
+    stream: ChatStream[Any] | TextStream[Any], answer_format: AnswerFormat, status: StatusLine
+) -> str:
+    """Streams the answer and returns its text. A pipe gets a constrained answer only once it is valid."""
+    is_tty = sys.stdout.isatty()
+    buffered = answer_format.response_format is not None and not is_tty
+    started, line_end = False, ""
+    try:
+        with stream:
+            for item in stream:
+                delta = None if isinstance(item, str) or not item.choices else item.choices[0].delta
+                if text := item if isinstance(item, str) else delta and delta.content:
+                    started = True
+                    status.clear()
+                    shown = escape_controls(text.replace("\r", "")) if is_tty else text
+                    if shown and not buffered:
+                        print(shown, end="", flush=True)
+                        line_end = "" if shown.endswith("\n") else "\n"
+                elif delta and delta.reasoning and not started:
+                    status.draw("Thinking...")
+            result: ChatCompletion[Any] | TextGeneration[Any] = stream.final()
+    except KeyboardInterrupt:
+        line_end = ""  # `handle_errors` ends the line
+        raise
+    finally:
+        status.clear()
+        print(end=line_end, flush=True)
+    if isinstance(result, ChatCompletion) and result.message.refusal and not result.text:
+        raise CommandError(f"The model refused: {result.message.refusal}", BAD_ANSWER)
+    if buffered:
+        is_json = answer_format.schema is not None
+        print(escape_controls(dump_json(answer_format.to_json(result.parsed))) if is_json else result.text)
+    if result.finish_reason == "length" and answer_format.response_format is None:
+        note("The answer reached its token limit. For more, raise --max-tokens.")
+    elif result.finish_reason == "content_filter":
+        note("The server's content filter cut the answer short.")
+    return result.text

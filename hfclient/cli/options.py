@@ -1,115 +1,221 @@
-"""The options that say which model to use, and the clients that they make.
+"""The options that commands share: which model to use, and how to answer."""
 
-@click.command()
-@target_options()
-def command(target: Target) -> None:
-    with target.client() as client: ...
-"""
-
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Callable
+import importlib
+import importlib.util
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, get_args
 
 import click
+import pydantic
 
-from hfclient import AsyncClient, Client, LocalOptions
+from hfclient import Choice, Client, Grammar, Guide, LocalOptions, Regex, UsageError
+from hfclient.cli.errors import CommandError, format_error, hints_for, with_hint
+from hfclient.cli.terminal import StatusLine
+from hfclient.cli.text import decode, load_json
+from hfclient.structured.formats import resolve_format
+from hfclient.structured.schema.traversal import resolve
+from hfclient.types.constraints import JsonSchema
+from hfclient.types.ranges import check_range
 from hfclient.types.settings import DialectName
 
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+Command = Callable[..., Any]
+
+_MAX_SCHEMA_SIZE = 16 << 20
+_IMPORT_PATH = re.compile(r"(?P<module>.+\.py|\w[\w.]*):(?P<name>\w[\w.]*)")
+_LIMITS = ("cold_start_timeout", "timeout", "deadline", "max_retries")
+_GENERATION_PARAMS = ("max_tokens", "temperature", "top_p", "repetition_penalty", "seed", "stop")
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """`None` leaves a setting at the client's default."""
+def number_option(flag: str, metavar: str, help: str) -> Callable[[Command], Command]:
+    """An option for the numeric setting with the same name. The metavar `N` means a whole number."""
 
-    model: str | None
-    base_url: str | None = dataclasses.field(repr=False)
-    local: bool
-    device: str | None
-    dialect: DialectName | None
-    key: str | None = dataclasses.field(repr=False)
-    cold_start_timeout: float | None
-    timeout: float | None
-    deadline: float | None
-    max_retries: int | None
+    def check(context: click.Context, option: click.Parameter, value: float | None) -> Any:
+        is_unlimited = metavar == "SECONDS" and value == math.inf
+        return value if value is None or is_unlimited else check_range(str(option.name), value, label=flag)
 
-    def client(self, **settings: Any) -> Client:
-        """`settings` are further keywords of `Client`. What the user passed overrides them."""
-        return Client(self.model, **self._keywords(settings))
-
-    def async_client(self, **settings: Any) -> AsyncClient:
-        return AsyncClient(self.model, **self._keywords(settings))
-
-    def _keywords(self, settings: dict[str, Any]) -> dict[str, Any]:
-        given: dict[str, Any] = {
-            name: getattr(self, name)
-            for name in ("base_url", "dialect", "cold_start_timeout", "timeout", "deadline", "max_retries")
-        }
-        given["api_key"] = self.key
-        if self.local:
-            options = dataclasses.replace(settings.get("local") or LocalOptions(), device=self.device)
-            given |= {"backend": "local", "local": options}
-        return settings | {name: value for name, value in given.items() if value is not None}
+    number = int if metavar == "N" else float
+    return click.option(flag, type=number, metavar=metavar, callback=check, help=help)
 
 
-def stacked(*decorators: Decorator) -> Decorator:
-    """One decorator that adds these options, which `--help` lists in this order."""
-    return lambda function: functools.reduce(lambda inner, add: add(inner), reversed(decorators), function)
+def client_options(function: Command, key_flag: str = "--api-key") -> Command:
+    """Adds the options, and passes them on as `settings`, the keyword arguments of a client."""
 
-
-def target_options(*, key_flag: str = "--api-key") -> Decorator:
-    """Adds the options, and passes them on as one argument, `target`.
-
-    `key_flag` names the option for the endpoint's key, for a command that has a key of its own too.
-    """
-    seconds: dict[str, Any] = {"type": float, "metavar": "SECONDS"}
-    options = stacked(
-        click.option("-m", "--model", metavar="NAME", help="A model id or, with --local, also a folder."),
-        click.option("--base-url", metavar="URL", help="The endpoint.  [default: the Hugging Face router]"),
-        click.option("--local", is_flag=True, help="Run the model in this process."),
-        click.option("--device", metavar="NAME", help="With --local: a torch device, such as cpu or cuda:1."),
-        click.option(
-            "--dialect",
-            type=click.Choice(get_args(DialectName)),
-            metavar="NAME",
-            help=f"The kind of server: {', '.join(get_args(DialectName))}.  [default: detected]",
-        ),
-        click.option(
-            key_flag,
-            "key",
-            metavar="KEY",
-            envvar="HFCLIENT_API_KEY",
-            help="The endpoint's key. Other users can see a command line, so prefer HFCLIENT_API_KEY. "
-            "Hugging Face hosts get HF_TOKEN or the stored login by default.",
-        ),
-        click.option("--cold-start-timeout", **seconds, help="The wait for a model to wake.  [default: 600]"),
-        click.option("--timeout", **seconds, help="The longest time without progress.  [default: 300]"),
-        click.option("--deadline", **seconds, help="The longest time for a whole call, waits included."),
-        click.option("--max-retries", type=int, metavar="N", help="Tries after the first.  [default: 3]"),
+    @click.option("-m", "--model", metavar="NAME", help="A model id or, with --local, also a folder.")
+    @click.option("--base-url", metavar="URL", help="The endpoint.  [default: the Hugging Face router]")
+    @click.option("--local", is_flag=True, help="Run the model in this process.")
+    @click.option("--device", metavar="NAME", help="With --local: a torch device, such as cpu or cuda:1.")
+    @click.option(
+        "--dialect",
+        type=click.Choice(get_args(DialectName)),
+        metavar="NAME",
+        help=f"The kind of server: {', '.join(get_args(DialectName))}.  [default: detected]",
     )
+    @click.option(
+        key_flag,
+        "api_key",
+        metavar="KEY",
+        envvar="HFCLIENT_API_KEY",
+        help="The endpoint's key. Other users can see a command line, so prefer HFCLIENT_API_KEY. "
+        "Hugging Face hosts get HF_TOKEN or the stored login by default.",
+    )
+    @number_option("--cold-start-timeout", "SECONDS", "The wait for a model to wake.  [default: 600]")
+    @number_option("--timeout", "SECONDS", "The longest time without progress.  [default: 300]")
+    @number_option("--deadline", "SECONDS", "The longest time for a whole call, waits included.")
+    @number_option("--max-retries", "N", "Tries after the first.  [default: 3]")
+    @functools.wraps(function)
+    def wrapper(model: str | None, local: bool, device: str | None, **options: Any) -> Any:
+        settings = _pop_given(options, ("base_url", "dialect", "api_key", *_LIMITS))
+        if local and (settings.get("base_url") or "dialect" in settings or "://" in (model or "")):
+            raise click.UsageError("--local runs the model in this process, so it takes no URL or --dialect.")
+        if local and not model:
+            raise click.UsageError("--local needs --model, with a model id or a folder.")
+        if device and not local:
+            raise click.UsageError("--device has no effect on a server. Add --local, or drop it.")
+        if model is None and "base_url" not in settings:
+            raise click.UsageError("Name a model with --model, or an endpoint with --base-url.")
+        context = click.get_current_context()
+        context.meta["hints"] = hints_for(local, key_flag)
+        if local:
+            settings |= {"backend": "local", "local": LocalOptions(device=device)}
+            if context.get_parameter_source("api_key") is click.core.ParameterSource.ENVIRONMENT:
+                del settings["api_key"]  # that key is an endpoint's, and must not be sent to the Hub
+        return function(settings=settings | {"model": model}, **options)
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def with_target(*args: Any, **given: Any) -> Any:
-            source = click.get_current_context().get_parameter_source("key")
-            if given["local"] and source is click.core.ParameterSource.ENVIRONMENT:
-                given["key"] = None  # it is for an endpoint, and would go to the Hub
-            target = Target(**{field.name: given.pop(field.name) for field in dataclasses.fields(Target)})
-            _check(target)
-            return function(*args, target=target, **given)
-
-        return options(with_target)
-
-    return decorate
+    return wrapper
 
 
-def _check(target: Target) -> None:
-    if target.local and (target.base_url or target.dialect or "://" in (target.model or "")):
-        raise click.UsageError("--local runs the model in this process, so it takes no URL or --dialect.")
-    if target.local and not target.model:
-        raise click.UsageError("--local needs --model, with a model id or a folder.")
-    if target.device and not target.local:
-        raise click.UsageError("--device has no effect on a server. Add --local, or drop it.")
-    if target.model is None and target.base_url is None:
-        raise click.UsageError("Name a model with --model, or an endpoint with --base-url.")
+def generation_options(function: Command) -> Command:
+    """Adds the options, and passes them on as an `answer_format` and the `params` of a call."""
+
+    @click.option(
+        "--schema",
+        metavar="FILE|MODULE:CLASS",
+        help="Answer in JSON that fits this JSON Schema, or this Pydantic model or other type.",
+    )
+    @click.option("--regex", metavar="PATTERN", help="Answer with text that matches this in full.")
+    @number_option("--max-tokens", "N", "The longest answer.")
+    @number_option("--temperature", "X", "0 always takes the likeliest token.")
+    @number_option("--top-p", "X", "Sample from this much of the probability.")
+    @number_option("--repetition-penalty", "X", "Above 1, discourages repeats.")
+    @number_option("--seed", "N", "Makes sampling repeatable.")
+    @click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. May be repeated.")
+    @functools.wraps(function)
+    def wrapper(schema: str | None, regex: str | None, **options: Any) -> Any:
+        answer_format = _load_format(schema, regex)
+        params = _pop_given(options, _GENERATION_PARAMS) | {"response_format": answer_format.response_format}
+        return function(answer_format=answer_format, params=params, **options)
+
+    return wrapper
+
+
+def _pop_given(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := options.pop(name)) not in (None, ())}
+
+
+@contextlib.contextmanager
+def connect(
+    settings: dict[str, Any], *, has_progress_bar: bool = False, quiet_period: float = 5.0
+) -> Iterator[tuple[Client, StatusLine]]:
+    """A client, and the status line that shows its waits."""
+    status = StatusLine(has_progress_bar=has_progress_bar or "local" in settings, quiet_period=quiet_period)
+    logger, mute = logging.getLogger("hfclient"), logging.NullHandler()
+    logger.addHandler(mute)  # otherwise each wait would be logged as well
+    try:
+        with Client(**settings, on_status=status.on_status) as client:
+            yield client, status
+    finally:
+        logger.removeHandler(mute)
+        status.clear()
+
+
+class AnswerFormat:
+    """A `response_format`, the file that it came from, and how to write its answers as JSON."""
+
+    def __init__(self, response_format: Any, path: str | None = None) -> None:
+        form = resolve_format(response_format)
+        self.response_format = response_format
+        self.path = path
+        self.schema = form.constraint.schema if form and isinstance(form.constraint, JsonSchema) else None
+        self._adapter: pydantic.TypeAdapter[Any] | None = None
+        if isinstance(response_format, pydantic.TypeAdapter):
+            self._adapter = response_format
+        elif not isinstance(response_format, dict | re.Pattern | Regex | Choice | Grammar | Guide | None):
+            self._adapter = pydantic.TypeAdapter(response_format)
+
+    def to_json(self, parsed: Any) -> Any:
+        return self._adapter.dump_python(parsed, mode="json", by_alias=True) if self._adapter else parsed
+
+    def property_names(self) -> list[str]:
+        """The keys that an answer may have, if it is an object."""
+        root = self._adapter.json_schema(mode="serialization") if self._adapter else self.schema
+        names: dict[str, None] = {}
+        nodes, seen = [root], set()
+        for node in nodes:
+            if isinstance(node, dict) and id(node) not in seen:
+                seen.add(id(node))
+                names |= dict.fromkeys(node.get("properties", ()))
+                nodes += [part for keyword in ("allOf", "anyOf", "oneOf") for part in node.get(keyword, ())]
+                nodes += [resolve(root or {}, node.get("$ref", "")), node.get("then"), node.get("else")]
+        return list(names)
+
+
+def _load_format(schema: str | None, regex: str | None) -> AnswerFormat:
+    if schema is not None and regex is not None:
+        raise CommandError("An answer has one shape. Pass --schema or --regex, and not both.")
+    if schema is None:
+        return AnswerFormat(None if regex is None else Regex(regex))
+    try:
+        if schema.lstrip().startswith("{"):
+            return AnswerFormat(load_json(schema, "--schema"))
+        if (match := _IMPORT_PATH.fullmatch(schema)) and not os.path.exists(schema):
+            return _import_format(match["module"], match["name"])
+        return AnswerFormat(_read_schema(schema), schema)
+    except UsageError as error:
+        raise CommandError(f"--schema {schema[:100]}: {with_hint(error)}") from None
+
+
+def _read_schema(name: str) -> Any:
+    if name.endswith(".py"):
+        raise CommandError(f"Name the class too, as in --schema {name}:Person.")
+    try:
+        with open(name, "rb") as file:
+            data = file.read(_MAX_SCHEMA_SIZE + 1)
+    except OSError as error:
+        hint = "It takes a JSON Schema file, or module:Class."
+        raise CommandError(f"--schema {name}: {error.strerror}. {hint}") from None
+    if len(data) > _MAX_SCHEMA_SIZE:
+        raise CommandError(f"{name} is over {_MAX_SCHEMA_SIZE >> 20} MiB, which is too large for a schema.")
+    value = load_json(decode(data, name), name)
+    if not isinstance(value, dict):
+        raise CommandError(f'{name} is not a JSON Schema, which is an object such as {{"type": "object"}}.')
+    return value
+
+
+def _import_format(module_name: str, name: str) -> AnswerFormat:
+    path = Path(module_name) if module_name.endswith(".py") else None
+    # The search path that `python FILE` or `python -m` would have.
+    sys.path.insert(0, str(path.absolute().parent) if path else os.getcwd())
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # standard output is for the answer alone
+            if path and (spec := importlib.util.spec_from_file_location("_hfclient_schema", path)):
+                assert spec.loader is not None
+                module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+            else:
+                module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        raise CommandError(f"--schema: {module_name} cannot be imported. {format_error(error)}") from None
+    value: Any = module
+    for part in name.split("."):
+        value = getattr(value, part, None)
+    if value is None:
+        raise CommandError(f"--schema: {module_name} has no class {name}.")
+    return AnswerFormat(value, getattr(module, "__file__", None))

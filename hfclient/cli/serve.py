@@ -1,35 +1,30 @@
 """`hfclient serve`."""
 
+import functools
 import logging
 import signal
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from hfclient.cli.failures import BadInput
-from hfclient.cli.options import Target, target_options
-from hfclient.cli.terminal import printable
-from hfclient.cli.wording import reworded
-from hfclient.client.async_client import AsyncClient
-from hfclient.errors import AuthError
+from hfclient import AsyncClient, HFClientError
+from hfclient.cli.errors import CommandError, with_hint
+from hfclient.cli.options import client_options
+from hfclient.cli.terminal import escape_controls
 from hfclient.server.config import MIB, Config
-
-if TYPE_CHECKING:
-    from hfclient.server.running import Server
 
 _logger = logging.getLogger("hfclient.server")
 
 
 @click.command(context_settings={"show_default": True})
-@target_options(key_flag="--upstream-key")
+@functools.partial(client_options, key_flag="--upstream-key")
 @click.option("--host", default=Config.host, metavar="ADDRESS", help="Where to listen.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=Config.port, metavar="N", help="0 picks a free one."
 )
 @click.option(
     "--api-key",
-    "server_key",
+    "key",
     metavar="KEY",
     envvar="HFCLIENT_SERVE_KEY",
     help="The key that clients must send. Other users can see a command line, so prefer HFCLIENT_SERVE_KEY.",
@@ -50,11 +45,7 @@ _logger = logging.getLogger("hfclient.server")
     help="Requests running or queued. Further ones get a 429.",
 )
 @click.option(
-    "--max-body",
-    type=click.IntRange(1),
-    default=Config.max_body // MIB,
-    metavar="MIB",
-    help="The largest request.",
+    "--max-body", type=click.IntRange(1), default=Config.max_body // MIB, metavar="MIB", help="Per request."
 )
 @click.option(
     "--drain-timeout",
@@ -63,7 +54,7 @@ _logger = logging.getLogger("hfclient.server")
     metavar="SECONDS",
     help="How long unfinished answers may take after SIGTERM or Ctrl-C.",
 )
-def command(target: Target, server_key: str | None, max_body: int, **settings: Any) -> None:
+def serve(settings: dict[str, Any], max_body: int, **config: Any) -> None:
     """Answer OpenAI's and TGI's routes over any backend.
 
     With --local this is a small inference server. Otherwise it is a gateway, which waits out cold starts and
@@ -76,47 +67,38 @@ def command(target: Target, server_key: str | None, max_body: int, **settings: A
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("starlette", "uvicorn"):
             raise
-        raise BadInput('serve needs an extra. Install it with: pip install "hfclient[serve]"') from None
+        raise CommandError('serve needs an extra. Install it with: pip install "hfclient[serve]"') from None
 
-    client = target.async_client()
-    server = Server(client, Config(key=server_key, max_body=max_body * MIB, **settings))
+    client = AsyncClient(**settings)
+    server = Server(client, Config(max_body=max_body * MIB, **config))
     received: list[int] = []
 
     def stop(number: int, frame: object) -> None:
         received.append(number)
         server.stop()
 
-    # uvicorn has handlers of its own while it runs, and passes the signal on once it has drained.
+    async def run() -> None:
+        async with client:
+            await server.serve()
+
+    # uvicorn installs its own handlers while it runs, and raises the signal again once it has drained.
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
-    _log_to_stderr()
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogFormatter())
+    _logger.addHandler(handler)
+    _logger.setLevel(logging.INFO)
     _logger.info("Listening on %s", server.url)
-    asyncio.run(_serve(server, client))
+    asyncio.run(run())
     if signal.SIGINT in received:
         raise KeyboardInterrupt
 
 
-async def _serve(server: "Server", client: AsyncClient) -> None:
-    async with client:
-        try:
-            await server.serve()
-        except AuthError as error:
-            error.args = (_renamed(str(error)),)
-            raise
+class _LogFormatter(logging.Formatter):
+    """Gives logged errors the command line's hints, and escapes control characters."""
 
-
-def _renamed(advice: str) -> str:
-    """In this command, --api-key is another key than the one that the library speaks of."""
-    return advice.replace("api_key=", "--upstream-key")
-
-
-class _Harmless(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(reworded(_renamed(super().format(record))))
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Harmless())
-    _logger.addHandler(handler)
-    _logger.setLevel(logging.INFO)
+        if isinstance(record.args, tuple):
+            args = (with_hint(arg) if isinstance(arg, HFClientError) else arg for arg in record.args)
+            record.args = tuple(args)
+        return escape_controls(super().format(record))

@@ -6,17 +6,14 @@ from typing import Any
 
 import click
 
-from hfclient import BadRequest, Client, NotFound
-from hfclient.cli.options import Target, target_options
-from hfclient.cli.progress import Progress
-from hfclient.cli.terminal import printable
-
-_LIMIT = 600.0
+from hfclient import BadRequest, NotFound
+from hfclient.cli.options import client_options, connect
+from hfclient.cli.terminal import one_line
 
 
 @click.command()
-@target_options()
-def command(target: Target) -> None:
+@client_options
+def wait(settings: dict[str, Any]) -> None:
     """Wake an endpoint, and wait until it is ready. With --local, download and load the model.
 
     It gives up after 600 s, or after --timeout. An endpoint that is not listening yet is waited for too.
@@ -24,28 +21,19 @@ def command(target: Target) -> None:
     \b
       hfclient wait --base-url "$URL" --timeout 900 && ./deploy
     """
-    # Waiting is all that this command does, so any limit that is given is a limit on that.
-    limits = (target.timeout, target.deadline, target.cold_start_timeout, _LIMIT)
-    limit = next(limit for limit in limits if limit is not None and limit > 0)
-    settings: dict[str, Any] = {"cold_start_timeout": limit}
-    if not target.local:  # a server that is starting may fail in any way
-        settings |= {"max_retries": sys.maxsize, "deadline": limit + 1}
-    with (
-        Progress(bar_elsewhere=target.local, quiet_for=0) as progress,
-        target.client(on_status=progress, **settings) as client,
-    ):
+    # This command only waits, so any of the time limits applies to the whole wait.
+    limit = settings.get("timeout") or settings.get("deadline") or settings.get("cold_start_timeout") or 600.0
+    defaults = {"cold_start_timeout": limit}
+    if "local" not in settings:  # a server that is starting may fail in any way
+        defaults |= {"max_retries": sys.maxsize, "deadline": limit + 1}
+    with connect(defaults | settings, quiet_period=0) as (client, status):
         info = client.wait_until_ready()
-        if info.dialect not in ("local", "router") and (target.model or not info.model):
-            _prove(client)
-    kind = " ".join(filter(None, [info.dialect, info.version]))
-    line = f"Ready after {progress.elapsed:.1f} s: {info.model or 'an unnamed model'} ({kind})"
-    click.echo(printable(" ".join(line.split())))
-
-
-def _prove(client: Client) -> None:
-    """A server that is awake may still lack this route or this model, which only a request tells."""
-    with contextlib.suppress(BadRequest):
-        try:
-            client.chat("Hi", max_tokens=1)
-        except NotFound:
-            client.text_generation("Hi", max_tokens=1)
+        if info.dialect not in ("local", "router") and (settings["model"] or not info.model):
+            # A server that is awake may still lack this route or this model, which only a request shows.
+            with contextlib.suppress(BadRequest):
+                try:
+                    client.chat("Hi", max_tokens=1)
+                except NotFound:
+                    client.text_generation("Hi", max_tokens=1)
+    server = " ".join(filter(None, [info.dialect, info.version]))
+    click.echo(one_line(f"Ready after {status.elapsed:.1f} s: {info.model or 'an unnamed model'} ({server})"))

@@ -1,7 +1,9 @@
+import types
+
 import pytest
 from click.testing import CliRunner
 
-from hfclient.cli import main
+from hfclient.cli import main, terminal
 
 
 @pytest.fixture
@@ -10,6 +12,8 @@ def hfclient(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)  # so that what --schema adds to the path is undone
     monkeypatch.delenv("HFCLIENT_API_KEY", raising=False)
+    # On a slow machine, progress lines would otherwise join the output.
+    monkeypatch.setattr(terminal, "time", types.SimpleNamespace(monotonic=lambda: 0.0))
 
     def run(*arguments, stdin=None):
         return CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)

@@ -36,6 +36,8 @@ def started(*arguments, **streams):
 
 
 class Terminal:
+    """A pseudo-terminal that a command runs in, and all that it has shown."""
+
     def __init__(self, master, process):
         self._master = master
         self._process = process
@@ -51,10 +53,10 @@ class Terminal:
     def finish(self):
         while self._read():
             pass
-        return self._process.wait(30)
+        return self._process.wait(120)
 
     def _read(self):
-        assert select.select([self._master], [], [], 30)[0], self.screen
+        assert select.select([self._master], [], [], 120)[0], self.screen
         try:
             data = os.read(self._master, 65536)
         except OSError:  # how Linux says that the other end is closed

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hfclient.cli import prompts
+from hfclient.cli import chat
 from tests.cli.support import PERSON, only_line
 from tests.support.fake import ASLEEP, CUT, HOLD, chunk, document, events, native_stream, says, streams
 from tests.support.parts import Person
@@ -42,6 +42,7 @@ def test_chat_sends_its_settings(hfclient, at, server, monkeypatch):
         (["-"], "café\r\n".encode("utf-16"), "café"),
         (["Translate:"], "café\n".encode("utf-8-sig"), "Translate:\n\ncafé"),
         (["Hi "], b"", "Hi "),
+        ([], b"caf\xe9", "café"),
     ],
 )
 def test_generate_reads_standard_input(hfclient, server, words, stdin, prompt):
@@ -51,7 +52,7 @@ def test_generate_reads_standard_input(hfclient, server, words, stdin, prompt):
 
 
 def test_endless_input_is_refused(hfclient, at, monkeypatch):
-    monkeypatch.setattr(prompts, "_LARGEST", 10)
+    monkeypatch.setattr(chat, "_MAX_PROMPT_SIZE", 10)
     assert "too long" in only_line(hfclient("chat", *at, stdin="x" * 11), 2)
 
 
@@ -82,8 +83,8 @@ def test_other_ways_to_name_a_schema(hfclient, at, server, schema, answer, print
     ("schema", "content", "cause"),
     [
         ("missing.json", None, "No such file"),
-        ("s.json", '{\n"type": "object",\n}', "line 3.*Remove the comma"),
-        ("s.json", "{“type”: 1}", "straight quotes"),
+        ("s.json", '{\n"type": "object",\n}', "line [23]: not valid JSON"),
+        ("s.json", "{“type”: 1}", "double quotes at column 2"),
         ("s.json", '{"type": "object", "type": "array"}', "twice"),
         ("s.json", '{"name": "Ana"}', "no JSON Schema keyword"),
         ("s.json", "[]", "not a JSON Schema"),
@@ -124,6 +125,7 @@ def test_a_program_never_gets_an_invalid_answer(hfclient, at, server, answer, ca
         (events(chunk("Hel"), CUT), [], 3, "StreamInterrupted"),
         (says(None, refusal="No."), [], 5, "refused: No."),
         (None, ["--temperature", -1], 2, "--temperature must be"),
+        (None, ["--timeout", 0], 2, "--timeout must be a number, above 0, not 0.0."),
         (None, ["--regex", "("], 2, "pattern"),
         (None, ["--regex", "a", "--schema", "b"], 2, "not both"),
         (None, ["--modle", "m"], 2, "--model"),
@@ -163,6 +165,11 @@ def test_a_fault_in_other_code_is_one_line_unless_asked(hfclient, at, server, mo
         hfclient("chat", *at, "--schema", "faulty.py:N", "Hi")
 
 
+def test_a_time_limit_may_be_infinite(hfclient, at, server):
+    server.script(streams("Hello"))
+    assert hfclient("chat", *at, "--timeout", "inf", "Hi").stdout == "Hello\n"
+
+
 def test_a_cut_answer_says_so(hfclient, at, server):
     server.script(streams("Once", reason="length"))
     result = hfclient("chat", *at, "Hi")
@@ -194,7 +201,7 @@ def test_an_endpoints_key_does_not_go_to_the_hub(hfclient, monkeypatch):
     keys = []
     monkeypatch.setenv("HFCLIENT_API_KEY", "mine")
     monkeypatch.setattr(
-        "hfclient.cli.options.Client", lambda _, **given: sys.exit(keys.append(given.get("api_key")))
+        "hfclient.cli.options.Client", lambda **given: sys.exit(keys.append(given.get("api_key")))
     )
     for options in (["--local"], ["--local", "--api-key", "hub"], []):
         hfclient("wait", "-m", "org/m", *options)

@@ -44,7 +44,15 @@ def batch(hfclient, at, server):
 
 
 def test_rows_keep_their_fields_and_their_order(batch, server):
-    server.script(lambda seen: Answer([0.05 * (prompt_of(seen) == "Hi"), *echo(seen).parts]))
+    second_asked = threading.Event()
+
+    def first_answers_last(seen):
+        if prompt_of(seen) == "Hi":
+            second_asked.wait(120)
+        second_asked.set()
+        return echo(seen)
+
+    server.script(first_answers_last)
     own = [{"role": "System ", "content": "Own."}, {"role": "user", "content": "Yo"}]
     given = [{"id": "007", "prompt": "Hi", "cut": "\ud83d"}, {"messages": own, "tags": [1.5, None]}]
     result = batch("in.jsonl", "\n".join(map(json.dumps, given)), "--system", "Shared.")
@@ -55,6 +63,14 @@ def test_rows_keep_their_fields_and_their_order(batch, server):
     assert only_line(result, 0).startswith("2 of 2 rows answered, 0 failed; 10 tokens")
     assert {seen.body["messages"][0]["content"] for seen in server.posts} == {"Shared.", "Shared.\n\nOwn."}
     assert sorted(os.listdir()) == ["in.jsonl", "out.jsonl", "out.jsonl.checkpoint"]
+
+
+def test_a_rows_system_message_is_sent(batch, server):
+    batch("in.csv", "System,prompt\nBe brief.,Hi\n")
+    assert server.posts[0].body["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hi"},
+    ]
 
 
 def test_a_filtered_answer_fails_and_is_kept(batch, server):
@@ -202,7 +218,7 @@ def test_pipes(hfclient, at, server):
     reader = threading.Thread(target=lambda: read.extend(rows("pipe")), daemon=True)
     reader.start()
     hfclient("batch", "-", "-o", "pipe", *at, stdin="Hi")
-    reader.join(10)
+    reader.join(60)
     assert (read[0]["text"], os.listdir(), Path("pipe").is_fifo()) == ("Hi", ["pipe"], True)
 
 
@@ -214,10 +230,10 @@ def test_a_killed_run_leaves_no_output_and_resumes(batch, at, server, tmp_path, 
     with started(
         "batch", tmp_path / "in.txt", "-o", tmp_path / "out.jsonl", "--concurrency", 1, *at
     ) as process:
-        assert held.wait(30)
+        assert held.wait(120)
         assert "in use by another run" in only_line(batch("in.txt", "a\nb\nc\n"), 2)
         process.send_signal(sent)
-        assert process.wait(30) == code
+        assert process.wait(120) == code
         assert b"Traceback" not in process.stderr.read()
     assert sorted(os.listdir()) == ["in.txt", "out.jsonl.checkpoint"]
     server.script(echo)

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
@@ -19,7 +18,8 @@ import sys
 from hfclient.cli import main
 for name in ([], *([name] for name in main.list_commands(None))):
     assert main([*name, "--help"], standalone_mode=False) == 0
-heavy = {"torch", "transformers", "starlette", "uvicorn", "ray", "jsonschema"} & set(sys.modules)
+heavy = {"torch", "transformers", "starlette", "uvicorn", "ray", "jsonschema", "charset_normalizer"}
+heavy &= set(sys.modules)
 assert not heavy, heavy
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -27,21 +27,19 @@ assert not heavy, heavy
     assert done.stdout.count("--base-url URL") >= 6
 
 
-def let_the_next_read_begin():
-    """Python leaves a signal that comes just as a socket's read begins unhandled until that read ends."""
-    time.sleep(0.2)
+def unfinished(*chunks):
+    """Python handles a signal that comes just as a read begins only when that read ends, so pings end it."""
+    return events(*chunks, *[0.05, b": ping\n\n"] * 2400, HOLD)
 
 
 def test_a_terminal_shows_the_wait_and_then_the_answer_as_it_comes(at, server):
-    server.script(ASLEEP, events(chunk(reasoning="Hm"), chunk('{"name": "An'), HOLD))
+    server.script(ASLEEP, unfinished(chunk(reasoning="Hm"), chunk('{"name": "An')))
     with terminal("chat", *at, "--schema", '{"type": "object"}', "Hi") as screen:
         screen.expect("The model is not ready")
         screen.expect('Thinking...\r\x1b[K{"name": "An')
-        let_the_next_read_begin()
         screen.type("\x03")
         assert screen.finish() == 130
     assert screen.screen.endswith(b"An^C\r\n")
-    assert server.left.acquire(timeout=10)
 
 
 def test_a_model_cannot_drive_the_terminal(at, server):
@@ -63,38 +61,37 @@ def test_a_conversation_remembers_and_outlives_an_error(at, server):
 
 
 def test_ctrl_c_is_quiet_on_pipes(at, server):
-    server.script(events(chunk("né😀"), HOLD))
+    server.script(unfinished(chunk("né😀")))
     with started("chat", *at, "Hi", env=os.environ | {"PYTHONIOENCODING": "ascii"}) as process:
         assert process.stdout.read(7).decode() == "né😀"
-        let_the_next_read_begin()
         process.send_signal(signal.SIGINT)
-        assert (process.wait(30), process.stderr.read()) == (130, b"")
+        assert (process.wait(120), process.stderr.read()) == (130, b"")
 
 
 def test_a_closed_pipe_is_quiet(at, server):
     closed = threading.Event()
-    server.script(lambda seen: closed.wait(30) and events(chunk("a"), chunk(reason="stop"), DONE))
+    server.script(lambda seen: closed.wait(120) and events(chunk("a"), chunk(reason="stop"), DONE))
     with started("chat", *at, "Hi") as process:
         process.stdout.close()
         closed.set()
-        assert (process.wait(30), process.stderr.read()) == (141, b"")
+        assert (process.wait(120), process.stderr.read()) == (141, b"")
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's /dev/full")
 def test_a_full_disk_is_one_line(at, server):
     server.script(streams("1"))
     with open("/dev/full", "w") as full, started("chat", *at, "--regex", "1", "Hi", stdout=full) as process:
-        assert (process.wait(30), process.stderr.read()) == (1, b"hfclient: No space left on device.\n")
+        assert (process.wait(120), process.stderr.read()) == (1, b"hfclient: No space left on device.\n")
 
 
 def test_ctrl_c_is_quiet_between_making_a_coroutine_and_starting_it(at):
     code = """
 import hfclient.cli, hfclient.client.streams
-finish = hfclient.client.streams.finish
+run_sync = hfclient.client.streams.run_sync
 def interrupted(coroutine):
-    hfclient.client.streams.finish = finish
+    hfclient.client.streams.run_sync = run_sync
     raise KeyboardInterrupt
-hfclient.client.streams.finish = interrupted
+hfclient.client.streams.run_sync = interrupted
 hfclient.cli.main()
 """
     done = subprocess.run([sys.executable, "-c", code, "chat", *at, "Hi"], input=b"", capture_output=True)

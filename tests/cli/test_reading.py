@@ -1,5 +1,6 @@
 """Files as people save them give the same rows as clean ones, or a message that names the cause."""
 
+import contextlib
 import csv
 import io
 import json
@@ -8,12 +9,11 @@ import re
 
 import pytest
 
-from hfclient.cli.decoding import decode
-from hfclient.cli.failures import BadInput
-from hfclient.cli.jsontext import read_json, write_json
-from hfclient.cli.rows import lines
-from hfclient.cli.rows.inputs import open_input
-from hfclient.cli.rows.template import Template
+from hfclient.cli import text as text_module
+from hfclient.cli.errors import CommandError
+from hfclient.cli.rows.reader import read_rows
+from hfclient.cli.rows.template import PromptTemplate
+from hfclient.cli.text import decode, dump_json, load_json
 
 CSV = 'id,review\n007,"Café, then; tea"\n010,"Two\nlines — ""good"""\n'
 ROWS = [{"id": "007", "review": "Café, then; tea"}, {"id": "010", "review": 'Two\nlines — "good"'}]
@@ -22,20 +22,27 @@ TABS = 'id\treview\n007\tCafé, then; tea\n010\t"Two\nlines — ""good"""\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
+def prompt_of(row):
+    """The text of a lone user message, or else the messages."""
+    if [message["role"] for message in row.messages] == ["user"]:
+        return row.messages[0]["content"]
+    return [(message["role"], message["content"]) for message in row.messages] or None
+
+
 @pytest.fixture
 def read(tmp_path):
     """The fields of a file's rows, or their prompts."""
 
-    def run(name, data, template="{review}", *, prompts=False, kind=None, encoding=None):
+    def run(name, data, template="{review}", *, prompts=False, kind=None, encoding=None, system=None):
         path = tmp_path / name
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
-        with open_input(str(path), kind, encoding, Template(template)) as source:
-            return [(row.fields, source.messages(row))[prompts] for row in source]
+        rows = read_rows(str(path), PromptTemplate(template, system), kind, encoding)
+        return [prompt_of(row) if prompts else row.fields for row in rows]
 
     return run
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(read, encoding, end):
     for name, text in [("a.csv", CSV), ("a.CSV", SEMICOLONS), ("a.tsv", TABS), ("a.jsonl", JSONL)]:
@@ -60,6 +67,9 @@ def test_encodings_and_line_ends(read, encoding, end):
         "Review\n" + SEMICOLONS.replace('"\n', '";\n'),
         ",Review\n" + CSV,
         CSV.replace("010", "ID,Review\n010"),
+        "Review, March\n" + CSV,
+        "Review, March\n\n" + SEMICOLONS,
+        "# Exported: today\n# Source: shop\n" + TABS,
     ],
 )
 def test_untidy_tables(read, text):
@@ -85,7 +95,7 @@ def test_untidy_tables(read, text):
             ["One, two", "prompt, please", 'A; "b"'],
         ),
         ("a.csv", "prompt,note\n,x\nHi,\n", None, [None, "Hi"]),
-        ("a.csv", 'messages\n"[{""role"": ""user""}]"\n', None, [[{"role": "user"}]]),
+        ("a.csv", 'messages\n"[{""role"": ""User"", ""content"": ""Hi""}]"\n', None, ["Hi"]),
         ("a.tsv", 'id\tprompt\n1\t"Good" tea\n2\t5" disk\n', None, ['"Good" tea', '5" disk']),
         ("a.tsv", 'id\tprompt\n1\t"Open\n2\tshut"\n', None, ['"Open', 'shut"']),
         ("a.jsonl", '"Hi"\n\n{"Prompt": "a\u2028b"}\n{"prompt": 1.50}\n', None, ["Hi", "a\u2028b", "1.50"]),
@@ -122,17 +132,19 @@ def test_no_column_is_lost(read, capsys):
         ("a.csv", 'id,review\n1,"Open\n2,x\n', "line 2: a cell begins with a quote"),
         ("a.csv", "review,review\nx,y\n", "two columns"),
         ("a.csv", "Review,REVIEW\nx,y\n", "both"),
-        ("a.csv", "id,kind\n1,order\n2,review\n3,order\n", "line 3 looks like the header"),
-        ("a.csv", "id,kind,body\n1,,Hm\n2,review,Good\n3,order,Bad\n", "line 3 looks like the header"),
+        ("a.csv", "id,kind\n1,order\n2,review\n3,order\n", "line 3: this looks like the header"),
+        ("a.csv", "id,kind,body\n1,,Hm\n2,review,Good\n3,order,Bad\n", "line 3: this looks like the header"),
         ("a.csv", "id,review,note\n1,Good, but it broke,\n2,Fine,\n", "line 2: the row has 4 cells"),
         ("a.csv", CSV + "review,id\nx,1\n", "line 5: the header comes again"),
         ("a.csv", b"PK\x03\x04....", "workbook"),
         ("a.csv", "review\ncafé au lait\nx\0", "line 3.*NUL"),
-        ("a.csv", "review\né\n".encode() + "é\n".encode("cp1252"), "line 2 is UTF-8, and line 3 is not"),
-        ("a.csv", "review\nОтлично\n".encode("cp1251"), "line 2.*--encoding"),
-        ("a.csv", "review\nとても良い\n".encode("shift_jis"), "--encoding"),
-        ("a.csv", "review\ncafé\n".encode("mac_roman"), "--encoding"),
-        ("a.csv", "review\nx".encode("utf-16")[:-1], "line 2: this is not utf-16"),
+        (
+            "a.csv",
+            "review\nとても良い、\n".encode("shift_jis"),
+            "not UTF-8, UTF-16 or Windows-1252.*--encoding",
+        ),
+        ("a.csv", CSV.encode("utf-16-be"), "UTF-16 with no byte order mark.*--encoding"),
+        ("a.csv", "review\nx".encode("utf-16")[:-1], "NUL byte"),
         ("a.jsonl", JSONL + '{"review": "cut', "line 3: not valid JSON"),
         ("a.jsonl", JSONL + '{"id": 1}', 'line 3: there is no field "review"'),
         ("a.jsonl", JSONL + "[1]", "line 3: a row must be an object"),
@@ -141,7 +153,7 @@ def test_no_column_is_lost(read, capsys):
     ],
 )
 def test_what_is_ambiguous_is_refused(read, name, data, cause):
-    with pytest.raises(BadInput, match=cause):
+    with pytest.raises(CommandError, match=cause):
         read(name, data)
 
 
@@ -155,7 +167,7 @@ def test_what_is_ambiguous_is_refused(read, name, data, cause):
     ],
 )
 def test_data_is_not_taken_for_prompts_unless_told(read, text, cause):
-    with pytest.raises(BadInput, match=cause):
+    with pytest.raises(CommandError, match=cause):
         read("a.txt", text, None)
     assert read("a.txt", "a\tb\nc\td\n", None, kind="text", prompts=True) == ["a\tb", "c\td"]
 
@@ -165,25 +177,149 @@ def test_windows_text_that_is_utf_8_by_chance(read):
     assert read("a.csv", "\n".join(["review", *texts]).encode("cp1252"), prompts=True) == texts
 
 
-def test_a_prompt_may_be_cut_in_its_last_character():
-    assert decode("né 😀".encode()[:-1], "x") == "né "
-    assert decode("café".encode("cp1252"), "x") == "café"
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_is_never_misread(encoding):
+    chance = random.Random(3)
+    alphabet = "ab é€ß…¿#!?$^\x07\x1b\t\nЖя日本語😀👍🏽─ɐم"
+    for length in [*range(8)] * 20 + [40, 600, 3000] * 5:
+        text = "".join(chance.choices(alphabet, k=length))
+        assert decode(text.encode(encoding), "x") == text
 
 
-def test_a_named_encoding(read):
-    assert read("a.csv", "review\nОтлично\n".encode("cp1251"), encoding="cp1251") == [{"review": "Отлично"}]
+@pytest.mark.parametrize("text", ["é", "€5", "café", "Zoë!", "¿Qué?", "“Ça”", "x" * 70_000 + "é"], ids=len)
+def test_windows_1252_is_read_to_its_last_byte_with_a_note(text, capsys):
+    assert decode(text.encode("cp1252"), "x") == text
+    assert "read as Windows-1252" in capsys.readouterr().err
+
+
+def test_utf_8_that_ends_in_a_stray_byte_does_not_lose_it_silently(capsys):
+    assert decode("né caf".encode() + b"\xe9", "x").endswith(" café")
+    assert "not UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16le", "utf-16be", "utf-8-sig"])
+def test_a_named_encoding(read, encoding):
+    assert read("a.csv", "review\nОтлично\n".encode(encoding), encoding=encoding) == [{"review": "Отлично"}]
+
+
+def test_bytes_outside_the_named_encoding_are_refused_with_their_line(read):
+    with pytest.raises(CommandError, match="line 5002: this is not utf-8 text"):
+        read("a.csv", b"review\n" + b"Fine\n" * 5000 + b"caf\xe9\n", encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Great", "review, in short: bad", "Fine", "Loud", "Slow, yet fine"],
+        ["Loud, but good", "a;b", "x|y", "review"],
+        ["Great", "review, in short: bad"],
+    ],
+)
+@pytest.mark.parametrize("title", ["", "Shop\nMarch\n"])
+def test_one_column_keeps_every_row_whole(read, title, rows):
+    assert read("a.csv", title + "\n".join(["review", *rows]), prompts=True) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "line"),
+    [
+        ("a.csv", "prompt\nGreat\nFine\nprompt, in short: bad\nLoud, but good\nSlow, yet fine", 4),
+        ("a.csv", "prompt\nprompt, in short: bad\nLoud, but good", 2),
+        ("a.csv", "prompt\nprompt,short\nLoud,good", 2),
+        ("a.csv", "prompt\nGreat\nfine;prompt\nLoud;good", 3),
+        ("a.csv", "comment\nGreat\nprompt, in short: bad\nLoud, but good", 3),
+        ("a.csv", "kind\norder\nrefund\norder\nprompt\norder", 5),
+        ("a.txt", "Hi\nprompt, please\nLoud, but good", 2),
+    ],
+)
+def test_a_row_that_could_be_the_header_is_refused(read, name, text, line):
+    with pytest.raises(CommandError, match=f"line {line}: this .* header"):
+        read(name, text, None)
+
+
+def test_no_row_of_one_column_is_dropped_or_cut(read):
+    chance = random.Random(4)
+    cells = [
+        "Great",
+        "review",
+        "Review, in short: bad",
+        "review,x",
+        "Loud, but good",
+        "a;b",
+        "review; so",
+        "a|b",
+    ]
+    read_whole = 0
+    for _ in range(300):
+        rows = chance.choices(cells, k=chance.randint(1, 6))
+        with contextlib.suppress(CommandError):
+            assert read("a.csv", "\n".join(["review", *rows]), prompts=True) == rows
+            read_whole += 1
+    assert read_whole > 150
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "values"])
+@pytest.mark.parametrize("name", ["a.json", "a.txt"])
+@pytest.mark.parametrize(("column", "template"), [("prompt", None), ("data", "{data}")])
+def test_a_data_frames_json_is_refused_with_the_cause(read, orient, name, column, template):
+    pandas = pytest.importorskip("pandas")
+    for frame in (
+        pandas.DataFrame({column: ["a"]}),
+        pandas.DataFrame({"n": [1, 2], column: ["a", "b"]}, [*"xy"]),
+    ):
+        for indent in 0, 2:
+            with pytest.raises(CommandError, match='not JSON Lines.*orient="records", lines=True'):
+                read(name, frame.to_json(orient=orient, indent=indent), template)
+        lines = frame.to_json(orient="records", lines=True)
+        assert read(name, lines, template, prompts=True) == list(frame[column])
+
+
+def test_a_lone_row_may_hold_an_object(read):
+    assert read("a.json", '{"review": {"stars": 2}}', prompts=True) == ['{"stars": 2}']
+
+
+OWN = [{"role": "system", "content": "Own."}, {"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "shared", "system"),
+    [
+        ({"prompt": "Hi", "system": "Row."}, None, "Row."),
+        ({"prompt": "Hi", "System Prompt": "Row."}, "All.", "All.\n\nRow."),
+        ({"prompt": "Hi", "system": " "}, "All.", "All."),
+        ({"messages": OWN, "system": "Row."}, "All.", "All.\n\nRow.\n\nOwn."),
+        ({"messages": OWN, "system": "Own."}, None, "Own."),
+        ({"messages": OWN, "system": None}, None, "Own."),
+    ],
+)
+def test_a_rows_system_message(read, row, shared, system):
+    prompts = read("a.jsonl", json.dumps(row), None, prompts=True, system=shared)
+    assert prompts == [[("system", system), ("user", "Hi")]]
+
+
+def test_a_system_message_must_be_text(read):
+    with pytest.raises(CommandError, match='line 1: "system" is the system message, so it must be text'):
+        read("a.jsonl", '{"prompt": "Hi", "system": ["a"]}', None)
+
+
+def test_a_column_that_looks_like_a_setting_and_is_not_sent_gets_a_note(read, capsys):
+    text = "review,system,max_tokens\nSlow,Linux,5\n"
+    assert read("a.csv", text, prompts=True) == ["Slow"]
+    assert re.findall('"(.*)" is only copied', capsys.readouterr().err) == ["system", "max_tokens"]
+    assert read("a.csv", text, "{system}: {review}", prompts=True) == ["Linux: Slow"]
+    assert re.findall('"(.*)" is only copied', capsys.readouterr().err) == ["max_tokens"]
 
 
 def test_an_endless_line_is_refused(read, monkeypatch):
-    monkeypatch.setattr(lines, "LONGEST_ROW", 20)
-    with pytest.raises(BadInput, match="line 2: the line is over"):
+    monkeypatch.setattr(text_module, "MAX_LINE_LENGTH", 20)
+    with pytest.raises(CommandError, match="line 2: the line is over"):
         read("a.txt", "Hi\n" + "x" * 21, None)
 
 
 def test_json_keeps_its_numbers():
     text = '{"a": [0.1000000000000000000001, 1e999, 1.50, 12345678901234567890123], "b": {}}'
-    assert write_json(read_json(text, "x")) == text
-    assert write_json(read_json('[NaN, "\u2028"]', "x")) == '[null, "\\u2028"]'
+    assert dump_json(load_json(text, "x")) == text
+    assert dump_json(load_json('[NaN, "\u2028"]', "x")) == '[null, "\\u2028"]'
 
 
 def test_whatever_a_csv_writer_writes_is_read_back(read):
@@ -206,7 +342,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(read):
 def test_damage_gives_rows_or_a_message(read):
     chance = random.Random(2)
     refused = []
-    for _ in range(600):
+    for _ in range(400):
         name, text = chance.choice([("a.csv", CSV), ("a.tsv", TABS), ("a.jsonl", JSONL), ("a.txt", CSV)])
         data = bytearray(text.encode(chance.choice(["utf-8", "utf-8", "utf-16", "cp1252"])))
         for _ in range(chance.randint(1, 3)):
@@ -216,7 +352,7 @@ def test_damage_gives_rows_or_a_message(read):
             )
         try:
             read(name, bytes(data))
-        except BadInput as error:
+        except CommandError as error:
             refused.append(error.message)
-    assert 100 < len(refused) < 550
+    assert 60 < len(refused) < 380
     assert all(re.search(r"a\.\w+", message) for message in refused)

@@ -1,1 +1,1 @@
-"""The files of `hfclient batch`: `inputs` reads rows, `plan` checks and keeps them, `outputs` writes them."""
+"""The input and output files of `hfclient batch`."""

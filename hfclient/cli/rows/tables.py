@@ -1,263 +1,202 @@
 """CSV and TSV. Every cell stays text, so `007` and `1,50` come out as they went in.
 
-`csv.Sniffer` guesses from punctuation, which prompts are full of. Here the names that the template needs
-say which line is the header, and that line gives the separator.
+The header is the first row that has the columns which the prompt needs, and it gives the delimiter.
+`csv.Sniffer` would guess that from punctuation, which prompts are full of, and could cut rows.
 """
 
 import csv
-import dataclasses
 import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hfclient.cli.failures import BadInput
-from hfclient.cli.rows.lines import LONGEST_ROW, Lines, Row
-from hfclient.cli.rows.template import Template, folded
-from hfclient.cli.terminal import say
-from hfclient.cli.wording import counted
+from hfclient.cli.errors import CommandError
+from hfclient.cli.rows.template import PromptTemplate, normalize_name
+from hfclient.cli.terminal import note, pluralize
+from hfclient.cli.text import MAX_LINE_LENGTH, LineReader
 
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\0"  # a file with one column is saved with its commas unquoted, in half of the world
-_HEAD = 50  # lines in which the header is looked for
-_DECLARED = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+_MAX_HEADER_LINE = 50
 
 
-class _Record(NamedTuple):
+class _CsvRow(NamedTuple):
+    """A row that is not blank. `end` is the line after it, and `values` are its non-empty cells."""
+
     line: int
+    end: int
+    delimiter: str
     cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
-
-    @property
-    def reach(self) -> int:
-        """The place of the last cell that is filled."""
-        return max((place for place, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+    values: list[str]
 
 
-@dataclasses.dataclass(frozen=True)
-class Header:
-    line: int
-    names: list[str]
-    separator: str
-    spaced: bool
-    """Whether a space follows each separator."""
-    steady: bool
-    """Whether the rows below are as wide."""
-    padded: bool
-    """Whether most of them end in a separator that the header lacks."""
-    span: int
-    """How many columns it claims. A title claims one, wherever it stands."""
-    doubtful: bool
-    """Whether a row as full stands above it, with no blank line between."""
+class CsvTable:
+    """Iterates over the line and fields of each row. A line that could be a header or a row is an error."""
 
-    @functools.cached_property
-    def folded_names(self) -> list[str]:
-        return [folded(name) for name in self.names if name]
+    def __init__(self, lines: LineReader, template: PromptTemplate, hint: str = "") -> None:
+        """`hint` ends the error for a missing column."""
+        csv.field_size_limit(MAX_LINE_LENGTH)
+        self._lines, self._template, self._hint = lines, template, hint
+        self._text = list(itertools.islice(lines, 2 * _MAX_HEADER_LINE))
+        declared = re.fullmatch(r'(?i)"?sep=(.)"?\n', self._text[0])
+        self._heads = {
+            delimiter: list(self._parse(self._text, 2 if declared else 1, delimiter, skipinitialspace=True))
+            for delimiter in (declared[1] if declared else ",;\t|")
+        }
+        rows = (row for head in self._heads.values() for row in head if row.line <= _MAX_HEADER_LINE)
+        self._candidates = sorted(rows, key=lambda row: (row.line, -len(row.cells)))
 
+    def has_header(self) -> bool:
+        """Whether a file of unknown format is a table with the prompt's columns."""
+        header = self._find_header()
+        if header and len(header.cells) > 1 and self._heads_table(header):
+            if self._is_prose(header):
+                raise self._lines.error(header.line, "this may be a header or a prompt. Pass --input-format.")
+            return True
+        return header is not None and len(header.values) == 1 and header.line == self._candidates[0].line
 
-def find_header(lines: Lines, template: Template) -> Header | None:
-    """A title may hold a column's name too, so the first of the widest lines that fit is taken."""
-    fitting = [header for header in _headers(lines) if template.fits(header.names)]
-    return max(fitting, key=_rank, default=None)
-
-
-def read_table(lines: Lines, template: Template, advice: str = "") -> Iterator[Row]:
-    header = find_header(lines, template)
-    if header is None:
-        likeliest = max(_headers(lines), key=_rank, default=None)
-        raise BadInput(
-            f"{lines.name} has {template.misfit(likeliest.names if likeliest else [], 'column')} {advice}"
-        )
-    if header.doubtful:
-        raise BadInput(
-            f"{lines.at(header.line)} looks like the header, but a line above it looks like a row. "
-            "Remove the lines above the header, or leave a blank line between."
-        )
-    above = sum(bool(line.strip(f'{_SEPARATORS} "\n')) for line in _head(lines)[: header.line - 1])
-    if above:
-        say(f"{lines.name}: skipped {counted(above, 'line')} above the header, on line {header.line}.")
-    return _rows(lines, header, template)
-
-
-def _rank(header: Header) -> tuple[bool, int, int]:
-    return header.steady, header.span, -header.line
-
-
-def _head(lines: Lines) -> list[str]:
-    head = list(itertools.islice(lines, 2 * _HEAD))
-    return ["\n", *head[1:]] if head and _DECLARED.fullmatch(head[0]) else head
-
-
-def _headers(lines: Lines) -> Iterator[Header]:
-    """Each early record as a header, under each separator."""
-    csv.field_size_limit(LONGEST_ROW)
-    declared = _DECLARED.fullmatch(next(iter(lines), ""))
-    head = _head(lines)
-    for separator in declared[1] if declared else _SEPARATORS:
-        records: list[_Record] = []
-        try:
-            records.extend(_records(head, separator, spaced=True, strict=False))
-        except _Broken as broken:
-            raise broken.named(lines) from None
-        for at, record in enumerate(records):
-            if record.filled and record.line <= _HEAD:
-                yield _as_header(records, at, head, separator)
-
-
-def _as_header(records: list[_Record], at: int, head: list[str], separator: str) -> Header:
-    record = records[at]
-    text, width = head[record.line - 1], len(record.cells)
-    below = [other for other in records[at + 1 :] if other.filled]
-    steady = 2 * sum(other.reach <= width <= len(other.cells) for other in below) >= len(below) > 0
-    if width == 1 and any(other in text for other in _SEPARATORS) and not text.startswith('"'):
-        steady = False  # it is split by another separator
-    spaced = width > 1 and text.count(f"{separator} ") >= width - 1
-    indexed = bool(below) and below[0].cells[0].isdigit()  # pandas gives its index no name
-    above = list(itertools.takewhile(lambda other: other.filled, reversed(records[:at])))
-    if len(above) == at > 0 and not spaced and f"{separator} " in head[0]:
-        above.pop()  # "Reviews, March"
-    return Header(
-        record.line,
-        [" ".join(cell.split()) for cell in record.cells],
-        separator if width > 1 else _NO_SEPARATOR,
-        spaced=spaced,
-        steady=steady,
-        padded=2 * sum(len(other.cells) > width for other in below) > len(below) > 1,
-        span=record.reach if record.filled > 1 or indexed else 1,
-        doubtful=any(other.filled >= record.filled > 1 for other in above),
-    )
-
-
-class _Broken(Exception):
-    def __init__(self, line: int) -> None:
-        self.line = line
-
-    def named(self, lines: Lines) -> BadInput:
-        return BadInput(
-            f"{lines.at(self.line)}: a cell begins with a quote and does not end with one. "
-            'Put the whole cell in quotes, and double the quotes in it: "a ""good"" one".'
-        )
-
-
-def _records(
-    lines: Iterable[str],
-    separator: str,
-    *,
-    spaced: bool,
-    strict: bool = True,
-    quoted: bool = True,
-    skip: int = 0,
-) -> Iterator[_Record]:
-    reader = csv.reader(
-        itertools.islice(lines, skip, None),
-        delimiter=separator,
-        skipinitialspace=spaced,
-        strict=strict,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-    )
-    line = skip + 1
-    try:
-        for cells in reader:
-            yield _Record(line, cells)
-            line = skip + reader.line_num + 1
-    except csv.Error:
-        raise _Broken(line) from None
-
-
-def _body(lines: Lines, header: Header, *, quoted: bool) -> Iterator[_Record]:
-    """The header, and the records below it that are not blank."""
-    records = _records(lines, header.separator, spaced=header.spaced, quoted=quoted, skip=header.line - 1)
-    return (record for record in records if record.filled)
-
-
-def _is_quoted(lines: Lines, header: Header) -> bool:
-    """Spreadsheets quote a TSV's cells, and databases take a quote for an ordinary character."""
-    if header.separator != "\t":
-        return True
-    try:
-        rows = sum(1 for _ in _body(lines, header, quoted=True))
-    except _Broken:
-        return False
-    widths = (len(record.cells) == len(header.names) for record in _body(lines, header, quoted=False))
-    # Otherwise two stray quotes would swallow the rows between them.
-    return sum(1 for _ in itertools.takewhile(bool, widths)) <= rows
-
-
-def _rows(lines: Lines, header: Header, template: Template) -> Iterator[Row]:
-    names, width = _distinct(lines, header, template), len(header.names)
-    unnamed = {name for name, given in zip(names, header.names, strict=True) if not given}
-    reach = _Record(header.line, header.names).reach
-    repeats = short_rows = first_short = 0
-    try:
-        for record in itertools.islice(_body(lines, header, quoted=_is_quoted(lines, header)), 1, None):
-            line, cells = record
-            if _repeats(lines, header, record):
+    def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
+        file = self._lines.name
+        if (header := self._find_header()) is None:
+            rows = list(filter(self._heads_table, self._candidates)) or self._candidates
+            columns = max((row.values for row in rows), key=len, default=[])
+            mismatch = self._template.describe_mismatch(columns, "column")
+            raise CommandError(f"{file} has {mismatch} {self._hint}")
+        self._check_title(header)
+        given = [" ".join(cell.split()) for cell in header.cells]
+        names, width, below = self._unique_names(header.line, given), len(given), self._below(header)
+        has_trailing_delimiters = 2 * sum(len(row.cells) > width for row in below) > len(below) > 1
+        repeats = short_rows = first_short_row = 0
+        for row in self._read_body(header):
+            if self._repeats_header(row, header):
                 repeats += 1
                 continue
-            # Some programs leave off a row's last empty cells. A lone cell is more likely a note.
-            short = len(cells) < reach
-            if _overflows(header, record) or (
-                short and (len(cells) == 1 or not template.fits(names[: len(cells)]))
-            ):
-                raise BadInput(
-                    f"{lines.at(line)}: the row has {counted(len(cells), 'cell')}, and the header {width}. "
-                    f"Quote cells that hold {header.separator!r} or a line break, and remove any notes."
-                )
-            if short:
-                short_rows += 1
-                first_short = first_short or line
-            pairs = itertools.zip_longest(names, cells[:width], fillvalue="")
-            yield Row(line, {name: cell for name, cell in pairs if name not in unnamed or cell.strip()})
-    except _Broken as broken:
-        raise broken.named(lines) from None
-    if repeats:
-        say(f"{lines.name}: skipped {counted(repeats, 'repeat')} of the header.")
-    if short_rows:
-        say(
-            f"{lines.name}: read {counted(short_rows, 'short row')} as ending in empty cells, the first on "
-            f"line {first_short}. If a cell there holds a line break, put it in quotes."
-        )
+            # An unquoted "Good, but late" shifts the later cells, and the one that overflows may be empty.
+            shifted = not has_trailing_delimiters and any(cell.startswith(" ") for cell in row.cells[1:width])
+            count = len(row.cells)
+            is_long = count > width and (shifted or "".join(row.cells[width:]).strip())
+            # Some programs omit a row's last empty cells, but a lone cell is more likely a note.
+            is_short = any(given[count:])
+            if is_long or (is_short and (count == 1 or not self._template.matches(names[:count]))):
+                problem = f"the row has {pluralize(count, 'cell')}, and the header {width}"
+                hint = f"Quote cells that hold {header.delimiter!r} or a line break, and remove any notes"
+                raise self._lines.error(row.line, f"{problem}. {hint}.")
+            if is_short:
+                short_rows, first_short_row = short_rows + 1, first_short_row or row.line
+            cells = itertools.zip_longest(names, given, row.cells[:width], fillvalue="")
+            yield row.line, {name: cell for name, is_named, cell in cells if is_named or cell.strip()}
+        if repeats:
+            note(f"{file}: skipped {pluralize(repeats, 'repeat')} of the header.")
+        if short_rows:
+            note(
+                f"{file}: read {pluralize(short_rows, 'short row')} as ending in empty cells, the first on "
+                f"line {first_short_row}. If a cell there holds a line break, put it in quotes."
+            )
 
+    def _parse(self, text: Iterable[str], start: int, delimiter: str, **dialect: Any) -> Iterator[_CsvRow]:
+        reader = csv.reader(itertools.islice(text, start - 1, None), delimiter=delimiter, **dialect)
+        line = start
+        try:
+            for cells in reader:
+                if values := [cell.strip() for cell in cells if cell.strip()]:
+                    yield _CsvRow(line, start + reader.line_num, delimiter, cells, values)
+                line = start + reader.line_num
+        except csv.Error:
+            problem = "a cell begins with a quote and does not end with one"
+            hint = 'Put the whole cell in quotes, and double the quotes in it: "a ""good"" one"'
+            raise self._lines.error(line, f"{problem}. {hint}.") from None
 
-def _repeats(lines: Lines, header: Header, record: _Record) -> bool:
-    """Whether it is the header of another file that was joined on. A lone word may as well be a prompt."""
-    if len(header.names) == 1 or sum(map(len, record.cells)) > 2 * sum(map(len, header.names)) + 100:
-        return False
-    ours = header.folded_names
-    if len(ours) == 1:
-        return [cell.strip() for cell in record.cells] == header.names
-    theirs = [folded(cell) for cell in record.cells if cell.strip()]
-    if theirs != ours and sorted(theirs) == sorted(ours):
-        raise BadInput(
-            f"{lines.at(record.line)}: the header comes again, with its columns in another order. "
-            "Give both parts one order, or run them apart."
-        )
-    return theirs == ours
+    def _below(self, header: _CsvRow) -> list[_CsvRow]:
+        return [row for row in self._heads[header.delimiter] if row.line > header.line]
 
+    def _heads_table(self, header: _CsvRow) -> bool:
+        """Whether at least half of the rows below are as wide."""
+        width, below = len(header.cells), self._below(header)
+        return 2 * sum(len(row.values) <= width <= len(row.cells) for row in below) >= len(below) > 0
 
-def _overflows(header: Header, record: _Record) -> bool:
-    """A bare "Good, but late" pushes the row's cells along, and the one that falls off may be empty."""
-    width = len(header.names)
-    if len(record.cells) <= width:
-        return False
-    split = any(cell.startswith(" ") for cell in record.cells[1:width])
-    return record.reach > width or (split and not header.padded)
+    def _is_spaced(self, row: _CsvRow) -> bool:
+        """Whether a space follows the delimiters."""
+        unquoted = re.sub('"[^"]*"', "x", self._text[row.line - 1])
+        return unquoted.count(f"{row.delimiter} ") >= max(len(row.values) - 1, 1)
 
+    def _is_prose(self, row: _CsvRow) -> bool:
+        """Whether it may be a sentence that begins with the column's name, as "review, in short: bad"."""
+        is_quoted = self._text[row.line - 1].startswith('"')
+        return self._is_spaced(row) and not is_quoted and self._template.matches(row.cells[:1])
 
-def _distinct(lines: Lines, header: Header, template: Template) -> list[str]:
-    """A name for each column, so that none hides another."""
-    names: dict[str, None] = {}
-    for place, given in enumerate(header.names, 1):
-        name = given
-        if given in names and folded(given) in map(folded, template.names):
-            raise BadInput(f'{lines.at(header.line)}: two columns are named "{given}". Rename one.')
-        while not name or name in names or (name != given and name in header.names):
-            name = f"{name or 'column'}_{place}"
-        if given and name != given:
-            say(f'{lines.name}: two columns are named "{given}". The later one is kept as "{name}".')
-        names[name] = None
-    return list(names)
+    def _find_header(self) -> _CsvRow | None:
+        """A title such as "Review" or "Review, March" has the column too, but the real header comes next."""
+        matches = [row for row in self._candidates if self._template.matches(row.cells)]
+        for row in matches:
+            first, is_prose = matches[0], self._is_prose(row)
+            if row.line == first.line or row.cells[0].isdigit():  # pandas numbers its rows
+                continue
+            is_next = not any(first.line < other.line < row.line for other in self._heads[row.delimiter])
+            if self._is_prose(first) and is_next and not is_prose:
+                return row
+            if len(first.values) == 1 < len(row.cells) and self._heads_table(row):
+                may_be_row = row.line == first.end and row.delimiter == ","
+                if is_next and not is_prose and not (may_be_row and self._template.uses(row.cells[0])):
+                    return row
+                hint = "If it is a row, put it in quotes. If not, remove the lines above it."
+                raise self._lines.error(row.line, f"this may be the header, as may line {first.line}. {hint}")
+        return matches[0] if matches else None
+
+    def _check_title(self, header: _CsvRow) -> None:
+        """The lines above the header are skipped, unless those just above it look like rows."""
+        above = [row for row in self._heads[header.delimiter] if row.line < header.line]
+        block = [header]
+        for row in reversed(above):
+            if row.end == block[-1].line:
+                block.append(row)
+        # With one column, or a header that reads as prose, only their number tells rows from a title.
+        longest_title = 1 if self._is_prose(header) else 3 if len(header.cells) == 1 else _MAX_HEADER_LINE
+        wide = [row for row in block[1:] if len(row.values) >= len(header.values) > 1]
+        # "Sales, March" is as wide as a header of two columns, but is spaced as prose.
+        is_title = wide == above[:1] and all(map(self._is_spaced, wide)) and not self._is_spaced(header)
+        if (wide and not is_title) or len(block) - 1 > longest_title:
+            problem = "this looks like the header, but a line above it looks like a row"
+            hint = "Remove the lines above the header, or leave a blank line between"
+            raise self._lines.error(header.line, f"{problem}. {hint}.")
+        if above:
+            skipped = pluralize(len(above), "line")
+            note(f"{self._lines.name}: skipped {skipped} above the header, on line {header.line}.")
+
+    def _read_body(self, header: _CsvRow) -> Iterator[_CsvRow]:
+        # A file of one column is often saved with its commas unquoted, so nothing splits its rows.
+        delimiter, spaced = header.delimiter if len(header.cells) > 1 else "\0", self._is_spaced(header)
+        parse = functools.partial(self._parse, self._lines, header.end, delimiter, skipinitialspace=spaced)
+        if delimiter == "\t":
+            # Spreadsheets quote a TSV's cells and databases do not, so two stray quotes could swallow rows.
+            try:
+                quoted_rows = sum(1 for _ in parse(strict=True))
+            except CommandError:
+                return parse(quoting=csv.QUOTE_NONE)
+            is_whole = (len(row.cells) == len(header.cells) for row in parse(quoting=csv.QUOTE_NONE))
+            if sum(itertools.takewhile(bool, is_whole)) > quoted_rows:
+                return parse(quoting=csv.QUOTE_NONE)
+        return parse(strict=True)
+
+    def _repeats_header(self, row: _CsvRow, header: _CsvRow) -> bool:
+        """Whether the row is the header of a file that was appended. A lone word may be a prompt."""
+        if len(header.values) == 1:
+            return len(header.cells) > 1 and [*map(str.strip, row.cells)] == [*map(str.strip, header.cells)]
+        if len("".join(row.values)) > 2 * len("".join(header.values)) + 100:  # too long to be worth comparing
+            return False
+        expected, found = list(map(normalize_name, header.values)), list(map(normalize_name, row.values))
+        if found != expected and sorted(found) == sorted(expected):
+            problem = "the header comes again, with its columns in another order"
+            raise self._lines.error(row.line, f"{problem}. Give both parts one order, or run them apart.")
+        return found == expected
+
+    def _unique_names(self, line: int, header: list[str]) -> list[str]:
+        names: dict[str, None] = {}
+        for position, given in enumerate(header, 1):
+            if given in names and self._template.uses(given):
+                raise self._lines.error(line, f'two columns are named "{given}". Rename one.')
+            name = given
+            while not name or name in names or (name != given and name in header):
+                name = f"{name or 'column'}_{position}"
+            if given and name != given:
+                note(f'{self._lines.name}: two columns are named "{given}". The later one is now "{name}".')
+            names[name] = None
+        return list(names)

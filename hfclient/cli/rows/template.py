@@ -7,92 +7,122 @@ import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hfclient.cli.failures import BadInput
-from hfclient.cli.jsontext import as_text, read_json
+from hfclient import UsageError
+from hfclient.cli.errors import CommandError, with_hint
+from hfclient.cli.text import load_json, to_text
+from hfclient.client.parameters import check_call
 
 _TOKEN = re.compile(r"""(\{\{|\}\}|\{(?! *['}])[^{}"\n]+\})""")
-_WITHOUT_TEMPLATE = ("messages", "prompt")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 
 
 @functools.lru_cache(maxsize=4096)
-def folded(name: str) -> str:
-    """What two spellings of a column's name have in common."""
+def normalize_name(name: str) -> str:
+    """A column's name without letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_\ufeff\u200b-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-class Template:
-    """`{name}` is only ever a field's name, and a value is only ever text. Neither is evaluated."""
+class PromptTemplate:
+    """`--template` and `--system`. Without a template, rows bring their own `prompt` or `messages`."""
 
-    def __init__(self, source: str | None) -> None:
-        """Without a source, rows bring their own `prompt` or `messages`."""
-        self._given = source is not None
+    def __init__(self, source: str | None, system: str | None = None) -> None:
+        self._system = system
         self._parts = _TOKEN.split(source or "")
-        self._places = {
-            at: token[1:-1].strip()
-            for at, token in enumerate(self._parts)
-            if at % 2 and token not in ("{{", "}}")
+        self._placeholders = {
+            index: part[1:-1].strip()
+            for index, part in enumerate(self._parts)
+            if index % 2 and part not in ("{{", "}}")
         }
-        if self._given and not self._places:
-            raise BadInput('--template names no column. Put one in single braces, as in "Summarise: {text}".')
-        # A template with single braces of its own shows JSON, where a `}}` that closes no `{{` is just that.
+        if source is not None and not self._placeholders:
+            raise CommandError('--template names no column. Put one in single braces, as in "Rate: {text}".')
+        # In a template that shows JSON, a `}}` that closes no `{{` ends two objects and is not an escape.
         shows_json, depth = any("{" in text or "}" in text for text in self._parts[::2]), 0
-        for at, part in enumerate(self._parts):
+        for index, part in enumerate(self._parts):
             if part == "{{" or (part == "}}" and (depth or not shows_json)):
                 depth += 1 if part == "{{" else -1
-                self._parts[at] = part[0]
-        self.names = list(dict.fromkeys(self._places.values())) or list(_WITHOUT_TEMPLATE)
+                self._parts[index] = part[0]
+        self.names = list(dict.fromkeys(self._placeholders.values())) or ["messages", "prompt"]
 
-    def fits(self, columns: Collection[str]) -> bool:
+    def matches(self, columns: Collection[str]) -> bool:
         missing = self._missing(columns)
-        return not missing if self._given else len(missing) < len(self.names)
+        return not missing if self._placeholders else len(missing) < len(self.names)
 
-    def misfit(self, columns: Collection[str], noun: str) -> str:
-        """Why these columns do not fit, and what to do."""
+    def uses(self, column: str) -> bool:
+        names = self.names if self._placeholders else [*self.names, *SYSTEM_FIELDS]
+        return normalize_name(column) in map(normalize_name, names)
+
+    def describe_mismatch(self, columns: Collection[str], noun: str) -> str:
         listed = [column[:40] for column in columns if column.strip()]
-        has = f"It has: {', '.join(listed[:20])}{', ...' * (len(listed) > 20)}." if listed else "It has none."
-        if not self._given:
-            example = next(
-                (column for column in listed if re.search("(?i)text|prompt|quest", column)), "NAME"
-            )
+        shown = ", ".join([*listed[:20], "..."] if len(listed) > 20 else listed)
+        has = f"It has: {shown}." if listed else "It has none."
+        if not self._placeholders:
+            example = next((name for name in listed if re.search("(?i)text|prompt|quest", name)), "NAME")
             return f'no {noun} "prompt" or "messages". {has} Name one, as in --template "{{{example}}}".'
         name = self._missing(columns)[0]
         nearest = difflib.get_close_matches(name, listed, n=1)
         hint = f"Did you mean {{{nearest[0]}}}?" if nearest else "To keep a brace in the template, double it."
         return f'no {noun} "{name}", which --template names. {has} {hint}'
 
-    def fill(self, fields: Mapping[str, Any], where: str) -> str | list[Any] | None:
-        """A prompt or a conversation; `None` if the row gives nothing to ask."""
-        if not self.fits(fields):
-            raise BadInput(f"{where}: there is {self.misfit(fields, 'field')}")
-        values = {name: _field(fields, name, where) for name in self.names}
-        if self._given:
-            texts = {name: as_text(value) for name, value in values.items()}
-            parts = [
-                texts[self._places[at]] if at in self._places else part for at, part in enumerate(self._parts)
-            ]
-            return "".join(parts) if any(text.strip() for text in texts.values()) else None
-        messages, prompt = values["messages"], values["prompt"]
-        if isinstance(messages, str) and messages.lstrip().startswith("["):  # in a table's cell
-            messages = read_json(messages, f"{where}, in the messages")
-        if isinstance(messages, dict):
-            raise BadInput(f'{where}: "messages" must be a list. Put the message in square brackets.')
-        for value in (messages, prompt) if isinstance(messages, list) else (prompt, messages):
-            if isinstance(value, list):
-                if value:
-                    return value
-            elif as_text(value).strip():
-                return as_text(value)
-        return None
+    def render(self, fields: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
+        """The row's messages, or none if its prompt is empty. `where` names the row in errors."""
+        if not self.matches(fields):
+            raise CommandError(f"{where}: there is {self.describe_mismatch(fields, 'field')}")
+        values = {name: _get_field(fields, name, where) for name in self.names}
+        if not (prompt := self._fill(values) if self._placeholders else _own_prompt(values, where)):
+            return []
+        try:
+            messages = check_call("chat", prompt, None, {}).request.messages or []
+        except UsageError as error:
+            raise CommandError(f"{where}: {with_hint(error)}") from None
+        for message in messages:  # a chat template may silently skip a turn whose role is "User"
+            if (role := normalize_name(message["role"]).rstrip(".:")) in _ROLES:
+                message["role"] = role
+        for name in () if self._placeholders else SYSTEM_FIELDS:
+            system = _get_field(fields, name, where)
+            if system and isinstance(system, dict | list):
+                raise CommandError(f'{where}: "{name}" is the system message, so it must be text.')
+            if system and to_text(system).strip() and messages[0] != {"role": "system", "content": system}:
+                _prepend_system(messages, to_text(system))
+        if self._system:
+            _prepend_system(messages, self._system)
+        return messages
+
+    def _fill(self, values: dict[str, Any]) -> str:
+        texts = {index: to_text(values[name]) for index, name in self._placeholders.items()}
+        filled = "".join(texts.get(index, part) for index, part in enumerate(self._parts))
+        return filled if any(text.strip() for text in texts.values()) else ""
 
     def _missing(self, columns: Collection[str]) -> list[str]:
-        present = {folded(column) for column in columns}
-        return [name for name in self.names if folded(name) not in present]
+        present = set(map(normalize_name, columns))
+        return [name for name in self.names if normalize_name(name) not in present]
 
 
-def _field(fields: Mapping[str, Any], name: str, where: str) -> Any:
+def _own_prompt(values: dict[str, Any], where: str) -> str | list[Any] | None:
+    """A list of messages comes before a `prompt`, and a `prompt` before text in `messages`."""
+    messages, prompt = values["messages"], values["prompt"]
+    if isinstance(messages, str) and messages.lstrip().startswith("["):  # JSON in a table's cell
+        messages = load_json(messages, f"{where}, in the messages")
+    if isinstance(messages, dict):
+        raise CommandError(f'{where}: "messages" must be a list. Put the message in square brackets.')
+    for value in (messages, prompt) if isinstance(messages, list) else (prompt, messages):
+        if value != [] and to_text(value).strip():
+            return value if isinstance(value, list) else to_text(value)
+    return None
+
+
+def _prepend_system(messages: list[dict[str, Any]], text: str) -> None:
+    """Many chat templates allow only one system message, so two are joined."""
+    if messages[0]["role"] == "system" and isinstance(messages[0].get("content"), str):
+        messages[0]["content"] = f"{text}\n\n{messages[0]['content']}"
+    else:
+        messages.insert(0, {"role": "system", "content": text})
+
+
+def _get_field(fields: Mapping[str, Any], name: str, where: str) -> Any:
     if name in fields:
         return fields[name]
-    found = [key for key in fields if folded(key) == folded(name)]
-    if len(found) > 1:
-        raise BadInput(f'{where}: both "{found[0]}" and "{found[1]}" could be "{name}". Rename one.')
-    return fields[found[0]] if found else None
+    keys = [key for key in fields if normalize_name(key) == normalize_name(name)]
+    if len(keys) > 1:
+        raise CommandError(f'{where}: both "{keys[0]}" and "{keys[1]}" could be "{name}". Rename one.')
+    return fields[keys[0]] if keys else None

@@ -1,0 +1,136 @@
+"""Every error ends as one line on standard error, and an exit code."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import IO, Any
+
+import click
+
+from hfclient import errors
+from hfclient.batch.lines import DiskError
+from hfclient.cli.terminal import note
+
+FAILED, USAGE, UNAVAILABLE, REFUSED, BAD_ANSWER = 1, 2, 3, 4, 5
+INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+# The first match counts.
+_EXIT_CODES: list[tuple[Any, int]] = [
+    (DiskError, FAILED),
+    (errors.UsageError, USAGE),
+    (errors.OutputError, BAD_ANSWER),
+    ((errors.ModelLoading, errors.EndpointPaused, errors.RateLimited, errors.ServerError), UNAVAILABLE),
+    (errors.APIError, REFUSED),
+    (errors.HFClientError, UNAVAILABLE),
+]
+_CONNECTION_CODES = ("disconnected", "tls_failed", "unreachable")
+# By error code, replacements for the hints that name Python keywords or methods.
+HINTS = {
+    **dict.fromkeys(_CONNECTION_CODES, "Check --base-url, and that the server is running and not paused."),
+    **dict.fromkeys(("interrupted", "invalid_message", "output_invalid"), ""),  # about attributes
+    "cold_start_timeout": "Raise --cold-start-timeout, or keep one replica running.",
+    "constraint_failed": "Servers can fail on a grammar. Try a simpler one, another server, or --local.",
+    "context_overflow": "Shorten the prompt, or lower --max-tokens.",
+    "deadline": "Raise --deadline, or ask for fewer tokens.",
+    "deadline_while_loading": "Raise --deadline, or run `hfclient wait` first.",
+    "invalid_environment": "Check SSL_CERT_FILE and the *_PROXY variables (SOCKS needs httpx[socks]).",
+    "invalid_key": "Check that {key_flag} or HFCLIENT_API_KEY was copied whole and alone.",
+    "invalid_token": "Log in again, or pass {key_flag}.",
+    "invalid_url": "Give --base-url as in http://localhost:8080.",
+    "model_changed": "If these are one model, pass its name as --model.",
+    "model_loading": "Try again soon, or run `hfclient wait`.",
+    "needs_chat": "Use `hfclient chat`.",
+    "needs_local": "Use --local.",
+    "needs_model": "Name one as --model.",
+    "needs_text_generation": "Use `hfclient generate`.",
+    "no_chat_template": "Use `hfclient generate`.",
+    "not_found": "Check the model's name and --base-url.",
+    "old_server": "Upgrade it, or use --local.",
+    "output_truncated": "Raise --max-tokens, shorten the prompt, or bound the lengths of strings and lists.",
+    "rate_limited": "Send fewer requests at once, or raise --max-retries.",
+    "repetition": "Set --repetition-penalty, or bound the lengths of strings and lists.",
+    "timeout": "Raise --timeout, or stream a long answer so that each token counts as progress.",
+    "unauthorized": "Pass a valid {key_flag}. For Hugging Face's hosts, setting HF_TOKEN also works.",
+    "unsupported_constraint": "Use a schema, name another server with --dialect, or use --local.",
+    "unsupported_grammar": "Use --schema or --regex, or --local.",
+}
+
+
+class CommandError(click.ClickException):
+    """Ends the command with a message and an exit code. The default code is for bad files and arguments."""
+
+    def __init__(self, message: str, exit_code: int = USAGE) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code  # type: ignore[misc]  # click reads it from the instance
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        note(f"hfclient: {self.message}")
+
+
+def hints_for(local: bool, key_flag: str) -> dict[str, str]:
+    """A local model's errors about the Hub keep their own hints."""
+    kept = ("not_found", "unauthorized", *_CONNECTION_CODES) if local else ()
+    return {code: hint.format(key_flag=key_flag) for code, hint in HINTS.items() if code not in kept}
+
+
+def with_hint(error: errors.HFClientError) -> str:
+    """What happened, and the next step in the words of the command that is running."""
+    context = click.get_current_context(silent=True)
+    hints = context.meta.get("hints", HINTS) if context else HINTS
+    hint = hints.get(error.code or "", error.hint) if error.hint else ""
+    return f"{errors.summary(error)} {hint}".rstrip()
+
+
+def format_error(error: BaseException) -> str:
+    """The class and the message, on one line."""
+    text = with_hint(error) if isinstance(error, errors.HFClientError) else str(error)
+    return " ".join(f"{type(error).__name__}: {text}".split()).removesuffix(":")
+
+
+def exit_code_for(error: BaseException) -> int:
+    return next((code for classes, code in _EXIT_CODES if isinstance(error, classes)), FAILED)
+
+
+@contextlib.contextmanager
+def handle_errors() -> Iterator[None]:
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()  # a failure to flush at exit could no longer be reported
+    except (CommandError, click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
+        raise
+    except (KeyboardInterrupt, click.Abort):
+        # Ctrl-C can come between creating a coroutine and starting it.
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
+        if sys.stderr.isatty():
+            click.echo(err=True)  # end the line on which the terminal echoed ^C
+        raise click.exceptions.Exit(INTERRUPTED) from None
+    except BrokenPipeError:
+        _discard_unflushed()
+        raise click.exceptions.Exit(PIPE_CLOSED) from None
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "hfclient"
+        raise CommandError(f"{error.format_message()} See `{path} --help`.") from None
+    except Exception as error:
+        if os.environ.get("HFCLIENT_DEBUG"):
+            raise
+        message = format_error(error)
+        if isinstance(error, errors.HFClientError):
+            raise CommandError(message, exit_code_for(error)) from None
+        if isinstance(error, OSError) and error.strerror:
+            _discard_unflushed()
+            message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+            raise CommandError(message, FAILED) from None
+        raise CommandError(f"{message} (Set HFCLIENT_DEBUG=1 for a traceback.)", FAILED) from None
+
+
+def _discard_unflushed() -> None:
+    """Otherwise Python would flush again at exit, and print a second error."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,139 @@
+"""Reading text and JSON as people save them, and writing JSON back with no number rounded or key lost."""
+
+import io
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+from hfclient.cli.errors import CommandError
+from hfclient.cli.terminal import note
+
+MAX_LINE_LENGTH = 16 << 20
+_MAX_DEPTH = 300
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_OTHER_FILE_TYPES = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save or unpack it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
+    b"\x1f\x8b": "compressed with gzip. Unpack it",
+    b"PAR1\x15": "a Parquet file. Convert it to JSON Lines",
+    b"%PDF-": "a PDF. Extract its text",
+    b"{\\rtf": "rich text. Save it as plain text",
+}
+# Some readers of JSON Lines split lines at these too.
+_LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class LineReader:
+    """The lines of a seekable text file. Each iteration starts from the top, and ends any earlier one."""
+
+    def __init__(self, file: IO[bytes], name: str, encoding: str | None, hint: str) -> None:
+        """`hint` is the next step for a file in another encoding."""
+        import charset_normalizer
+
+        self.name, self._hint = name, hint
+        magic = file.read(8)
+        for prefix, description in _OTHER_FILE_TYPES.items():
+            if magic.startswith(prefix):
+                raise CommandError(f"{name} is not text: it is {description}.")
+        if not encoding:
+            file.seek(0)
+            # chunk_size=0 turns off the scoring of samples, which can rank Windows-1252 above valid UTF-8.
+            match = charset_normalizer.from_bytes(
+                file.read(), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+            ).best()
+            if match is None:
+                raise CommandError(f"{name} is not UTF-8, UTF-16 or Windows-1252. {hint}")
+            if (encoding := match.encoding) == "cp1252":
+                note(f"{name} is not UTF-8, so it is read as Windows-1252. Is it something else? {hint}")
+        try:
+            self._text = io.TextIOWrapper(file, encoding)
+        except LookupError:
+            raise CommandError(f"{encoding} is not a text encoding, such as cp1250 or shift_jis.") from None
+
+    def __iter__(self) -> Iterator[str]:
+        self._text.seek(0)
+        number = 1
+        try:
+            while line := self._text.readline(MAX_LINE_LENGTH + 1):
+                if len(line) > MAX_LINE_LENGTH:
+                    raise self.error(number, f"the line is over {MAX_LINE_LENGTH >> 20} MiB. Shorten it.")
+                if "\0" in line:
+                    problem = "there is a NUL byte, as in binary data or UTF-16 with no byte order mark"
+                    raise self.error(number, f"{problem}. {self._hint}")
+                # Concatenated files have byte order marks inside, and Windows' `copy` appends a Ctrl-Z.
+                yield line.lstrip("\ufeff").rstrip("\x1a")
+                number += 1
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):  # the decoder reads ahead
+                number += error.object[: error.start].count(b"\n")
+            raise self.error(number, f"this is not {self._text.encoding} text. {self._hint}") from None
+
+    def nonblank(self) -> Iterator[tuple[int, str]]:
+        return ((number, line) for number, line in enumerate(self, 1) if line.strip())
+
+    def error(self, number: int, message: str) -> CommandError:
+        return CommandError(f"{self.name}, line {number}: {message}")
+
+
+def decode(data: bytes, name: str) -> str:
+    return "".join(LineReader(io.BytesIO(data), name, None, "Save it as UTF-8."))
+
+
+class _ExactFloat(float):
+    """A float that remembers its digits."""
+
+    def __init__(self, literal: str) -> None:
+        self.literal = literal
+
+
+def load_json(text: str, name: str, line: int = 1) -> Any:
+    """`line` is where `text` begins in the file. NaN, which pandas writes for a gap, becomes `None`."""
+    try:
+        value = _DECODER.decode(text)
+        if text.count("[") + text.count("{") > _MAX_DEPTH:
+            _check_depth(value, _MAX_DEPTH)
+        return value
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise CommandError(f"{name}, line {line + error.lineno - 1}: not valid JSON ({cause}).") from None
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        where = name if "\n" in text.strip() else f"{name}, line {line}"
+        raise CommandError(f"{where}: {cause}.") from None
+
+
+def dump_json(value: Any) -> str:
+    if isinstance(value, _ExactFloat):
+        return value.literal
+    if isinstance(value, dict):
+        return "{" + ", ".join([f"{_ENCODE(key)}: {dump_json(item)}" for key, item in value.items()]) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join([dump_json(item) for item in value]) + "]"
+    text = _ENCODE(value).translate(_LINE_SEPARATORS)
+    return "null" if text in ("NaN", "Infinity", "-Infinity") else text
+
+
+def to_text(value: Any) -> str:
+    """A value as it appears in a prompt or a cell."""
+    return value if isinstance(value, str) else "" if value is None else dump_json(value)
+
+
+def _check_depth(value: Any, remaining: int) -> None:
+    """A value that can just be parsed may be too deep to write, after its tokens have been paid for."""
+    if not remaining:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, remaining - 1)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r} occurs twice in one object. Remove or rename one")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_ExactFloat, parse_constant=lambda _: None)
+_ENCODE = json.JSONEncoder(ensure_ascii=False).encode
