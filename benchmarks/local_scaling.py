@@ -29,7 +29,7 @@ PARTS = {
     "norms, RoPE, activation": (runner.RaggedRunner, "forward"),
     "sampling": (engine, "sample_batch"),
     "masks": (RequestState, "sampling_inputs"),
-    "drafting": (RequestState, "propose_drafts"),
+    "draft tokens": (RequestState, "propose_drafts"),
     "grammar and text": (RequestState, "accept"),
 }
 _numbers = itertools.count()

@@ -174,9 +174,8 @@ class LocalReply:
         timeout = context.next_timeout()
         while not outputs.items:
             if not await context.runtime.wait(outputs.not_empty(), timeout) and not outputs.items:
-                timeout = context.next_timeout(
-                    idle=time.monotonic() - max(began, self._group.last_step_time())
-                )
+                last_progress = max(began, self._group.last_step_time())
+                timeout = context.next_timeout(idle=time.monotonic() - last_progress)
 
     def _token_event(self, output: TokenOutput) -> Event:
         choice = self._choice(output.choice, output.delta)
@@ -231,9 +230,8 @@ class LocalReply:
 
 def _call_delta(fragment: ToolCallFragment) -> wire.ToolCallDelta:
     if fragment.name is None:
-        return wire.ToolCallDelta(
-            index=fragment.number, function=wire.FunctionDelta(arguments=fragment.arguments)
-        )
+        function = wire.FunctionDelta(arguments=fragment.arguments)
+        return wire.ToolCallDelta(index=fragment.number, function=function)
     # Nine letters and digits is the one form of id that every chat template takes back.
     key = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
     function = wire.FunctionDelta(name=fragment.name, arguments=fragment.arguments)

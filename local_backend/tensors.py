@@ -7,6 +7,7 @@ import numpy.typing as npt
 import torch
 
 IntArray: TypeAlias = npt.NDArray[np.int64]
+BoolMask: TypeAlias = npt.NDArray[np.bool_]
 Bitmask: TypeAlias = npt.NDArray[np.uint8]
 """A set of tokens, eight to a byte, the lowest bit first."""
 

@@ -1,6 +1,6 @@
 """Check the CUDA path against plain transformers and time it, on random weights of real shapes.
 
-It needs no network. It fails if a step fails, or if a fast path gives way; speed targets are only reported.
+It needs no network. It fails if a step fails, or if a fast path falls back; speed targets are only reported.
 """
 
 import argparse
@@ -62,11 +62,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses at toy size")
     parser.add_argument("--report", type=Path, default=Path(".cache/gpu-report.json"))
-    parser.add_argument("--only", default="", help="run the steps whose names hold this")
+    parser.add_argument("--only", nargs="+", default=[""], help="run the steps whose names hold one of these")
     arguments = parser.parse_args()
-    plan = {
-        f"{step}, {shape}": (step, shape) for step, shape in _PLAN if arguments.only in f"{step}, {shape}"
-    }
+    plan = {f"{step}, {shape}": (step, shape) for step, shape in _PLAN}
+    plan = {name: step for name, step in plan.items() if any(part in name for part in arguments.only)}
     if not plan:
         parser.error(f"no step is named so: {_PLAN}")
     if missing := [name for name in _NEEDS if importlib.util.find_spec(name) is None]:

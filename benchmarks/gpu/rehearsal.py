@@ -1,6 +1,7 @@
 """Take the CUDA path on a CPU. Set TRITON_INTERPRET=1 before Triton is imported."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from unittest import mock
 
@@ -19,7 +20,12 @@ def record(work: Callable[[], torch.Tensor]) -> graphs.CapturedGraph:
 @contextlib.contextmanager
 def rehearsal() -> Iterator[None]:
     """With smaller steps, since the interpreter takes milliseconds for each program of a grid."""
+    from triton.runtime.interpreter import interpreter_builder
+
+    # The interpreter spends a third of its time on overflow checks whose results it ignores.
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     with (
+        mock.patch.object(interpreter_builder, "options", options),
         mock.patch.object(selection, "is_cuda", return_value=True),
         mock.patch.multiple(graphs, GraphCapturer=lambda: record, CAPTURE_SIZES=(1, 4, 12, 28)),
         mock.patch.multiple(paged_attention, SMALL_STEP=28, _MAX_SPLITS=2),

@@ -28,7 +28,7 @@ class Bench:
         self.many = 2 if self.is_toy else 64
         self._folder = folder
         self._dtype = loader.choose_dtype(None, self.device)
-        # Sampled, because random weights repeat themselves when greedy, and drafting would flatter us.
+        # Sampled, because greedy random weights repeat themselves, which flatters speculative decoding.
         self._tickets, self._stories = (
             dataclasses.replace(make(), temperature=1) for make in (workloads.tickets, workloads.stories)
         )
@@ -73,7 +73,7 @@ class Bench:
         return {"error over the logits' spread": max(errors), "passed": all(one < allowed for one in errors)}
 
     def structured(self, shape: str) -> Figures:
-        figures = self._race(shape, self._tickets, [contenders.generate], "objects/s")
+        figures = self._compare(shape, self._tickets, [contenders.generate], "objects/s")
         if "passed" in figures:
             return figures
         ratios = {
@@ -82,7 +82,7 @@ class Bench:
         return figures | ratios | {"target met": min(ratios.values()) >= 5}
 
     def free_text(self, shape: str) -> Figures:
-        return self._race(shape, self._stories, [contenders.generate, contenders.continuous], "tokens/s")
+        return self._compare(shape, self._stories, [contenders.generate, contenders.continuous], "tokens/s")
 
     def bandwidth(self, shape: str) -> Figures:
         """One stream's tokens against the time that reading the weights once must take."""
@@ -109,7 +109,7 @@ class Bench:
             2 * 1000 * card.memory_clock_rate * card.memory_bus_width / 8
         )  # its rating: two transfers a cycle
 
-    def _race(self, shape: str, work: workloads.Workload, peers: list[Any], unit: str) -> Figures:
+    def _compare(self, shape: str, work: workloads.Workload, peers: list[Any], unit: str) -> Figures:
         with self._source(shape), contenders.ours(self._folder, work, device=str(self.device)) as ours:
             figures: Figures = {f"ours at {n}": self._speed(ours, work, n, unit) for n in (1, self.many)}
         for peer in peers:

@@ -76,13 +76,14 @@ class PromptBuilder:
             opened, possible = None, [] if strict else possible
         if tools.choice == "named":
             syntax = syntax._replace(between="")
+        names = tuple(tool["function"]["name"] for tool in tools.tools)
         mark = self.markers.to_symbols
         layout = ReplyLayout(
             strict=strict,
             opened=opened and ReasoningTags(*map(mark, opened)),
             reasoning_tags=tuple(ReasoningTags(*map(mark, tags)) for tags in possible),
             syntax=ToolCallSyntax(*map(mark, syntax)),
-            tools=tools.names if tools.allowed or not strict else (),
+            tools=names if tools.allowed or not strict else (),
             may_call=bool(tools.allowed),
             must_call=tools.must_call,
         )
@@ -118,7 +119,7 @@ class PromptBuilder:
             # Some templates join the description to other text without looking whether there is one.
             shown = [{**tool, "function": _with_description(tool["function"])} for tool in tools]
             yield _TemplateInput(history, shown, syntax)
-            if any(map(_is_about_tools, history)):
+            if any(turn["role"] == "tool" or "tool_calls" in turn for turn in history):
                 yield _TemplateInput(messages.with_short_ids(history), shown, syntax)
                 yield _TemplateInput(messages.with_calls_as_text(history, syntax), shown, syntax)
         if tools:
@@ -146,10 +147,6 @@ class PromptBuilder:
 
 def _with_description(function: dict[str, Any]) -> dict[str, Any]:
     return {"name": function["name"], "description": "", **function}
-
-
-def _is_about_tools(turn: ChatMessage) -> bool:
-    return turn["role"] == "tool" or "tool_calls" in turn
 
 
 def _other_calls(turn: ChatMessage) -> ChatMessage:

@@ -38,7 +38,7 @@ class ChatTemplate:
         self._added = frozenset(names)
         self._source = str(replacement or tokenizer.chat_template or "") if self._jinja else ""
         self._special = any_of(escaped)
-        self._escape_mark = secrets.token_hex(8)
+        self._sentinel = secrets.token_hex(8)
 
     @property
     def exists(self) -> bool:
@@ -51,9 +51,7 @@ class ChatTemplate:
     def escape(self, value: Any) -> Any:
         """Hide the names of special tokens in users' data from the template. `encode` makes them text."""
         if isinstance(value, str):
-            return self._special.sub(
-                lambda name: self._escape_mark + name[0].encode().hex() + self._escape_mark, value
-            )
+            return self._special.sub(lambda m: self._sentinel + m[0].encode().hex() + self._sentinel, value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
@@ -74,10 +72,10 @@ class ChatTemplate:
 
         def shows(message: ChatMessage) -> bool:
             with contextlib.suppress(Exception):
-                return self._escape_mark in self._render([message], None, {})
+                return self._sentinel in self._render([message], None, {})
             return False
 
-        message = {"role": "user", "content": self._escape_mark}
+        message = {"role": "user", "content": self._sentinel}
         return not shows(message) and shows(_with_content_parts(message))
 
     def _render(
@@ -95,7 +93,7 @@ class ChatTemplate:
     def encode(self, text: str) -> list[int]:
         """The tokens of what `render` gave."""
         vocabulary = self._vocabulary
-        first, *rest = text.split(self._escape_mark)
+        first, *rest = text.split(self._sentinel)
         tokens = self._encode(first, continuation=False)
         for name, after in zip(rest[::2], rest[1::2], strict=True):
             tokens += vocabulary.encode_exact(bytes.fromhex(name)) + self._encode(after, continuation=True)
@@ -103,9 +101,8 @@ class ChatTemplate:
 
     def _encode(self, text: str, *, continuation: bool) -> list[int]:
         if self._jinja:
-            return (
-                self._vocabulary.encode_continuation(text) if continuation else self._vocabulary.encode(text)
-            )
+            encode = self._vocabulary.encode_continuation if continuation else self._vocabulary.encode
+            return encode(text)
         # mistral-common reads no special token from text. Its spaces are in the text already.
         first, *rest = self._special.split(text)
         tokens = self._vocabulary.encode_exact(first.encode())

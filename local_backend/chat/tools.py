@@ -32,10 +32,6 @@ class ToolOptions(NamedTuple):
         return cls([tool for tool in tools if tool["function"]["name"] == name], "named")
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(tool["function"]["name"] for tool in self.tools)
-
-    @property
     def allowed(self) -> list[dict[str, Any]]:
         return [] if self.choice == "none" else self.tools
 

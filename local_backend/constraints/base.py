@@ -6,8 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from local_backend.tensors import Bitmask
-from local_backend.tokenizer.vocabulary import BoolMask
+from local_backend.tensors import Bitmask, BoolMask
 
 
 class ForcedTokens(NamedTuple):

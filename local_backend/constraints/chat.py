@@ -14,8 +14,9 @@ import numpy as np
 from local_backend.chat.parser import BraceScanner, Detokenizer, ReplyLayout
 from local_backend.chat.tools import ToolCallSyntax
 from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
+from local_backend.tensors import BoolMask
 from local_backend.tokenizer.markers import MarkerTable
-from local_backend.tokenizer.vocabulary import BoolMask
+from local_backend.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass
@@ -69,7 +70,7 @@ class ChatConstraint:
             self._answer = None
 
     def _new_answer(self) -> "_AnswerConstraint | None":
-        return _AnswerConstraint(self._make_answer(), self._markers) if self._make_answer else None
+        return _AnswerConstraint(self._make_answer(), self._vocabulary) if self._make_answer else None
 
     def _in_free_text(self) -> TokenMask:
         """Forbid the tokens that complete a marker and continue with text that cannot follow it."""
@@ -110,9 +111,9 @@ class ChatConstraint:
 class _AnswerConstraint:
     """The answer's constraint, followed token by token while the reply may still become a tool call."""
 
-    def __init__(self, constraint: TokenConstraint, markers: MarkerTable) -> None:
+    def __init__(self, constraint: TokenConstraint, vocabulary: Vocabulary) -> None:
         self._constraint = constraint
-        self._vocabulary = markers.vocabulary
+        self._vocabulary = vocabulary
         self._forced: list[int] = []
         self._mask = TokenMask()
 

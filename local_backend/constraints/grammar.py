@@ -15,8 +15,8 @@ from hfclient.structured.grammar.gbnf import normalise
 from hfclient.structured.regex.translation import alternation, translate
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema
 from local_backend.constraints.base import ConstraintFactory, ForcedTokens, RewindableConstraint, TokenMask
-from local_backend.tensors import Bitmask
-from local_backend.tokenizer.vocabulary import BoolMask, Vocabulary
+from local_backend.tensors import Bitmask, BoolMask
+from local_backend.tokenizer.vocabulary import Vocabulary
 
 # Above llguidance's defaults, which real schemas with thousands of keys or constants pass.
 _LIMITS = llguidance.LLParserLimits(

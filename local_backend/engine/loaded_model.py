@@ -52,13 +52,11 @@ class LoadedModel:
         self._matchers = MatcherCache(self._vocabulary)
 
         set_stage("checking the engine")
-        positions: int = getattr(config, "max_position_embeddings", None) or getattr(
-            config, "max_seq_len", _DEFAULT_CONTEXT_LENGTH
-        )
+        fallback = getattr(config, "max_seq_len", _DEFAULT_CONTEXT_LENGTH)
+        positions: int = getattr(config, "max_position_embeddings", None) or fallback
         device = model.device  # read first, since the runner may take the weights out of the model
-        runner = choose_runner(
-            model, options.cache_tokens, positions * options.max_batch, fast_paths=options.fast_paths
-        )
+        max_tokens = positions * options.max_batch
+        runner = choose_runner(model, options.cache_tokens, max_tokens, fast_paths=options.fast_paths)
         self.context_length = min(positions, runner.cache_tokens)
         self._cache_is_the_limit = runner.cache_tokens < positions
         self.engine = Engine(runner, self._vocabulary, device, options)

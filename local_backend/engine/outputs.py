@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hfclient.types.results import Token
 from hfclient.types.wire import FinishReason, TokenLogprob
 
-if TYPE_CHECKING:  # it needs NumPy, which must not be imported before the extra is known to be installed
+if TYPE_CHECKING:  # it imports torch, which must wait for the engine's thread
     from local_backend.chat.parser import ParsedDelta
 
 

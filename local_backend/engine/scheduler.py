@@ -80,10 +80,6 @@ class TokenSpan(NamedTuple):
         return self.end == len(self.sequence.tokens)
 
 
-def _priority(sequence: Sequence) -> tuple[int, bool]:
-    return min(sequence.num_pending, BLOCK_SIZE), sequence.block_table.long_rope
-
-
 _S = TypeVar("_S", bound=Sequence)
 
 
@@ -110,12 +106,11 @@ class Scheduler(Generic[_S]):
             self._admit()
         scheduled, budget = [], self._token_budget()
         # Decode before prefill, so that a long prompt slows running streams and does not stop them.
-        for sequence in sorted(self.running, key=_priority):
-            count = min(sequence.num_pending, budget)
+        order = sorted(self.running, key=lambda s: (min(s.num_pending, BLOCK_SIZE), s.block_table.long_rope))
+        for sequence in order:
+            start, count = sequence.num_computed, min(sequence.num_pending, budget)
             if count > 0:
-                scheduled.append(
-                    (sequence, TokenSpan(sequence, sequence.num_computed, sequence.num_computed + count))
-                )
+                scheduled.append((sequence, TokenSpan(sequence, start, start + count)))
                 budget -= count
         return scheduled
 
@@ -147,9 +142,7 @@ class Scheduler(Generic[_S]):
 
     def _token_budget(self) -> int:
         """While sequences decode, prefill may make a step only a few times as long."""
-        decoding = sum(
-            one.num_pending for one in self.running if one.num_pending <= BLOCK_SIZE and one.num_computed
-        )
+        decoding = sum(s.num_pending for s in self.running if s.num_pending <= BLOCK_SIZE and s.num_computed)
         if not decoding or self.step_overhead is None:
             return self.max_step_tokens
         return min(self.max_step_tokens, decoding + _PREFILL_SHARE * (self.step_overhead + decoding))
@@ -180,7 +173,7 @@ class Scheduler(Generic[_S]):
         return fitted
 
     def _admit(self) -> None:
-        load = sum(sequence.num_pending for sequence in self.running)
+        pool, load = self.pool, sum(sequence.num_pending for sequence in self.running)
         in_progress = {sequence.block_table.next_block_key(sequence.tokens) for sequence in self.running}
         for sequence in list(itertools.islice(self.waiting, self.max_batch)):
             if len(self.running) >= self.max_batch or load >= self.max_step_tokens:
@@ -188,16 +181,14 @@ class Scheduler(Generic[_S]):
             if sequence.finished:
                 self.waiting.remove(sequence)
                 continue
-            table = self.pool.match_prefix(sequence.tokens, long_rope=self._needs_long_rope(sequence))
-            key = table.next_block_key(sequence.tokens[:-1]) if self.pool.prefix_caching else None
+            table = pool.match_prefix(sequence.tokens, long_rope=self._needs_long_rope(sequence))
+            key = table.next_block_key(sequence.tokens[:-1]) if pool.prefix_caching else None
             if key is not None and key in in_progress:  # a running sequence is about to cache that block
-                self.pool.free(table)
+                pool.free(table)
                 continue
-            common, source = (
-                self.pool.match_partial_block(table, sequence.tokens) if self.copy_block else (0, 0)
-            )
-            if not self.pool.allocate(table, len(sequence.tokens)):
-                self.pool.free(table)
+            common, source = pool.match_partial_block(table, sequence.tokens) if self.copy_block else (0, 0)
+            if not pool.allocate(table, len(sequence.tokens)):
+                pool.free(table)
                 return
             if common and self.copy_block:  # if just evicted, it has not yet been overwritten
                 self.copy_block(source, table.blocks[table.num_cached])

@@ -23,9 +23,8 @@ def choose_device(name: str | None) -> torch.device:
         if name is not None:
             torch.empty(1, device=device)
         if device.type == "cuda":
-            device = torch.device(
-                "cuda", torch.cuda.current_device() if device.index is None else device.index
-            )
+            index = torch.cuda.current_device() if device.index is None else device.index
+            device = torch.device("cuda", index)
             torch.cuda.set_device(device)  # for this thread: Triton and graphs work on the current device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
@@ -51,9 +50,7 @@ def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     folder = hub.find(name, options.revision, token)
-    if folder is not None and not any(
-        (folder / file).exists() for file in ("config.json", "adapter_config.json")
-    ):
+    if folder and not (folder / "config.json").exists() and not (folder / "adapter_config.json").exists():
         raise errors.NotFound(
             f"{name} has no config.json.", hint="Pass a folder that transformers saved.", status=404
         )
@@ -89,9 +86,7 @@ def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]
     except errors.HFClientError:
         raise
     except Exception as error:
-        raise hub.translate_error(name, options.revision, error) or _translate_error(
-            name, part, error
-        ) from error
+        raise _translate_error(name, options, part, error) from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise errors.Unsupported(
             f"{name} lacks weights, such as {', '.join(missing[:3])}.",
@@ -140,7 +135,9 @@ def end_tokens(model: Any, tokenizer: Any) -> set[int]:
     return found
 
 
-def _translate_error(name: str, part: str, error: Exception) -> errors.HFClientError:
+def _translate_error(name: str, options: LocalOptions, part: str, error: Exception) -> errors.HFClientError:
+    if from_hub := hub.translate_error(name, options.revision, error):
+        return from_hub
     reason = str(error).strip().partition("\n")[0][:300]
     if isinstance(error, pickle.UnpicklingError):
         return errors.Unsupported(

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -56,13 +56,8 @@ class AttentionConfig(NamedTuple):
     sinks: torch.Tensor | None = None
 
 
-class Attention(Protocol):
-    """Attention over the KV cache for one step. It is built once, and called for each layer."""
-
-    def __call__(self, query: torch.Tensor, cache: LayerCache, config: AttentionConfig) -> torch.Tensor:
-        """Takes [token, head, dimension], and returns [token, head * dimension]."""
-
-
+Attention = Callable[[torch.Tensor, LayerCache, AttentionConfig], torch.Tensor]
+"""One step's attention, called for each layer: [token, head, dimension] to [token, head * dimension]."""
 AttentionFactory = Callable[[list[TokenSpan], torch.device], Attention]
 
 

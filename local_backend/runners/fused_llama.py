@@ -108,10 +108,8 @@ class FusedLlama:
         fp16_linear.in_parallel(_FusedLinear.use_fp16, linears)
         self._lm_head.use_fp16()
         is_tied = self._head_weight.is_set_to(self._embeddings)
-        self._embeddings = fp16_linear.to_fp16_if_lossless(self._embeddings)
-        self._head_weight = (
-            self._embeddings if is_tied else fp16_linear.to_fp16_if_lossless(self._head_weight)
-        )
+        self._embeddings = fp16_linear.downcast(self._embeddings)
+        self._head_weight = self._embeddings if is_tied else fp16_linear.downcast(self._head_weight)
 
     def hidden_states(self, batch: ForwardBatch) -> torch.Tensor:
         heads, kv_heads, head_dim, count = self._heads, self._kv_heads, self._head_dim, len(batch.tokens)

@@ -39,9 +39,8 @@ class MarkerTable:
     def encode(self, text: str) -> list[int]:
         tokens: list[int] = []
         for part in filter(None, SYMBOL.split(text)):
-            tokens += (
-                [self._tokens[part]] if part in self._tokens else self.vocabulary.encode_exact(part.encode())
-            )
+            is_symbol = part in self._tokens
+            tokens += [self._tokens[part]] if is_symbol else self.vocabulary.encode_exact(part.encode())
         return tokens
 
     def single_token(self, data: bytes) -> int | None:

@@ -8,14 +8,12 @@ import functools
 import json
 import re
 from collections.abc import Callable, Collection
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from hfclient.errors import BadRequest, Unsupported
-
-BoolMask: TypeAlias = npt.NDArray[np.bool_]
+from local_backend.tensors import BoolMask
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _MAX_TOKEN_BYTES = 64

@@ -1,4 +1,4 @@
-"""The whole CUDA path on the CPU: kernels, padding and static buffers, and giving way when one is broken."""
+"""The whole CUDA path on the CPU: kernels, padding, static buffers, and the fallback when one is broken."""
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def ignoring_windows(name, grid, launch=paged_attention.launch, **arguments):
 
 
 @pytest.mark.parametrize("launch", [without_triton, ignoring_windows])
-def test_a_broken_kernel_gives_way(monkeypatch, launch):
+def test_a_broken_kernel_falls_back(monkeypatch, launch):
     monkeypatch.setattr(paged_attention, "launch", launch)
     with pytest.warns(RuntimeWarning, match="without the paged attention kernel"):
         runner = selection.choose_runner(random_model(**ONE_LAYER), 112, 112)
@@ -59,7 +59,7 @@ def test_a_broken_kernel_gives_way(monkeypatch, launch):
     assert_matches_plain_forward(runner, random_model(**ONE_LAYER))
 
 
-def test_a_graph_that_replays_old_inputs_gives_way(monkeypatch):
+def test_a_graph_that_replays_old_inputs_falls_back(monkeypatch):
     monkeypatch.setattr(
         graphs, "GraphCapturer", lambda: lambda work: graphs.CapturedGraph(lambda: None, work())
     )

@@ -146,7 +146,7 @@ def test_time_limits(tiny, limit, message):
     assert caught.value.partial_text
 
 
-def test_a_failing_pass_fails_only_the_row_that_causes_it(tiny, monkeypatch):
+def test_a_failing_pass_fails_only_the_request_that_causes_it(tiny, monkeypatch):
     tiny.wait_until_ready()
     forward = RaggedRunner.forward
 

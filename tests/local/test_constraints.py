@@ -53,7 +53,7 @@ class TestGrammars:
         assert all(is_sum(choice.parsed) for choice in result.choices)
         assert len({choice.parsed for choice in result.choices}) > 6
 
-    def test_a_cut_text_is_not_vouched_for(self, small, source):
+    def test_a_cut_text_is_not_validated(self, small, source):
         with pytest.raises(hf.OutputTruncated):
             small.chat("Hi", response_format=Grammar(source), max_tokens=3)
         assert not small.chat("Hi", response_format=Grammar(source), stop=" + ").meta.validated
@@ -107,7 +107,7 @@ def test_the_mask_wins_over_penalties_and_biases(small):
     assert small.chat("Hi", response_format=bool, **options).parsed in (True, False)
 
 
-def test_each_row_of_a_batch_keeps_its_own_rules_and_a_bad_one_fails_alone(small):
+def test_each_request_of_a_batch_keeps_its_own_rules_and_a_bad_one_fails_alone(small):
     kinds = [
         {"response_format": Person},
         {"response_format": Grammar(SUMS["lark"]), "frequency_penalty": 1},

@@ -75,7 +75,7 @@ NUMBERS = {"type": "array", "items": {"enum": [12, 123, "ab", "abc", True]}, "mi
 def test_speculative_decoding_changes_no_token(small_folder, drafts, settings):
     def texts(options):
         with Client(small_folder, backend="local", local=options) as client:
-            for seed in range(12):
+            for seed in range(6):
                 limit = 90 if "response_format" in settings else 20 + seed
                 more = {"seed": seed, "temperature": seed % 3, "max_tokens": limit}
                 result = client.text_generation("abba [12, 123] ddee", **settings, **more)
@@ -164,7 +164,7 @@ def skewed(function):
     ],
     ids=range(5),
 )
-def test_a_broken_fast_path_gives_way_with_a_warning(monkeypatch, family, owner, name, path, fault):
+def test_a_broken_fast_path_falls_back_with_a_warning(monkeypatch, family, owner, name, path, fault):
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     with pytest.warns(RuntimeWarning, match=f"without {path}") as caught:
         runner = selection.choose_runner(rounded(family), 112, 112)

@@ -47,7 +47,7 @@ def thinker(request, tmp_path_factory):
         (None, "Plain.", None),
     ],
 )
-def test_the_constraint_starts_after_the_thought(thinker, puppet, form, text, parsed):
+def test_the_constraint_starts_after_the_reasoning(thinker, puppet, form, text, parsed):
     client, after_thought = thinker
     puppet.wants(after_thought(text))
     result = client.chat("Hi", response_format=form, stop="JSON")  # stop strings spare the thought
@@ -70,7 +70,7 @@ def test_a_model_that_would_stop_while_thinking_still_answers(thinker, puppet):
     assert (result.reasoning, type(result.parsed)) == ("\nShe ", Person)
 
 
-def test_a_thought_that_uses_up_max_tokens(thinker, puppet):
+def test_the_reasoning_that_uses_up_max_tokens(thinker, puppet):
     client, after_thought = thinker
     puppet.wants(after_thought(ANA_JSON))
     with pytest.raises(hf.OutputTruncated) as caught:
@@ -87,7 +87,7 @@ def test_with_thinking_off_the_constraint_starts_at_once(thinker, puppet):
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_a_thought_before_a_call(thinker, puppet, choice):
+def test_the_reasoning_before_a_call(thinker, puppet, choice):
     client, after_thought = thinker
     call = '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]</tool_call>'
     puppet.wants(after_thought(call, thought=f"Perhaps {call.replace('Oslo', 'Lima')}\n"))
@@ -97,7 +97,7 @@ def test_a_thought_before_a_call(thinker, puppet, choice):
 
 
 @pytest.mark.parametrize("form", [Say("<think>a</think>b"), hf.Regex("<think>a</think>b")])
-def test_a_guide_or_a_pattern_may_write_the_thought_itself(thinker, form):
+def test_a_guide_or_a_pattern_may_write_the_reasoning_itself(thinker, form):
     result = thinker[0].chat("Hi", response_format=form)
     assert (result.text, result.reasoning) == ("<think>a</think>b", None)
 

@@ -157,7 +157,7 @@ def test_the_sequential_runners_cache_is_bounded_by_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("case", ["Llama", "Phi3-longrope"])
-def test_a_fast_path_that_disagrees_gives_way(monkeypatch, case):
+def test_a_fast_path_that_disagrees_falls_back(monkeypatch, case):
     transformers.AttentionInterface.register(
         "faulty", lambda *args, **more: (transformers_model._attend(*args, **more)[0] * 0.9, None)
     )

@@ -55,7 +55,7 @@ def unigram(tmp_path_factory):
     scope="module",
     params=[
         "mixtral",
-        "tekken",
+        "tekken-short",
         "NFC",
         "NFKC",
         "Lowercase",
@@ -68,7 +68,7 @@ def unigram(tmp_path_factory):
 def spelling(request, tmp_path_factory):
     """A client whose tokenizer has a token for every byte."""
     folder = tmp_path_factory.mktemp(request.param)
-    if request.param in ("mixtral", "tekken"):
+    if request.param in ("mixtral", "tekken-short"):
         save_with_tokenizer(folder, request.param)
     else:
         random_model(vocab_size=320).save_pretrained(folder)

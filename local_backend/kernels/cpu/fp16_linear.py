@@ -48,7 +48,8 @@ def _fits_fp16(weight: torch.Tensor) -> bool:
     return all((part - part.half()).norm() <= _ROUNDING * part.norm() for part in weight.split(2048))
 
 
-def to_fp16_if_lossless(weight: torch.Tensor) -> torch.Tensor:
+def downcast(weight: torch.Tensor) -> torch.Tensor:
+    """To float16, if that loses nothing."""
     return weight.half() if _fits_fp16(weight) else weight
 
 

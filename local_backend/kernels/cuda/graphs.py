@@ -80,7 +80,7 @@ class CUDAGraphRunner:
 
     def __init__(self, eager: RaggedRunner) -> None:
         self.cache_tokens, self.long_rope_threshold = eager.cache_tokens, eager.long_rope_threshold
-        self._eager = eager
+        self._eager, self.logits = eager, eager.logits
         self._device = eager.model.device
         self._inputs = torch.zeros(8 * SMALL_STEP + _MAX_BLOCKS, dtype=torch.long, device=self._device)
         self._indices = torch.arange(SMALL_STEP, device=self._device)
@@ -102,9 +102,6 @@ class CUDAGraphRunner:
         sample_indices = self._write_inputs(spans, size)
         self._graphs[size].replay()
         return self._graphs[size].output.index_select(0, sample_indices)
-
-    def logits(self, states: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:
-        return self._eager.logits(states, tokens)
 
     def _write_inputs(self, spans: list[TokenSpan], size: int) -> torch.Tensor:
         """Write the step where the graph of `size` reads it. Returns the tokens whose logits are wanted."""

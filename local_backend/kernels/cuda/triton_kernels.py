@@ -70,9 +70,8 @@ def attend(
         for start in range(low + split * share, end, KEYS):
             keys = start + tl.arange(0, KEYS)
             written = keys < end  # any other slot may hold anything
-            slots = (
-                tl.load(table + keys // BLOCK_SIZE, mask=written, other=0) * BLOCK_SIZE + keys % BLOCK_SIZE
-            )
+            blocks = tl.load(table + keys // BLOCK_SIZE, mask=written, other=0)
+            slots = blocks * BLOCK_SIZE + keys % BLOCK_SIZE
             entry = kv + slots * (KV_HEADS * (KEY + VALUE))
             k = tl.load(
                 entry[None, :] + (kv_head * KEY + key_dims)[:, None],
@@ -119,11 +118,8 @@ def merge(
     MAX_SPLITS: tl.constexpr,
 ):
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    result, split, dims = (
-        tl.program_id(0) * HEADS + heads,
-        tl.arange(0, MAX_SPLITS),
-        tl.arange(0, VALUE_BLOCK),
-    )
+    result = tl.program_id(0) * HEADS + heads
+    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_BLOCK)
     part = result[:, None] * splits + split[None, :]
     exists = (heads < HEADS)[:, None] & (split < splits)[None, :]
     logs = tl.load(lse + part, mask=exists, other=-3e30)
