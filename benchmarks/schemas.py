@@ -22,8 +22,8 @@ import transformers
 
 from hfclient import HFClientError
 from hfclient.structured.formats import ConstraintViolation, Format, resolve_format
-from local_backend.guides.grammar import Grammars, compile_matcher
-from local_backend.text.vocabulary import Vocabulary
+from local_backend.constraints.grammar import MatcherCache, compile_matcher
+from local_backend.tokenizer.vocabulary import Vocabulary
 
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -100,7 +100,7 @@ def main() -> None:
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
     vocabulary = Vocabulary(tokenizer, len(tokenizer), {tokenizer.eos_token_id})
-    table = Grammars(vocabulary).tokenizer
+    table = MatcherCache(vocabulary).tokenizer
     unenforced: list[str] = []
 
     def build(schema: dict[str, Any]) -> Any:
@@ -124,7 +124,7 @@ def main() -> None:
         schema = {} if case["schema"] is True else case["schema"]
         labels = [bool(test["valid"]) for test in tests]
         texts = [json.dumps(test["data"], ensure_ascii=False) for test in tests]
-        instances = [vocabulary.spell(text.encode(errors="backslashreplace")) for text in texts]
+        instances = [vocabulary.encode_exact(text.encode(errors="backslashreplace")) for text in texts]
         if arguments.peer:
             with contextlib.suppress(ValueError):
                 peer.score(peer.admits(schema, instances), labels)

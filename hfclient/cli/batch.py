@@ -86,11 +86,8 @@ def _check_distinct(**paths: str | Path | None) -> None:
     roles: dict[object, str] = {}
     for role, path in paths.items():
         if path is not None:
-            try:
-                stat = os.stat(path)
-                identity: object = (stat.st_dev, stat.st_ino)
-            except OSError:
-                identity = os.path.realpath(path)
+            stat = os.stat(path) if os.path.exists(path) else None
+            identity = (stat.st_dev, stat.st_ino) if stat else os.path.realpath(path)
             if (other := roles.setdefault(identity, role)) != role:
                 raise CommandError(f"The {role} {path} is the {other} too. Name another file for it.")
 

@@ -99,7 +99,6 @@ def _read_prompt(words: Sequence[str]) -> str:
 def _read_stdin() -> str:
     # A pipe that the parent process left open would otherwise look like a slow model.
     reminder = threading.Timer(3.0, note, ["Reading standard input. To skip it, add </dev/null."])
-    reminder.daemon = True
     if not _stdin_is_tty():
         reminder.start()
     try:

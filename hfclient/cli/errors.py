@@ -117,14 +117,13 @@ def handle_errors() -> Iterator[None]:
     except Exception as error:
         if os.environ.get("HFCLIENT_DEBUG"):
             raise
-        message = format_error(error)
         if isinstance(error, errors.HFClientError):
-            raise CommandError(message, exit_code_for(error)) from None
+            raise CommandError(format_error(error), exit_code_for(error)) from None
         if isinstance(error, OSError) and error.strerror:
             _discard_unflushed()
             message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
             raise CommandError(message, FAILED) from None
-        raise CommandError(f"{message} (Set HFCLIENT_DEBUG=1 for a traceback.)", FAILED) from None
+        raise CommandError(f"{format_error(error)} (Set HFCLIENT_DEBUG=1 for a traceback.)", FAILED) from None
 
 
 def _discard_unflushed() -> None:

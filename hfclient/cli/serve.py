@@ -1,5 +1,6 @@
 """`hfclient serve`."""
 
+import asyncio
 import functools
 import logging
 import signal
@@ -14,6 +15,7 @@ from hfclient.cli.terminal import escape_controls
 from hfclient.server.config import MIB, Config
 
 _logger = logging.getLogger("hfclient.server")
+_POSITIVE = click.IntRange(1)
 
 
 @click.command(context_settings={"show_default": True})
@@ -39,13 +41,13 @@ _logger = logging.getLogger("hfclient.server")
 )
 @click.option(
     "--max-requests",
-    type=click.IntRange(1),
+    type=_POSITIVE,
     default=Config.max_requests,
     metavar="N",
     help="Requests running or queued. Further ones get a 429.",
 )
 @click.option(
-    "--max-body", type=click.IntRange(1), default=Config.max_body // MIB, metavar="MIB", help="Per request."
+    "--max-body", type=_POSITIVE, default=Config.max_body // MIB, metavar="MIB", help="The largest request."
 )
 @click.option(
     "--drain-timeout",
@@ -60,8 +62,6 @@ def serve(settings: dict[str, Any], max_body: int, **config: Any) -> None:
     With --local this is a small inference server. Otherwise it is a gateway, which waits out cold starts and
     turns any server's dialect into strictly valid replies.
     """
-    import asyncio
-
     try:
         from hfclient.server.running import Server
     except ModuleNotFoundError as error:

@@ -44,7 +44,7 @@ class LineReader:
             if match is None:
                 raise CommandError(f"{name} is not UTF-8, UTF-16 or Windows-1252. {hint}")
             if (encoding := match.encoding) == "cp1252":
-                note(f"{name} is not UTF-8, so it is read as Windows-1252. Is it something else? {hint}")
+                note(f"{name} is not UTF-8, so it is read as Windows-1252. Is that wrong? {hint}")
         try:
             self._text = io.TextIOWrapper(file, encoding)
         except LookupError:
