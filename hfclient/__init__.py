@@ -1,9 +1,8 @@
 """Text generation that returns a complete, valid answer or raises a precise error."""
 
 from hfclient.batch.datasets import map_dataset
-from hfclient.client.async_client import AsyncClient
+from hfclient.client.clients import AsyncClient, Client
 from hfclient.client.streams import AsyncChatStream, AsyncTextStream, ChatStream, TextStream
-from hfclient.client.sync_client import Client
 from hfclient.errors import (
     APIError,
     AuthError,

@@ -21,7 +21,7 @@ from hfclient.types.settings import LocalOptions, Settings
 from hfclient.types.wire import ChatCompletionChunk
 
 if TYPE_CHECKING:
-    from hfclient.backends.http.transport.base import Transport
+    from hfclient.backends.http.transport.transports import Transport
 
 _T = TypeVar("_T")
 

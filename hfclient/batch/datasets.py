@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 import pydantic_core
 
 from hfclient.batch.job import check_shared_settings
-from hfclient.client.sync_client import Client
+from hfclient.client.clients import Client
 from hfclient.errors import HFClientError, Unsupported, UsageError
-from hfclient.types.ranges import check_range
 from hfclient.types.request import Messages, Params
+from hfclient.types.settings import check_range
 
 if TYPE_CHECKING:
     from hfclient.types.results import BatchItem

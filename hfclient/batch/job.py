@@ -10,8 +10,8 @@ from typing import TypeGuard
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import Arguments, check_call, check_keywords, check_messages
 from hfclient.errors import UsageError
-from hfclient.types.ranges import check_range
 from hfclient.types.request import BatchParams, Params
+from hfclient.types.settings import check_range
 
 _REMOTE_CONCURRENCY = 16
 END = object()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack
 
 from hfclient.backends.base import Backend, Runtime
 from hfclient.backends.fallback import Route
+from hfclient.backends.runtimes import AsyncRuntime
 from hfclient.client.call import Call
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import check_call, check_keywords, check_settings, only_one
@@ -20,8 +21,6 @@ from hfclient.types.settings import DialectName, LocalOptions, Options, Settings
 
 if TYPE_CHECKING:
     import httpx
-
-    from hfclient.backends.http.transport.base import Transport
 
 
 class BaseClient:
@@ -127,15 +126,14 @@ class BaseClient:
     ) -> Backend:
         # Imported only now: a program needs httpx or torch, and seldom both.
         from hfclient.backends.http.backend import HttpBackend
+        from hfclient.backends.http.transport.transports import create_transport
         from hfclient.backends.http.urls import resolve_endpoint
         from hfclient.backends.resume import ResumeBackend
         from hfclient.backends.retry import RetryBackend
 
-        http = HttpBackend(resolve_endpoint(model, base_url), dialect, self._make_transport(http_client))
+        transport = create_transport(http_client, is_async=isinstance(self._runtime, AsyncRuntime))
+        http = HttpBackend(resolve_endpoint(model, base_url), dialect, transport)
         return ResumeBackend(RetryBackend(http, http.send_warmup))
-
-    def _make_transport(self, http_client: object) -> Transport:
-        raise NotImplementedError
 
     def _call(self, method: str, source: object, response_format: object, params: Params) -> Call:
         return self._handle.call(check_call(method, source, response_format, params))

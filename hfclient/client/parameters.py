@@ -12,9 +12,8 @@ import pydantic
 from hfclient.errors import UsageError
 from hfclient.structured.formats import Format, resolve_format
 from hfclient.structured.tools import ToolSet
-from hfclient.types.ranges import NumericSettings, check_range
 from hfclient.types.request import Params, Request
-from hfclient.types.settings import Settings
+from hfclient.types.settings import NumericSettings, Settings, check_range
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")

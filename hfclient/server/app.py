@@ -48,10 +48,9 @@ def create_app(model: ServedModel, config: Config, in_flight: set[anyio.CancelSc
         Route("/v1/models", partial(openai_routes.list_models, model)),
         Route("/info", partial(tgi_routes.info, model, config)),
     ]
-    errors = Middleware(ErrorMiddleware, config.stall_timeout, model.handle.settings.api_key)
     return Starlette(
         routes=routes,
-        middleware=[errors, Middleware(AccessMiddleware, config)],
+        middleware=[Middleware(ErrorMiddleware, config.stall_timeout), Middleware(AccessMiddleware, config)],
         exception_handlers={404: _not_found, 405: _method_not_allowed},
     )
 

@@ -72,7 +72,7 @@ def model_loading() -> HTTPError:
     return retry_later(503, "model_loading", "The model is currently loading. Try again soon.")
 
 
-def report_error(error: Exception, upstream_key: str | None) -> HTTPError:
+def report_error(error: Exception) -> HTTPError:
     """Convert an exception, and log it in full if the caller cannot fix it."""
     if isinstance(error, HTTPError):
         return error
@@ -80,15 +80,8 @@ def report_error(error: Exception, upstream_key: str | None) -> HTTPError:
     if not isinstance(error, errors.HFClientError):
         logger.error("A request failed.", exc_info=error)
     elif http_error.status >= 500:
-        logger.warning("A request failed. %s: %s", type(error).__name__, _redact(str(error), upstream_key))
-    http_error.message = _redact(http_error.message, upstream_key)
+        logger.warning("A request failed. %s: %s", type(error).__name__, error)
     return http_error
-
-
-def _redact(text: str, key: str | None) -> str:
-    """The client redacts a body as it is written, and decoding its JSON escapes can bring the key back."""
-    key = (key or "").strip()
-    return text.replace(key, "***") if len(key) >= 6 else text
 
 
 def to_http_error(error: Exception) -> HTTPError:

@@ -46,7 +46,6 @@ class ErrorMiddleware:
 
     app: ASGIApp
     stall_timeout: float
-    upstream_key: str | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer = ResponseWriter(send, self.stall_timeout)
@@ -55,7 +54,7 @@ class ErrorMiddleware:
         except ClientDisconnect:
             pass
         except Exception as exception:
-            error = report_error(exception, self.upstream_key)
+            error = report_error(exception)
             status, body = error.render(scope["path"])
             with contextlib.suppress(ClientDisconnect):
                 if writer.started:  # with no finish reason or [DONE], the stream cannot pass for complete

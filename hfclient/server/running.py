@@ -9,8 +9,8 @@ import time
 import anyio
 import uvicorn
 
-from hfclient.client.async_client import AsyncClient
 from hfclient.client.base import get_handle
+from hfclient.client.clients import AsyncClient
 from hfclient.errors import UsageError
 from hfclient.server.app import create_app
 from hfclient.server.config import Config

@@ -1,17 +1,32 @@
 """What calls return."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Generic, Literal, TypeAlias, cast
 
 from pydantic import PrivateAttr
 from typing_extensions import TypeVar
 
 from hfclient.errors import HFClientError, OutputError
-from hfclient.types.pickling import unpickles_with_defaults
 from hfclient.types.wire import ChatBody, FinishReason, Logprobs, Message, ToolCall, Usage
 
 T = TypeVar("T", default=Any)
+_Class = TypeVar("_Class", bound=type)
+
+
+def unpickles_with_defaults(kind: _Class) -> _Class:
+    """Lets a slotted dataclass open an earlier release's pickle. New fields go last, with defaults."""
+
+    def restore(self: object, state: Any) -> None:
+        # A frozen class is pickled as a list of values, and any other as (None, values by name).
+        names = [one.name for one in fields(kind)]
+        values = state[1] if isinstance(state, tuple) else dict(zip(names, state, strict=False))
+        for one in fields(kind):
+            default = one.default if one.default_factory is MISSING else one.default_factory()
+            object.__setattr__(self, one.name, values.get(one.name, default))
+
+    kind.__setstate__ = restore  # type: ignore[attr-defined]
+    return kind
 
 
 @unpickles_with_defaults

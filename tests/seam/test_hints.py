@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 import re
 
+import httpx
 import pytest
 
 import hfclient as hf
@@ -36,6 +37,14 @@ def test_an_error_has_a_code_and_ends_with_its_hint(reply, params, code, hint):
         assert error.code == code
         assert hint in error.hint
         assert error.args == (str(error),) == (f"{errors.summary(error)} {error.hint}",)
+
+
+def test_a_key_behind_json_escapes_is_redacted():
+    echo = httpx.Response(400, content=rb'{"error": {"message": "Bad key hf_\u0073ecret_key"}}')
+    with pytest.raises(hf.BadRequest) as caught:
+        FakeEndpoint().script(echo).client("m", api_key="hf_secret_key").chat("Hi")
+    assert caught.value.message == caught.value.body["error"]["message"] == "Bad key ***"
+    assert "secret" not in str(caught.value)
 
 
 def test_an_error_may_have_neither():
@@ -72,7 +81,7 @@ def test_a_slotted_class_gets_defaults_for_fields_that_its_pickle_lacks():
     assert revive(hf.Token, [5, "a"]) == hf.Token(5, "a")
     slotted = [kind for kind in vars(results).values() if dataclasses.is_dataclass(kind)]
     assert {kind.__setstate__.__module__ for kind in [*slotted, hf.LocalOptions]} == {
-        "hfclient.types.pickling"
+        "hfclient.types.results"
     }
 
 

@@ -10,7 +10,7 @@ from hfclient.backends.http.detection import ServerDetector
 from hfclient.backends.http.exchange import send
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.reply import HttpReply
-from hfclient.backends.http.transport.base import Transport
+from hfclient.backends.http.transport.transports import Transport
 from hfclient.backends.http.urls import Endpoint
 from hfclient.types.constraints import Guide
 from hfclient.types.request import Request

@@ -12,7 +12,7 @@ from hfclient.backends.base import CallContext
 from hfclient.backends.http import servers
 from hfclient.backends.http.exchange import send
 from hfclient.backends.http.servers.base import DetectedServer
-from hfclient.backends.http.transport.base import Transport
+from hfclient.backends.http.transport.transports import Transport
 from hfclient.backends.http.urls import Endpoint
 from hfclient.types.json import Json, objects_in
 from hfclient.types.request import Request

@@ -11,8 +11,8 @@ from hfclient import errors
 from hfclient.backends.base import CallContext
 from hfclient.backends.http.credentials import redactor, request_headers
 from hfclient.backends.http.protocols.errors import decode_error
-from hfclient.backends.http.transport.base import ResponseBody, Transport
 from hfclient.backends.http.transport.gzip import ACCEPTED, GzipDecoder
+from hfclient.backends.http.transport.transports import ResponseBody, Transport
 from hfclient.backends.http.urls import Endpoint
 
 MAX_BODY_BYTES = 256 * 1024 * 1024
@@ -80,7 +80,7 @@ class Exchange:
         return data
 
     def error_from(self, text: str) -> errors.APIError:
-        return self._decode_error(self._body.response.status_code, self.redact(text), self.headers)
+        return self._decode_error(self._body.response.status_code, text, self.headers)
 
     async def read_error(self) -> errors.APIError:
         """If the body is cut or stalls, the status alone decides."""
@@ -116,7 +116,9 @@ async def send(
     if context.proxy_hold >= 1 and not endpoint.is_hosted:
         request.headers.setdefault("X-Scale-Up-Timeout", str(int(context.proxy_hold)))
     redact = redactor(request)
-    decode = functools.partial(decode_error, can_sleep=not endpoint.is_hosted, constrained=constrained)
+    decode = functools.partial(
+        decode_error, redact=redact, can_sleep=not endpoint.is_hosted, constrained=constrained
+    )
     seconds, started = context.next_timeout(), time.monotonic()
     try:
         body = await transport.send(request, seconds)
@@ -124,7 +126,7 @@ async def send(
         response = error.response
         text = ""
         with contextlib.suppress(httpx.ResponseNotRead):
-            text = redact(response.text)
+            text = response.text
         failure: Exception = decode(response.status_code, text, response.headers)
     except (TimeoutError, httpx.HTTPError) as error:
         connecting = isinstance(error, httpx.ConnectTimeout) and time.monotonic() - started < seconds - 0.01

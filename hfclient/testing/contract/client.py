@@ -9,7 +9,7 @@ import httpx
 
 from hfclient import errors
 from hfclient.backends.base import Backend, BackendReply, CallContext, WrapperBackend
-from hfclient.backends.http.transport.base import ResponseBody, Transport
+from hfclient.backends.http.transport.transports import ResponseBody, Transport
 from hfclient.backends.runtimes import run_sync
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import check_call

@@ -5,10 +5,9 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, overload
 
 from hfclient.backends.runtimes import run_sync
-from hfclient.client.async_client import AsyncClient
 from hfclient.client.base import BaseClient, get_handle
+from hfclient.client.clients import AsyncClient, Client
 from hfclient.client.handle import ClientHandle
-from hfclient.client.sync_client import Client
 from hfclient.errors import BadRequest, ProtocolError, ServerError, StreamInterrupted, UsageError
 from hfclient.testing.contract.checks import CHECKS as CHECKS
 from hfclient.testing.contract.client import ContractClient

@@ -9,9 +9,8 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from hfclient.backends.resume import ResumeBackend
-from hfclient.client.async_client import AsyncClient
 from hfclient.client.base import get_handle, set_handle
-from hfclient.client.sync_client import Client
+from hfclient.client.clients import AsyncClient, Client
 from hfclient.errors import UsageError
 from hfclient.testing.fake.clock import (
     CLOCK_HEADER,

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hfclient import errors
@@ -54,11 +54,22 @@ def is_error(payload: Any) -> bool:
 
 
 def decode_error(
-    status: int, text: str, headers: Mapping[str, str], *, can_sleep: bool, constrained: bool
+    status: int,
+    text: str,
+    headers: Mapping[str, str],
+    *,
+    redact: Callable[[str], str],
+    can_sleep: bool,
+    constrained: bool,
 ) -> errors.APIError:
     """`text` is the body, or an error event in a 200. With `can_sleep`, a bare 502 or 503 is a cold start."""
+    text = redact(text)
     try:
-        body: Any = json.loads(text)
+        # Redacted again once decoded, because JSON escapes can hide a key.
+        body: Any = json.loads(
+            text,
+            object_hook=lambda node: {k: redact(v) if isinstance(v, str) else v for k, v in node.items()},
+        )
     except (ValueError, RecursionError):
         body = text
     fields: dict[str, Any] = body if isinstance(body, dict) else {}
@@ -80,7 +91,8 @@ def decode_error(
         code, hint = "constraint_failed", _CONSTRAINT_HINT
     shown = " ".join(message[:500].split()).rstrip(".") or "no message"
     text = f"The server {'reported an error' if in_band else 'answered'} ({status}): {shown}."
-    if retry_after := _retry_after(headers):
+    retry_after = _retry_after(headers)
+    if retry_after and kind in (errors.RateLimited, errors.ServerError):
         text += f" It asked for a wait of {retry_after:g} s."
     error = kind(
         text,

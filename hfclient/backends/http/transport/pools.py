@@ -45,6 +45,13 @@ class ClientPools(Generic[_HttpClient]):
             with self._lock:
                 self._busy[client] -= 1
 
+    def build_request(
+        self, method: str, url: httpx.URL, headers: httpx.Headers, json: object
+    ) -> httpx.Request:
+        with self.borrow() as client:
+            params = url.params if client.params else None  # or a client's own query would replace the URL's
+            return client.build_request(method, url, headers=headers, json=json, params=params)
+
     def retire(self) -> list[_HttpClient]:
         """Lend no more. Returns the clients that are to be closed."""
         with self._lock:

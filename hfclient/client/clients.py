@@ -1,24 +1,136 @@
-"""The client for asyncio and trio."""
+"""The two clients. Each method checks its arguments, and runs the one shared implementation."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from typing_extensions import TypeForm
 
-from hfclient.backends.runtimes import AsyncRuntime
+from hfclient.backends.runtimes import AsyncRuntime, SyncRuntime, run_sync
 from hfclient.batch.job import BatchJob
 from hfclient.client.base import BaseClient
-from hfclient.client.streams import AsyncChatStream, AsyncTextStream, chunks, texts
+from hfclient.client.streams import AsyncChatStream, AsyncTextStream, ChatStream, TextStream, chunks, texts
 from hfclient.types.constraints import OtherFormat
 from hfclient.types.request import BatchParams, Messages, Params
-from hfclient.types.results import ChatCompletion, ServerInfo, T, TextGeneration
+from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, T, TextGeneration
 
 if TYPE_CHECKING:
-    from hfclient.backends.http.transport.base import Transport
     from hfclient.batch.iterators import AsyncBatch
+
+
+class Client(BaseClient):
+    """Generates text on a server or in this process. Safe to share between threads."""
+
+    _runtime = SyncRuntime()
+
+    @overload
+    def chat(
+        self, messages: Messages, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> ChatCompletion[T]: ...
+    @overload
+    def chat(
+        self, messages: Messages, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> ChatCompletion[T]: ...
+    def chat(
+        self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
+    ) -> ChatCompletion[Any]:
+        """Answer a conversation, or a single user message."""
+        call = self._call("chat", messages, response_format, params)
+        return cast("ChatCompletion[Any]", run_sync(call.final()))
+
+    @overload
+    def chat_stream(
+        self, messages: Messages, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> ChatStream[T]: ...
+    @overload
+    def chat_stream(
+        self, messages: Messages, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> ChatStream[T]: ...
+    def chat_stream(
+        self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
+    ) -> ChatStream[Any]:
+        """`chat`, chunk by chunk."""
+        return ChatStream(self._call("chat_stream", messages, response_format, params), chunks)
+
+    @overload
+    def text_generation(
+        self, prompt: str, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> TextGeneration[T]: ...
+    @overload
+    def text_generation(
+        self, prompt: str, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> TextGeneration[T]: ...
+    def text_generation(
+        self, prompt: str, *, response_format: object = None, **params: Unpack[Params]
+    ) -> TextGeneration[Any]:
+        """Continue a prompt, with no chat template."""
+        call = self._call("text_generation", prompt, response_format, params)
+        return cast("TextGeneration[Any]", run_sync(call.final()))
+
+    @overload
+    def text_generation_stream(
+        self, prompt: str, *, response_format: TypeForm[T], **params: Unpack[Params]
+    ) -> TextStream[T]: ...
+    @overload
+    def text_generation_stream(
+        self, prompt: str, *, response_format: OtherFormat[T] = None, **params: Unpack[Params]
+    ) -> TextStream[T]: ...
+    def text_generation_stream(
+        self, prompt: str, *, response_format: object = None, **params: Unpack[Params]
+    ) -> TextStream[Any]:
+        """`text_generation`, piece by piece."""
+        return TextStream(self._call("text_generation_stream", prompt, response_format, params), texts)
+
+    @overload
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: TypeForm[T],
+        **params: Unpack[BatchParams],
+    ) -> Generator[BatchItem[T], None, None]: ...
+    @overload
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: OtherFormat[T] = None,
+        **params: Unpack[BatchParams],
+    ) -> Generator[BatchItem[T], None, None]: ...
+    def batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        response_format: object = None,
+        concurrency: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        **params: Unpack[Params],
+    ) -> Generator[BatchItem[Any], None, None]:
+        """`chat` for each conversation, several at once, in input order. A bad row fails alone.
+
+        An error that every row would meet is raised. With `checkpoint`, a rerun skips what is stored.
+        """
+        from hfclient.batch.iterators import iterate  # here, to keep `import hfclient` quick
+
+        job = BatchJob(self._handle, response_format, params, concurrency, checkpoint, progress)
+        return iterate(job, conversations)
+
+    def wait_until_ready(self) -> ServerInfo:
+        """Wake the endpoint, or load the local model, within `cold_start_timeout`."""
+        return run_sync(self._ready())
+
+    def close(self) -> None:
+        """Free the connections, or the local model."""
+        run_sync(self._close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class AsyncClient(BaseClient):
@@ -134,8 +246,3 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
-
-    def _make_transport(self, http_client: object) -> Transport:
-        from hfclient.backends.http.transport.async_transport import AsyncTransport
-
-        return AsyncTransport(http_client)
