@@ -108,7 +108,10 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
         Client("org/m", backend="local")
 
 
-@pytest.mark.parametrize("checker", [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]])
+@pytest.mark.parametrize(
+    "checker",
+    [["mypy", "--config-file", "tests/typing/mypy.ini"], ["pyright", "--pythonpath", sys.executable]],
+)
 def test_parsed_is_typed(checker):
     done = subprocess.run(
         [sys.executable, "-m", *checker, "tests/typing/usage.py"], cwd=ROOT, capture_output=True, text=True
