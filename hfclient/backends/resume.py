@@ -139,10 +139,8 @@ class _ResumingReply:
         self.meta = self._reply.meta
         if self._closed:  # meanwhile, by another thread or task
             raise cut
-        self._overlap, self._earlier_tokens = (
-            _OverlapTrimmer(text, may_echo=self._request.is_chat),
-            self._tokens,
-        )
+        self._overlap = _OverlapTrimmer(text, may_echo=self._request.task == "chat")
+        self._earlier_tokens = self._tokens
 
 
 def _continuation(request: Request, text: str, tokens: int) -> Request:

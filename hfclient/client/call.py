@@ -59,9 +59,8 @@ class Call:
                         self.accumulator.add_text(event.only_text)
                     else:
                         self.accumulator.add(event.chunk)
-                        self._unknown_finish_reason = (
-                            self._unknown_finish_reason or event.unknown_finish_reason
-                        )
+                        if self._unknown_finish_reason is None:
+                            self._unknown_finish_reason = event.unknown_finish_reason
                     return event
                 if closing := await self._finish(self._reply):
                     return closing

@@ -194,8 +194,7 @@ class AsyncClient(BaseClient):
         self, prompt: str, *, response_format: object = None, **params: Unpack[Params]
     ) -> AsyncTextStream[Any]:
         """`text_generation`, piece by piece. The call itself is not awaited."""
-        call = self._call("text_generation_stream", prompt, response_format, params)
-        return AsyncTextStream(call, texts)
+        return AsyncTextStream(self._call("text_generation_stream", prompt, response_format, params), texts)
 
     @overload
     def batch(

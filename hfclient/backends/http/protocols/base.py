@@ -16,6 +16,7 @@ from hfclient.types.results import Token
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 DEFAULT_MAX_TOKENS = 1024  # sent only where a server's own default (16 or 100) would cut the answer
+SCHEMA_MISMATCH = "The server's reply does not fit the schema."
 _NO_EFFECT = {
     "n": 1,
     "top_k": 0,
@@ -97,7 +98,7 @@ def validate(model: type[_Model], payload: object, *, repair: bool = True) -> _M
         + ("" if isinstance(problem["input"], dict | list) else f" (got {repr(problem['input'])[:200]})")
         for problem in problems[:8]
     ]
-    text = f"The server's reply does not fit the schema. {'; '.join(described)}."
+    text = f"{SCHEMA_MISMATCH} {'; '.join(described)}."
     if repair:
         raise ProtocolError(text)
     raise ProtocolError(text, code="needs_repair", hint="With repair=True, known departures are mended.")

@@ -3,7 +3,7 @@
 import dataclasses
 
 from hfclient.backends.base import Event
-from hfclient.backends.http.protocols.base import PreparedRequest, TextFilter, validate
+from hfclient.backends.http.protocols.base import PreparedRequest, validate
 from hfclient.backends.http.protocols.openai import read_chat
 from hfclient.backends.http.protocols.repair import ChunkRepairer, is_abort, standard_reason
 from hfclient.errors import PARTIAL_TEXT_HINT, ProtocolError, StreamInterrupted
@@ -22,9 +22,7 @@ class ChunkDecoder:
         self._meta = meta
         self._repair = repair or prepared.native
         self._repairer = ChunkRepairer(prepared.model or "")
-        self._filters: list[list[TextFilter]] = [
-            [make() for make in prepared.filters] for _ in range(choices)
-        ]
+        self._filters = [[make() for make in prepared.filters] for _ in range(choices)]
         self._reasoning = {
             index: ReasoningParser() for index in range(choices) if repair and prepared.parses_reasoning
         }

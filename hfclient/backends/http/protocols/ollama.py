@@ -49,13 +49,12 @@ def _read(
 ) -> tuple[Json, Token | None]:
     line = validate(_OllamaResponse, payload)
     # An unstreamed answer that is not done lost its runner.
-    reason = (line.done_reason or "stop") if line.done else "error" if whole else None
+    unfinished = "error" if whole else None
+    reason = (line.done_reason or "stop") if line.done else unfinished
     choice = {
         "delta": {"content": line.response},
         "finish_reason": reason,
         "logprobs": {"content": line.logprobs} if line.logprobs else None,
     }
-    return {
-        "choices": [choice],
-        "usage": {"prompt_tokens": line.prompt_eval_count, "completion_tokens": line.eval_count},
-    }, None
+    usage = {"prompt_tokens": line.prompt_eval_count, "completion_tokens": line.eval_count}
+    return {"choices": [choice], "usage": usage}, None

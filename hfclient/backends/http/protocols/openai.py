@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from hfclient.backends.http.protocols import unwrap
 from hfclient.backends.http.protocols.base import (
     DEFAULT_MAX_TOKENS,
+    SCHEMA_MISMATCH,
     PreparedRequest,
     logprob_entry,
     refuse_settings,
@@ -119,9 +120,7 @@ def read_chat(
         payload["object"] = "chat.completion.chunk"
     for position, choice in enumerate(objects_in(payload.get("choices"))):
         if not isinstance(choice.get("message"), dict):
-            raise ProtocolError(
-                f"The server's reply does not fit the schema. choices.{position}.message: not an object."
-            )
+            raise ProtocolError(f"{SCHEMA_MISMATCH} choices.{position}.message: not an object.")
         choice["delta"] = choice["message"]
         for index, call in enumerate(objects_in(choice["delta"].get("tool_calls"))):
             call["index"] = index
@@ -162,9 +161,7 @@ def read_completion(
         # An event may bring only a finish reason.
         text = choice.get("text", None if whole or "delta" in choice else "")
         if not isinstance(text, str):
-            raise ProtocolError(
-                f"The server's reply does not fit the schema. choices.{position}.text: not a string."
-            )
+            raise ProtocolError(f"{SCHEMA_MISMATCH} choices.{position}.text: not a string.")
         choice["delta"] = {"content": text}
         # llama.cpp already uses the chat layout.
         if isinstance(choice.get("logprobs"), dict) and "tokens" in choice["logprobs"]:

@@ -105,12 +105,8 @@ def encode(request: Request, server: DetectedServer) -> PreparedRequest:
     if "temperature" in params:
         params["do_sample"] = params["temperature"] > 0
         params["temperature"] = params["temperature"] or None
-    params |= {
-        "grammar": grammar_field(prepared, request, server),
-        "details": True,
-        "return_full_text": False,
-    }
-    params |= request.extra_body
+    params["grammar"] = grammar_field(prepared, request, server)
+    params |= {"details": True, "return_full_text": False, **request.extra_body}
     prepared.body["parameters"] = {name: value for name, value in params.items() if value is not None}
     return prepared
 
@@ -131,10 +127,8 @@ def adapt_sampling(prepared: PreparedRequest, params: Json, server: DetectedServ
 def grammar_field(prepared: PreparedRequest, request: Request, server: DetectedServer) -> Json | None:
     match request.constraint:
         case JsonSchema(schema):
-            return {
-                "type": "json",
-                "value": prepared.fit_schema(schema, server.dialect.schemas, "properties"),
-            }
+            fitted = prepared.fit_schema(schema, server.dialect.schemas, "properties")
+            return {"type": "json", "value": fitted}
         case Regex(pattern):
             return {"type": "regex", "value": pattern}
         case Choice(options):

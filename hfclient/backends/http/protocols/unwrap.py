@@ -37,11 +37,9 @@ class ValueFilter:
         if self._inside:
             return ""
         opening = _OPENING.match(extract_json(text))
-        return (
-            opening.string[opening.end() :].removesuffix("}").rstrip()
-            if opening and opening.string.endswith("}")
-            else text
-        )
+        if opening and opening.string.endswith("}"):
+            return opening.string[opening.end() :].removesuffix("}").rstrip()
+        return text
 
 
 class StringFilter:

@@ -2,9 +2,10 @@
 
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.protocols.openai import schema_format
+from hfclient.backends.http.servers import vllm
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
-from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
+from hfclient.types.constraints import JsonSchema
 from hfclient.types.request import Request
 
 # Checked by this client and not by the server, so that breaking one is an OutputInvalid, to be retried.
@@ -12,17 +13,11 @@ _SCHEMAS = SchemaSupport(lacks=BEYOND_GRAMMARS)
 
 
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
-    match request.constraint:
-        case JsonSchema(schema, name):
-            prepared.body["response_format"] = schema_format(
-                name, prepared.fit_schema(schema, _SCHEMAS), strict=False
-            )
-        case Regex(pattern):
-            prepared.body["structured_outputs"] = {"regex": pattern}
-        case Choice(options):
-            prepared.body["structured_outputs"] = {"choice": list(options)}
-        case Grammar(source):
-            prepared.body["structured_outputs"] = {"grammar": source}
+    if isinstance(constraint := request.constraint, JsonSchema):
+        fitted = prepared.fit_schema(constraint.schema, _SCHEMAS)
+        prepared.body["response_format"] = schema_format(constraint.name, fitted, strict=False)
+    else:
+        prepared.body["structured_outputs"] = vllm.structured_outputs(constraint)
 
 
 DIALECT = Dialect(

@@ -77,9 +77,8 @@ def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) 
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
     match constraint := request.constraint:
         case JsonSchema(schema, name) if request.task == "chat":
-            prepared.body["response_format"] = schema_format(
-                name, prepared.fit_schema(schema, SCHEMAS), strict=True
-            )
+            fitted = prepared.fit_schema(schema, SCHEMAS)
+            prepared.body["response_format"] = schema_format(name, fitted, strict=True)
         case JsonSchema(schema):
             prepared.body["json_schema"] = prepared.fit_schema(schema, SCHEMAS)
         case Grammar():

@@ -4,7 +4,7 @@ from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.protocols.openai import schema_format
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
-from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
+from hfclient.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
 from hfclient.types.json import Json
 from hfclient.types.request import Request
 
@@ -17,21 +17,26 @@ SCHEMAS = SchemaSupport(
 )
 
 
-def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
-    wanted: Json = {}
-    match request.constraint:
-        case JsonSchema(schema, name) if request.task == "chat":
-            prepared.body["response_format"] = schema_format(
-                name, prepared.fit_schema(schema, SCHEMAS), strict=True
-            )
-        case JsonSchema(schema):
-            wanted["json"] = prepared.fit_schema(schema, SCHEMAS)
+def structured_outputs(constraint: Constraint | None) -> Json:
+    """vLLM's field for a constraint that is not a schema."""
+    match constraint:
         case Regex(pattern):
-            wanted["regex"] = pattern
+            return {"regex": pattern}
         case Choice(options):
-            wanted["choice"] = list(options)
+            return {"choice": list(options)}
         case Grammar(source):
-            wanted["grammar"] = source
+            return {"grammar": source}
+    return {}
+
+
+def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
+    wanted = structured_outputs(constraint := request.constraint)
+    if isinstance(constraint, JsonSchema):
+        fitted = prepared.fit_schema(constraint.schema, SCHEMAS)
+        if request.task == "chat":
+            prepared.body["response_format"] = schema_format(constraint.name, fitted, strict=True)
+        else:
+            wanted = {"json": fitted}
     if wanted and not server.is_before(0, 11):
         prepared.body["structured_outputs"] = wanted
     if not server.is_at_least(0, 11):
