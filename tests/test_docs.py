@@ -169,3 +169,16 @@ def test_links(page):
         text = (page.parent / path if path else page).read_text(encoding="utf-8")
         headings = [line.lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", text)]
         assert not anchor or anchor in headings, (path, anchor)
+
+
+def test_the_architecture_names_only_files_and_classes_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    sources = [path for folder in ("hfclient", "local_backend") for path in (ROOT / folder).rglob("*.py")]
+    others = [*(ROOT / "tests").rglob("*.py"), *(ROOT / "benchmarks").rglob("*.py")]
+    paths = "\n".join(path.as_posix() for path in sources + others)
+    code = "\n".join(path.read_text(encoding="utf-8") for path in sources)
+    files, classes = re.findall(r"[\w/]+\.py\b", page), re.findall(r"`((?:[A-Z][a-z]+){2,})`", page)
+    assert files
+    assert classes
+    assert [name for name in files if f"/{name.lstrip('/')}" not in paths] == []
+    assert [name for name in classes if not re.search(rf"(?m)^(class {name}\b|{name} =)", code)] == []

@@ -64,10 +64,11 @@ def test_every_code_is_in_the_manual():
 
 
 def test_nothing_rewrites_a_message():
+    """An error's `args` are never assigned. A log record's may be."""
     for path in SOURCES:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                assert node.attr != "args", f"{path}:{node.lineno}"
+                assert node.attr != "args" or ast.unparse(node.value) == "record", f"{path}:{node.lineno}"
 
 
 def revive(kind, state):
