@@ -44,7 +44,7 @@ class Format:
     parse: Callable[[str], Any]
     """Returns the validated value, or raises `ConstraintViolation`."""
     is_whole: Callable[[str], bool] = lambda text: False
-    """Whether the text, if valid, could not have gone on, so that running out of tokens cost nothing."""
+    """Whether a valid text has no valid continuation, so that the token limit did not truncate it."""
     validates: bool = True
 
 
@@ -166,9 +166,8 @@ def _from_dict(value: dict[str, Any]) -> Format | None:
     except (TypeError, ValueError) as error:
         raise UsageError(f"The schema is not JSON: {error}.") from None
     except RecursionError:
-        raise UsageError(
-            "The schema is nested too deeply to check.", hint="Flatten it, or use $ref."
-        ) from None
+        message = "The schema is nested too deeply to check."
+        raise UsageError(message, hint="Flatten it, or use $ref.") from None
 
 
 def _is_envelope(value: Mapping[str, Any], *, wrapped: bool) -> bool:

@@ -111,7 +111,7 @@ def _from_dict(given: Mapping[str, Any]) -> _ResolvedTool:
 def _from_function(function: Callable[..., Any]) -> _ResolvedTool:
     name = _check_name(getattr(function, "__name__", None))
     try:
-        # Of the parameters alone: the return type may be one that only a type checker can see.
+        # Skip the return annotation, which may name a type that is imported only for type checking.
         annotations = {key: hint for key, hint in function.__annotations__.items() if key != "return"}
         scope = getattr(inspect.unwrap(function), "__globals__", {})
         hints = get_type_hints(SimpleNamespace(__annotations__=annotations), scope, include_extras=True)
@@ -120,7 +120,7 @@ def _from_function(function: Callable[..., Any]) -> _ResolvedTool:
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 raise TypeError(f"{parameter.name} cannot be passed by name")
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                # Under an alias, because a parameter may have a name that a model's field may not.
+                # Aliased, because some parameter names (`_x`, `model_config`) are not valid field names.
                 kind = Annotated[hints.get(parameter.name, Any), pydantic.Field(alias=parameter.name)]  # type: ignore[valid-type]
                 default = ... if parameter.default is parameter.empty else parameter.default
                 fields[f"field_{number}"] = kind, default

@@ -78,7 +78,7 @@ def random_schema(rng, depth=3):
 
 
 def has_one_key_order(value):
-    """The grammar fixes the order of keys, so only such values must be admitted as they are spelt."""
+    """The grammar fixes the order of keys, so only such values must be admitted exactly as serialised."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
     return not (isinstance(value, dict) and len(value) > 1) and all(map(has_one_key_order, items))
 
@@ -211,6 +211,6 @@ def test_each_backend_has_its_own_report(dialect, unenforced):
     ("schema", "dialect", "message"),
     [("{}", None, "not an instance"), (None, None, "takes"), (int, "x", "tgi")],
 )
-def test_check_schema_refuses_what_is_no_schema(schema, dialect, message):
+def test_check_schema_refuses_what_is_not_a_schema(schema, dialect, message):
     with pytest.raises(UsageError, match=message):
         check_schema(schema, dialect=dialect)

@@ -86,7 +86,7 @@ def test_acceptances(schema, value):
     "layout",
     ["```json\n%s\n```\nEnjoy!", "Hm.</think>%s", "```%s```", "<think>```?</think>\n\n```\n%s\n```\n"],
 )
-def test_reasoning_and_fences_are_removed_only_round_the_json(layout):
+def test_reasoning_and_fences_are_removed_only_around_the_json(layout):
     assert resolve_format(Person).parse(layout % '{"name": "```a``` ", "age": 1}').name == "```a``` "
 
 
@@ -184,7 +184,7 @@ def test_gbnf_gets_a_rule_to_a_line_and_distinct_names_without_underscores():
     assert normalise(source) == 'root ::= a-u-b | a-b{1,2}\na-u-b ::= "#_"\na-b ::= [_]'
 
 
-def test_a_default_that_json_lacks_is_not_sent(client, server):
+def test_a_non_finite_default_is_not_sent(client, server):
     class Range(BaseModel):
         low: float = 0
         high: float = float("inf")
@@ -212,7 +212,7 @@ def test_openais_envelope_is_never_taken_for_the_schema():
         ({"type": "integer"}, "#/definitions/age"),
     ],
 )
-def test_references_resolve_in_any_drafts_spelling(target, reference):
+def test_references_resolve_in_any_draft(target, reference):
     items = {"$id": "items.json", "$ref": reference} if "/" in reference else {"$ref": reference}
     form = resolve_format({"items": items, "definitions": {"age": target}})
     assert form.parse("[1]") == [1]

@@ -45,7 +45,7 @@ def test_a_translation_matches_what_the_pattern_matches(search):
 @pytest.mark.parametrize(
     "pattern", [r"(?!aa)\w+", r"(a|B)\1", r"a\b.?", r"(?<!a)1+", r"(a)?(?(1)B|1)", r"a*+a?"]
 )
-def test_what_a_grammar_cannot_say_is_loosened_and_flagged(pattern):
+def test_what_a_grammar_cannot_express_is_loosened_and_flagged(pattern):
     expression, exact = translate(pattern)
     matched = [text for text in TEXTS if re.fullmatch(pattern, text)]
     assert not exact
@@ -82,13 +82,13 @@ def test_a_match_that_backtracks_without_end_times_out(pattern, monkeypatch):
         assert (violation["type"], "match" in violation["msg"]) == ("pattern", True)
 
 
-def test_the_compiler_takes_a_timeout_for_a_mismatch(monkeypatch):
+def test_the_compiler_treats_a_timeout_as_a_mismatch(monkeypatch):
     monkeypatch.setattr(matching, "TIMEOUT", 0.05)
     with pytest.raises(UsageError, match="No value can satisfy"):
         check_schema({"enum": [BACKTRACKS], "pattern": r"^(\w|\w\w| )+\.$"})
 
 
-def test_the_fake_takes_a_timeout_for_a_mismatch(monkeypatch):
+def test_the_fake_treats_a_timeout_as_a_mismatch(monkeypatch):
     monkeypatch.setattr(matching, "TIMEOUT", 0.001)
     with pytest.raises(UsageError, match="could not make up"):
         sample(Regex(r"(a|aa){80,}(?<!a)"))

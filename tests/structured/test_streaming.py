@@ -3,6 +3,7 @@ import random
 import pytest
 
 from hfclient.structured.streaming.json_text import is_complete_json
+from hfclient.structured.streaming.reasoning import MAX_LEADING_SPACE, ReasoningParser
 from hfclient.structured.streaming.stops import StopFilter
 
 
@@ -14,6 +15,12 @@ def test_json_is_complete_only_at_its_last_character():
 @pytest.mark.parametrize("text", ["12", "1.5 ", "{}{", "[" * 100_000], ids=range(4))
 def test_a_bare_number_or_broken_json_is_not_complete(text):
     assert not is_complete_json(text)
+
+
+def test_a_split_tag_is_recognised_after_the_longest_leading_space():
+    parser = ReasoningParser()
+    assert parser.feed(" " * (MAX_LEADING_SPACE - 1) + "<thi", last=False) == ("", "")
+    assert parser.feed("nk>Hm.</think>Yes", last=True) == ("Hm.", "Yes")
 
 
 def test_a_stop_filter_cuts_at_the_same_place_for_any_chunk_size():

@@ -1,6 +1,6 @@
 """Compile a JSON schema to a Lark grammar for llguidance.
 
-llguidance's own compiler refuses a sixth of real schemas, and cannot say what it gave up when it is lenient.
+llguidance's own compiler refuses a sixth of real schemas, and its lenient mode does not say what it ignores.
 Here the `normaliser` first lowers the schema to unions of variants (`ir`), and this module emits their rules
 (`lark`, `terminals`). Whatever is loosened on the way is reported, and left to validation.
 """
@@ -33,7 +33,7 @@ class SchemaGrammar(NamedTuple):
 
 
 def compile_schema(schema: Schema, *, close_objects: bool = True) -> SchemaGrammar:
-    """With `close_objects`, an object that lists its keys and is silent about others gets no others."""
+    """With `close_objects`, an object with `properties` gets no other keys unless a keyword allows them."""
     resolved = ResolvedSchema(schema)
 
     def attempt(negates: bool) -> SchemaGrammar:
@@ -86,9 +86,8 @@ class _GrammarEmitter:
         # From the leaves up, so that a schema that must always contain itself is never marked.
         while refs:
             ref = refs.pop()
-            if ref not in self._satisfiable and any(
-                map(self._is_satisfiable, self._normaliser.variants(ref))
-            ):
+            variants = self._normaliser.variants(ref)
+            if ref not in self._satisfiable and any(map(self._is_satisfiable, variants)):
                 self._satisfiable.add(ref)
                 refs += parents[ref]
 
@@ -112,7 +111,7 @@ class _GrammarEmitter:
         return not terminals.is_empty_string(variant)
 
     def _unsatisfiable_error(self, ref: Ref) -> UsageError:
-        """Follows what is required down to the subschema at fault."""
+        """Follows required items and properties down to the subschema that nothing satisfies."""
         pointer, seen = "#", set()
         while ref not in seen:
             seen.add(ref)
@@ -195,13 +194,13 @@ class _GrammarEmitter:
         for names in self._normaliser.variants(variant.property_names):
             self._unenforced |= names.unenforced
         untracked = len(members) > MAX_TRACKED
-        # A grammar cannot keep unlisted keys distinct, so it can be sure of only one.
+        # A grammar cannot keep unlisted keys distinct, so only one of them counts towards the minimum.
         if (entries and low > required + 1) or (untracked and low > required):
             self._unenforced.add("minProperties")
         if untracked and high < math.inf:
             self._unenforced.add("maxProperties")
-        other = self._lark.rule(entries) if entries else None
-        return self._lark.object(members, other, low, high, variant.is_ordered)
+        extra = self._lark.rule(entries) if entries else None
+        return self._lark.object(members, extra, low, high, variant.is_ordered)
 
     def _key(self, names: Variant, parent: ir.ObjectVariant) -> str:
         if isinstance(names, ir.StringVariant):

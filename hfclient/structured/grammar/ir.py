@@ -25,7 +25,7 @@ class Negation(NamedTuple):
 
 
 Ref: TypeAlias = tuple[int | Negation, ...]
-"""A conjunction of schemas, by their numbers in the normaliser, and of negations."""
+"""A conjunction of schemas, each by its `id()`, and of negations. 0 stands for the schema `false`."""
 ANYTHING: Ref = ()
 NOTHING: Ref = (0,)
 
@@ -53,17 +53,17 @@ class Variant:
     unenforced: frozenset[str] = frozenset()
     """Keywords that some of these values break."""
     negations: tuple[Negation, ...] = ()
-    """Still to be subtracted. That is done last, when the variant is narrowest."""
+    """Schemas still to be subtracted. That is done after all intersections, as it then gives fewer pieces."""
 
     def admits(self, value: Scalar) -> bool:
         return False
 
     def is_empty(self) -> bool:
-        """Whether its own bounds leave no value. What it contains is not examined."""
+        """Whether its own bounds leave no value. The schemas of its items or properties are not examined."""
         return False
 
     def required_refs(self) -> list[Ref]:
-        """The schemas of what each of its values must contain."""
+        """The schemas of its required items or properties."""
         return []
 
     def merged(self, other: Self) -> dict[str, Any]:
@@ -266,7 +266,7 @@ ALL_VARIANTS = [*NON_OBJECTS, ObjectVariant()]
 
 
 def intersect(a: Variant, b: Variant) -> Variant | None:
-    """`None` if the result is plainly empty. Properties keep the order of `a`, then of `b`."""
+    """`None` if the types or bounds leave no value. Properties keep the order of `a`, then of `b`."""
     if isinstance(a, EnumVariant):
         common: Variant = EnumVariant(a.admitted_by(b))
     elif isinstance(b, EnumVariant):

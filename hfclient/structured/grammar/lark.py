@@ -3,18 +3,18 @@
 import functools
 import math
 
-# Fixed separators are forced and not sampled, and leave no room for endless whitespace. These are the ones
+# Fixed separators are forced rather than sampled, and prevent runaway whitespace. These are the ones
 # that models see most: compact JSON makes small models markedly less accurate.
 COMMA, COLON = '", "', '": "'
 MAX_TRACKED = 64  # the bits in the parameter of an llguidance rule
-_MAX_COUNTED = 10**6  # no context holds more items, so a greater limit needs no counting
+_MAX_COUNTED = 10**6  # no context window holds more items, so a greater limit is treated as none
 
 Members = list[tuple[str, bool]]
 """The expression of each listed key with its value, and whether it is required."""
 
 
 class LarkBuilder:
-    """Collects rules and terminals, and defines equal ones once. `low` and `high` are limits on a count."""
+    """Collects rules and terminals, without duplicates. `low` and `high` are limits on a count."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
@@ -45,22 +45,22 @@ class LarkBuilder:
             tail = self.rule([f"{COMMA if index else ''} {item} {tail}"], optional=index >= low)
         return f'"[" {tail} "]"'
 
-    def object(self, members: Members, other: str | None, low: int, high: float, ordered: bool) -> str:
+    def object(self, members: Members, extra: str | None, low: int, high: float, ordered: bool) -> str:
         """Required keys come in their order, if `ordered`. Any other key may come at its place or later.
 
-        So a model that skips an optional key can come back to it. `other` is the rule for an unlisted key.
+        So a model that skips an optional key can come back to it. `extra` is the rule for an unlisted key.
         `low` and `high` are enforced only up to `MAX_TRACKED` members, or where all are required.
         """
         if all(required for _, required in members) and (ordered or len(members) < 2):
             listed = f" {COMMA} ".join(expression for expression, _ in members)
-            inside = f"{listed} {self._repeat(other, len(members), low, high)}"
+            inside = f"{listed} {self._repeat(extra, len(members), low, high)}"
         elif len(members) <= MAX_TRACKED:
-            inside = self._tracked(members, other, low, high, ordered)
+            inside = self._tracked(members, extra, low, high, ordered)
         else:
-            inside = self._in_order(members, other)
+            inside = self._in_order(members, extra)
         return f'"{{" {inside} "}}"'
 
-    def _tracked(self, members: Members, other: str | None, low: int, high: float, ordered: bool) -> str:
+    def _tracked(self, members: Members, extra: str | None, low: int, high: float, ordered: bool) -> str:
         """Parametric rules, whose parameter has a bit for each key written, required keys lowest."""
         key, after = (f"k{len(self._lines)}_{suffix}" for suffix in ("key", "after"))
         count, required = len(members), sum(is_required for _, is_required in members)
@@ -77,31 +77,32 @@ class LarkBuilder:
             else:
                 conditions += has_room
             keys.append(f"{expression} {after}::set_bit({bit}){_when(conditions)}")
-        goes_on = [f"not(is_ones([0:{count}]))", *(f"or({room}, not({_all(complete)}))" for room in has_room)]
-        if other is None:
+        can_continue = [f"not(is_ones([0:{count}]))"]
+        can_continue += [f"or({room}, not({_all(complete)}))" for room in has_room]
+        if extra is None:
             ends = ['""' + _when([*complete, f"bit_count_ge(_, {low})"])]
         elif low <= required and high == math.inf:
-            keys.append(f"{other} {after}::_{_when(complete)}")
-            ends, goes_on = ['""' + _when(complete)], []
-        else:  # unlisted keys have no bits, so where they count they come last
+            keys.append(f"{extra} {after}::_{_when(complete)}")
+            ends, can_continue = ['""' + _when(complete)], []
+        else:  # unlisted keys have no bits, so under a limit on the count they come last
             ends = [
-                (self._repeat(other, n, low, high) or '""') + _when([*complete, f"bit_count_eq(_, {n})"])
+                (self._repeat(extra, n, low, high) or '""') + _when([*complete, f"bit_count_eq(_, {n})"])
                 for n in range(max(1, required), int(min(high, count)) + 1)
             ]
         self.define(f"{key}::_", keys)
-        self.define(f"{after}::_", [*ends, f"{COMMA} {key}::_{_when(goes_on)}"])
-        none_listed = [self._repeat(other, 0, low, high)] if not required and (other or not low) else []
+        self.define(f"{after}::_", [*ends, f"{COMMA} {key}::_{_when(can_continue)}"])
+        none_listed = [self._repeat(extra, 0, low, high)] if not required and (extra or not low) else []
         return self.rule([f"{key}::0", *none_listed])
 
-    def _in_order(self, members: Members, other: str | None) -> str:
-        first, later = (self._repeat(other, written, 0, math.inf) for written in (0, 1))
+    def _in_order(self, members: Members, extra: str | None) -> str:
+        first, later = (self._repeat(extra, written, 0, math.inf) for written in (0, 1))
         for expression, required in reversed(members):
             first = self.rule([f"{expression} {later}"] if required else [f"{expression} {later}", first])
             later = self.rule([f"({COMMA} {expression}){'' if required else '?'} {later}"])
         return first
 
     def _repeat(self, item: str | None, written: int, low: int, high: float) -> str:
-        """The items that may follow when `written` stand already."""
+        """The rule for the remaining items, after `written` items have been generated."""
         if item is None or written >= high:
             return ""
         at_least, at_most = max(0, low - max(1, written)), high - max(1, written)

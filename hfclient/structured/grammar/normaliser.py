@@ -26,7 +26,7 @@ _TYPES = ("null", "boolean", "string", "number", "array", "object")
 
 
 class BudgetExceeded(Exception):
-    """Too many steps were taken. The argument is the JSON Pointer of the schema in hand."""
+    """Too many steps were taken. The argument is the JSON Pointer of the current subschema."""
 
 
 class Normaliser:
@@ -35,13 +35,12 @@ class Normaliser:
     def __init__(
         self, schema: ResolvedSchema, is_empty_string: Callable[[ir.StringVariant], bool], *, negates: bool
     ) -> None:
-        """Unless it `negates`, whatever must not apply is left to validation."""
+        """With `negates=False`, negated schemas (from `not`, `oneOf` and `if`) are left to validation."""
         self._schema = schema
         self._is_empty_string = is_empty_string
         self._negates = negates
-        self._nodes: list[Any] = [False]
-        self._numbers: dict[int, int] = {}
-        self._expanded: dict[int, list[Variant] | None] = {0: []}  # `None` while it is being expanded
+        self._nodes: dict[int, Any] = {0: False}  # by `id()`, which stays unique as they are kept alive here
+        self._expanded: dict[Ref, list[Variant] | None] = {ANYTHING: ALL_VARIANTS, NOTHING: []}
         self._variants: dict[Ref, list[Variant]] = {}
         self._in_progress: set[Ref] = set()
         self._steps = 0
@@ -50,10 +49,8 @@ class Normaliser:
     def ref(self, node: Any) -> Ref:
         if isinstance(node, bool) or not node:
             return NOTHING if node is False else ANYTHING
-        if id(node) not in self._numbers:
-            self._numbers[id(node)] = len(self._nodes)
-            self._nodes.append(node)
-        return (self._numbers[id(node)],)
+        self._nodes[id(node)] = node
+        return (id(node),)
 
     def pointer(self, ref: Ref) -> str | None:
         pointers = (self._schema.pointer(self._nodes[part]) for part in ref if isinstance(part, int))
@@ -80,14 +77,13 @@ class Normaliser:
 
     def _expand(self, node: Any) -> list[Variant]:
         """The variants of one subschema, with their negations still to be applied."""
-        if not (ref := self.ref(node)):
-            return ALL_VARIANTS
-        if (number := self._numbers.get(id(node), 0)) not in self._expanded:
-            self._expanded[number], found = None, ALL_VARIANTS
+        if (ref := self.ref(node)) not in self._expanded:
+            self._expanded[ref] = None  # in progress, so meeting it again means a cycle
+            found = ALL_VARIANTS
             for keyword, factor in self._factors(self._schema.effective(node)):
                 found = self._product(found, factor, keyword)
-            self._expanded[number] = found
-        if (variants := self._expanded[number]) is None:
+            self._expanded[ref] = found
+        if (variants := self._expanded[ref]) is None:
             raise UsageError(f"The $ref in {self.pointer(ref)} leads back to itself and describes no value.")
         return variants
 
@@ -248,7 +244,7 @@ class Normaliser:
         return [piece for piece in pieces if not self._is_empty(piece)]
 
     def _is_empty(self, variant: Variant, depth: int = _EMPTINESS_DEPTH) -> bool:
-        """True only if that is certain."""
+        """Whether no value fits. It looks `depth` levels down, and answers no when in doubt."""
         if isinstance(variant, ir.StringVariant):
             return self._is_empty_string(variant)
         for ref in variant.required_refs() if depth else ():

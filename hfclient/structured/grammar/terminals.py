@@ -1,7 +1,7 @@
 """JSON's scalars, as terminals of a Lark grammar.
 
-Each character of a string has one spelling, so terminals can be intersected (`&`) and negated (`~`).
-llguidance's own numbers admit `1e999`, which is no float, and digits that round onto an excluded bound.
+Each character of a string has one canonical escape, so terminals can be intersected (`&`) and negated (`~`).
+llguidance's own numbers admit `1e999`, which overflows a float, and digits that round onto an excluded bound.
 """
 
 import functools
@@ -17,7 +17,7 @@ from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.ir import Bound
 from hfclient.structured.regex.translation import JSON_CHARACTER, Translation, json_string_terminal
 
-_MAX_COUNTED = 10**7  # no context holds more characters, so a greater limit needs no counting
+_MAX_COUNTED = 10**7  # no context window holds more characters, so a greater limit is treated as none
 _INTEGER = "(0|[1-9][0-9]{0,39})"
 _FRACTION = r"(\.[0-9]{1,40})?"
 _MAX_EXPONENT = 307
@@ -43,7 +43,7 @@ def _constant(value: ir.Scalar) -> str:
 
 
 def string(variant: ir.StringVariant) -> Translation:
-    """It may admit nothing at all: see `is_empty_string`."""
+    """The terminal for a string variant. It may match nothing: see `is_empty_string`."""
     parts = []
     if variant.min_size or variant.max_size < _MAX_COUNTED or not variant.patterns:
         limit = int(variant.max_size) if variant.max_size < _MAX_COUNTED else ""
@@ -58,11 +58,11 @@ def string(variant: ir.StringVariant) -> Translation:
 
 
 def is_empty_string(variant: ir.Variant) -> bool:
-    """Whether it is a string variant that nothing fits. Only llguidance can tell, so without it, no."""
+    """Whether it is a string variant that matches nothing. Always false if llguidance is not installed."""
     if not isinstance(variant, ir.StringVariant):
         return False
-    doubtful = variant.patterns or variant.excluded_patterns or (variant.excluded and variant.max_size == 0)
-    return bool(doubtful) and admits_any(string(variant).expression) is False
+    restricted = variant.patterns or variant.excluded_patterns or (variant.excluded and not variant.max_size)
+    return bool(restricted) and admits_any(string(variant).expression) is False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,7 +86,7 @@ def _byte_tokenizer(llguidance: Any) -> Any:
 
 
 def number(variant: ir.NumberVariant) -> str:
-    """The variant's range. Of its step, this enforces only that it is an integer."""
+    """The terminal for the variant's range. A whole step gives integers, and is not otherwise enforced."""
     integer = variant.step is not None and variant.step.denominator == 1
     low, high = (bound if integer else _inclusive(bound) for bound in (variant.low, variant.high))
     zero = Bound(Fraction(0))
@@ -141,7 +141,7 @@ def _decimal(value: Fraction) -> Decimal:
 
 
 def _at_least(bound: Bound) -> str:
-    """A pattern for the unsigned decimals that reach `bound`, which is not negative."""
+    """A pattern for the unsigned decimals from `bound` upwards. `bound` is not negative."""
     whole, _, fraction = f"{_decimal(bound.value):f}".partition(".")
     branches = [rf"[0-9]{{{len(whole) + 1},}}(\.[0-9]*)?"]
     for at, digit in enumerate(whole):
@@ -155,7 +155,7 @@ def _at_least(bound: Bound) -> str:
 
 
 def _exponents(start: Bound, end: Bound | None) -> str:
-    """A pattern for the powers of ten whose whole decade lies in the range."""
+    """A pattern for the exponents at which every number in scientific notation lies in the range."""
     if end and not end.value:
         return ""
     first = _decimal(start.value).adjusted() + 1 if start.value else -_MAX_EXPONENT

@@ -16,7 +16,7 @@ _PRINTABLE = string.ascii_lowercase + "1234567890" + string.ascii_uppercase + st
 
 
 def examples(pattern: str, min_length: int = 0, rng: random.Random | None = None) -> Iterator[str]:
-    """Aims at `min_length` characters or more. Without `rng`, the first two are the plainest."""
+    """Aims at `min_length` characters or more. Without `rng`, the first two take no random choices."""
     source = rng or random.Random(0)
     with contextlib.suppress(UnsupportedPattern, OverflowError):
         nodes, flags = syntax.parse(syntax.to_python(pattern))

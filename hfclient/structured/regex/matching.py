@@ -34,7 +34,7 @@ def matches(pattern: str, text: str, *, whole: bool = False) -> bool:
 
 
 def matches_in_time(pattern: str, text: str, *, whole: bool = False) -> bool:
-    """A timeout counts as a mismatch, which is nearly always what the backtracking would end in."""
+    """A timeout counts as a mismatch, since catastrophic backtracking nearly always ends in one."""
     with contextlib.suppress(TimeoutError):
         return matches(pattern, text, whole=whole)
     return False
@@ -42,7 +42,7 @@ def matches_in_time(pattern: str, text: str, *, whole: bool = False) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _interruptible(pattern: str) -> Any:
-    """The pattern compiled by `regex`, or `None` where `re` is safe or `regex` is no substitute."""
+    """The pattern compiled by `regex`, or `None` if `re` is safe or `regex` cannot stand in for it."""
     if not _REPEATED_GROUP.search(pattern) or _ENGINES_DIFFER.search(pattern):
         return None
     if math.prod(int(count) for count in re.findall(r"\{0*([1-9][0-9]{0,9})", pattern)) > _MAX_UNROLLED:

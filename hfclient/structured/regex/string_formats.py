@@ -77,7 +77,7 @@ _SHARED = {
 }
 _DOT_ATOM = rf"{_ATOM}(\.{_ATOM})*"
 
-# Pydantic follows the rules of browsers, by which a host that ends in a number must be an address.
+# Pydantic follows the WHATWG URL standard, where a host that ends in a number must be an IP address.
 _NAME = "[A-Za-z0-9]+(-[A-Za-z0-9]+)*"
 _PORT = "([1-5]?[0-9]{1,4}|6[0-4][0-9]{3}|65[0-4][0-9]{2})"
 _AUTHORITY = rf"(({_NAME}\.)*[A-Za-z]({_NAME}|(-{_NAME})?)|{_IPV4}|\[{_IPV6}\])(:{_PORT})?"

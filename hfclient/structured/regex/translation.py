@@ -37,8 +37,8 @@ def translate(
 ) -> Translation:
     """An expression for the whole text.
 
-    With `search` the pattern may match anywhere, as in JSON Schema. With `raw_json` the text will stand
-    between quotes as it is, so characters that JSON escapes are left out. Counts above `most` are loosened.
+    With `search` the pattern may match anywhere, as in JSON Schema. With `raw_json` the text goes
+    between quotes unescaped, so characters that JSON escapes are left out. Counts above `most` are loosened.
     """
     translator = _RegexTranslator(search, _JSON_ESCAPED + _DELETE if raw_json else [], most)
     try:
@@ -159,7 +159,7 @@ class _RegexTranslator:
 
 
 class _JsonStringTranslator(_RegexTranslator):
-    """Writes each character as it stands in a JSON string, in one spelling only."""
+    """Writes each character as it appears in a JSON string, with one canonical escape."""
 
     def __init__(self, wide: bool) -> None:
         super().__init__(search=True, forbidden=_JSON_ESCAPED)

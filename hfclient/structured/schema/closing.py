@@ -1,4 +1,4 @@
-"""When an object is closed: small models invent keys, so one that is silent about unlisted keys gets none.
+"""Close objects: small models invent keys, so `additionalProperties` defaults to false for generation.
 
 A server's schema is closed here. The compiler closes objects itself, after it has merged combinators.
 """

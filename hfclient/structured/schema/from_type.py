@@ -37,7 +37,7 @@ def schema_of(adapter: pydantic.TypeAdapter[Any]) -> Schema:
 
 
 def _drop_non_finite(node: Schema) -> None:
-    """A default may be `math.inf`, which no request can carry."""
+    """A default may be `math.inf`, which JSON cannot represent."""
     for keyword in node.keys() & {"default", "examples"}:
         try:
             json.dumps(node[keyword], allow_nan=False)
@@ -46,7 +46,7 @@ def _drop_non_finite(node: Schema) -> None:
 
 
 def _translate_limits(node: Schema) -> None:
-    """Limits on a union, or after a validator, keep their Python names."""
+    """Pydantic leaves limits on a union, or after a validator, under Python names such as `ge`."""
     names = sorted(node.keys() & {*_BOUNDS, "multiple_of", "max_digits", "decimal_places"})
     limits = {name: node.pop(name) for name in names}
     if limits and _ANY_DECIMAL in node.get("anyOf", ()):
@@ -131,7 +131,7 @@ class _SchemaGenerator(GenerateJsonSchema):
         return super().json_schema(schema) | {"format": "json"}
 
     def _constrain_keys(self, node: Schema, keys: Any) -> None:
-        if patterns := node.pop("patternProperties", None):  # that keyword would leave other keys open
+        if patterns := node.pop("patternProperties", None):  # that keyword would allow any other key
             (node["additionalProperties"],) = patterns.values()
         converts = keys["type"] != "literal" and (keys["type"] != "enum" or "sub_type" in keys)
         names = self._key_schema(self.generate_inner(keys), converts=converts)
@@ -151,9 +151,8 @@ class _SchemaGenerator(GenerateJsonSchema):
             case "string":
                 return {key: node[key] for key in node if key not in ("type", "title", "description")}
             case list(types):
-                return self._key_schema(
-                    {"anyOf": [node | {"type": kind} for kind in types]}, converts=converts
-                )
+                union = {"anyOf": [node | {"type": kind} for kind in types]}
+                return self._key_schema(union, converts=converts)
             case "boolean":
                 return {"enum": ["true", "false"]}
             case "integer" | "number":
@@ -167,7 +166,7 @@ def _decimal(schema: Any) -> Schema:
     if digits is None and places is None:
         number = {"type": "number", **bounds, **({"multipleOf": float(step)} if step else {})}
         return number if bounds or step else {"anyOf": [number, dict(_ANY_DECIMAL)]}
-    # Each way to share the digits between the two sides of the point.
+    # Each way to split the digits before and after the decimal point.
     splits = [places] if places is not None else range(min(digits, _MAX_PLACES) + 1)
     wholes = {after: None if digits is None else max(0, digits - after) for after in splits}
     if not (bounds or step):
@@ -219,7 +218,7 @@ def _constrain_time(node: Schema, schema: Any) -> None:
 
 
 def _follow_alias_paths(node: Schema, fields: Any) -> None:
-    """Put a field with an `AliasPath` where it will be looked for."""
+    """Move each field with an `AliasPath` to the nested position that Pydantic reads it from."""
     for name, field in fields.items() if isinstance(fields, dict) else ((f["name"], f) for f in fields):
         alias = field.get("validation_alias")
         if not isinstance(alias, list) or name not in node.get("properties", ()):

@@ -48,7 +48,7 @@ def relax(schema: Schema, support: SchemaSupport) -> tuple[Schema, list[str]]:
             else:
                 node["anyOf"] = branches
         dropped = node.keys() & support.lacks
-        if "patternProperties" in dropped:  # or the keys that they allowed would now be forbidden
+        if "patternProperties" in dropped:  # or `additionalProperties` would forbid their keys
             dropped |= node.keys() & {"additionalProperties"}
         if support.formats is not None and "format" in node and node["format"] not in support.formats:
             dropped.add("format")

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-from collections import deque
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -57,10 +56,10 @@ class ResolvedSchema:
         self._keywords = {*self.draft.VALIDATORS, *_ALWAYS_APPLIED}
         self._root = schema
         self._by_uri: dict[str, Schema] = {}
-        self._references: deque[tuple[str, Schema, str]] = deque()
+        self._references: list[tuple[str, Schema, str]] = []
         self._index("#", schema, "")
-        while self._references:
-            self._resolve(*self._references.popleft())
+        for pointer, node, base in self._references:  # grows as targets are indexed
+            self._resolve(pointer, node, base)
         self._check_cycles()
 
     def pointer(self, node: object) -> str | None:
@@ -199,7 +198,7 @@ def _check_schema(schema: Schema, resolved: ResolvedSchema) -> None:
 
 
 def _is_trivially_valid(keyword: str, value: Any) -> bool:
-    """Without these most nodes are alike, which saves jsonschema a third of a millisecond on each."""
+    """Without these keywords most nodes are equal and are checked once. A check takes about 0.3 ms."""
     match keyword, value:
         case ("title" | "description" | "const" | "default", _) | ("$ref" | "$comment", str()):
             return True
@@ -211,7 +210,7 @@ def _is_trivially_valid(keyword: str, value: Any) -> bool:
 
 
 def _modernise(node: Schema, draft: Any) -> None:
-    """Many schemas name no draft, or the wrong one, and use an older spelling."""
+    """Many schemas name no draft, or the wrong one, and use an older form of a keyword."""
     for keyword in ("$schema", "$id", "id"):  # these are already resolved
         node.pop(keyword, None)
     if isinstance(node.get("pattern"), str):

@@ -24,7 +24,7 @@ def extract_json(text: str) -> str:
 
 
 def is_complete_json(text: str) -> bool:
-    """Whether `text` is one JSON value that could not go on."""
+    """Whether `text` is one JSON value that more text could not extend."""
     try:
         json.loads(text)
     except (ValueError, RecursionError):

@@ -7,8 +7,8 @@ import pydantic_core
 
 from hfclient.structured.streaming.json_text import parse_partial
 
-# Past this many characters the text must grow by a share of the excess between snapshots. Their sizes
-# then form a geometric series, so their total cost is linear.
+# Past `_EAGER_LENGTH` characters, a snapshot waits until the part beyond that has grown by `_GROWTH`.
+# Snapshot sizes then form a geometric series, so their total cost is linear.
 _EAGER_LENGTH = 2048
 _GROWTH = 1 / 32
 

@@ -12,7 +12,7 @@ MAX_LEADING_SPACE = 64
 
 
 class ReasoningTags(NamedTuple):
-    """The tags round a model's reasoning, and what the model writes between them and its answer."""
+    """The tags around a model's reasoning, and what the model writes between them and its answer."""
 
     opening: str
     closing: str
@@ -49,7 +49,7 @@ class ReasoningParser:
 
     @property
     def is_done(self) -> bool:
-        """Whether all further text is the answer's."""
+        """Whether all further text belongs to the answer."""
         return self.stage == "answer"
 
     @property
@@ -128,9 +128,9 @@ def closes_reasoning(prompt: str) -> bool:
 
 
 def mentions_reasoning_tag(constraint: Constraint | None, *, brackets: bool = False) -> bool:
-    """Whether a pattern, choice or grammar spells a reasoning tag, and so wants it kept in the answer.
+    """Whether a pattern, choice or grammar contains a reasoning tag, which must then stay in the answer.
 
-    With `brackets`, `[THINK]` counts too. Only a tag's stem is sought, since a pattern may escape the rest.
+    With `brackets`, `[THINK]` counts too. Only part of a tag is matched, as a pattern may escape the rest.
     """
     words = ("think>", "THINK") if brackets else ("think>",)
     match constraint:

@@ -10,7 +10,7 @@ class StopFilter:
         self._stops = stops
         self._longest = max(map(len, stops), default=0)
         self.held = ""
-        """The longest ending so far that may begin a stop string."""
+        """The longest suffix so far that is a prefix of a stop string."""
         self.stopped = False
         self.rest = ""
         """What followed the stop string in the piece that completed it."""
@@ -31,6 +31,6 @@ class StopFilter:
         return text[:safe]
 
     def flush(self) -> str:
-        """The text held for a match that never came."""
+        """Release the held text at the end of the stream."""
         held, self.held = self.held, ""
         return held
