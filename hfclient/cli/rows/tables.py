@@ -49,7 +49,8 @@ class CsvTable:
         """Whether a file of unknown format is a table with the prompt's columns."""
         header = self._find_header()
         if header and len(header.cells) > 1 and self._heads_table(header):
-            if self._is_prose(header):
+            starts_table = self._follows_blank(header) and not self._template.uses(header.cells[0])
+            if self._is_prose(header) and not starts_table:
                 raise self._lines.error(header.line, "this may be a header or a prompt. Pass --input-format.")
             return True
         return header is not None and len(header.values) == 1 and header.line == self._candidates[0].line
@@ -119,37 +120,47 @@ class CsvTable:
         return unquoted.count(f"{row.delimiter} ") >= max(len(row.values) - 1, 1)
 
     def _is_prose(self, row: _CsvRow) -> bool:
-        """Whether it may be a sentence that begins with the column's name, as "review, in short: bad"."""
-        is_quoted = self._text[row.line - 1].startswith('"')
-        return self._is_spaced(row) and not is_quoted and self._template.matches(row.cells[:1])
+        """Whether it may be a sentence with a comma or a semicolon, as "review, in short: bad"."""
+        return row.delimiter in ",;" and self._is_spaced(row) and self._text[row.line - 1][0] != '"'
+
+    def _follows_blank(self, row: _CsvRow) -> bool:
+        return all(other.end != row.line for other in self._heads[row.delimiter])
 
     def _find_header(self) -> _CsvRow | None:
-        """A title such as "Review" or "Review, March" has the column too, but the real header comes next."""
+        """The first row with the prompt's columns, unless it is a title such as "Review, March"."""
         matches = [row for row in self._candidates if self._template.matches(row.cells)]
+        if not matches:
+            return None
+        first = matches[0]
+        is_table = len(first.values) > 1 and self._heads_table(first)
         for row in matches:
-            first, is_prose = matches[0], self._is_prose(row)
-            if row.line == first.line or row.cells[0].isdigit():  # pandas numbers its rows
+            is_numbered = row.cells[0].isdigit()  # as pandas' rows are
+            is_lone_word = len(first.values) == len(row.cells) == 1
+            if row.line == first.line or is_numbered or is_lone_word or not self._heads_table(row):
                 continue
             is_next = not any(first.line < other.line < row.line for other in self._heads[row.delimiter])
-            if self._is_prose(first) and is_next and not is_prose:
+            signs = is_next, self._follows_blank(row)
+            # Under "review", the line "review,short" is likely a row, so it needs both signs of a header.
+            may_be_row = len(first.values) == 1 and row.delimiter == "," and self._template.uses(row.cells[0])
+            is_header = (all(signs) if may_be_row else any(signs)) and not self._is_prose(row)
+            if is_header and (not is_table or self._is_prose(first)):
                 return row
-            if len(first.values) == 1 < len(row.cells) and self._heads_table(row):
-                may_be_row = row.line == first.end and row.delimiter == ","
-                if is_next and not is_prose and not (may_be_row and self._template.uses(row.cells[0])):
-                    return row
+            if not is_table:
                 hint = "If it is a row, put it in quotes. If not, remove the lines above it."
                 raise self._lines.error(row.line, f"this may be the header, as may line {first.line}. {hint}")
-        return matches[0] if matches else None
+        return first
 
     def _check_title(self, header: _CsvRow) -> None:
         """The lines above the header are skipped, unless those just above it look like rows."""
         above = [row for row in self._heads[header.delimiter] if row.line < header.line]
         block = [header]
         for row in reversed(above):
-            if row.end == block[-1].line:
+            if row.end == block[-1].line and not row.cells[0].startswith("# "):
                 block.append(row)
         # With one column, or a header that reads as prose, only their number tells rows from a title.
-        longest_title = 1 if self._is_prose(header) else 3 if len(header.cells) == 1 else _MAX_HEADER_LINE
+        longest_title = 3 if len(header.cells) == 1 else _MAX_HEADER_LINE
+        if self._is_prose(header) and self._template.uses(header.cells[0]):
+            longest_title = 1
         wide = [row for row in block[1:] if len(row.values) >= len(header.values) > 1]
         # "Sales, March" is as wide as a header of two columns, but is spaced as prose.
         is_title = wide == above[:1] and all(map(self._is_spaced, wide)) and not self._is_spaced(header)
