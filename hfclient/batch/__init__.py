@@ -1,1 +1,1 @@
-"""Many conversations under one set of settings. `run.py` says how the parts fit."""
+"""Many conversations under one set of settings. `runner.py` says how the parts fit."""

@@ -27,7 +27,7 @@ class Checkpoint:
         self._path = path
         self._lock = threading.Lock()
         self._file = LineFile(path)
-        # Answers lie in the order of their arrival. Slot `index` of this table holds the offset of a row's.
+        # Records are in arrival order. Slot `index` of this table holds the offset of that row's record.
         self._offsets = tempfile.SpooledTemporaryFile(_OFFSETS_IN_MEMORY)  # noqa: SIM115
         self.last_index = -1
         """The highest index that an earlier run stored."""
@@ -38,7 +38,7 @@ class Checkpoint:
             raise
 
     def scan(self) -> None:
-        """Find the stored answers. A damaged line is passed over, so that its row is asked again."""
+        """Find the stored answers. A damaged line is skipped, so that its row is asked again."""
         for offset, line in self._file.read_from(self._start) if self.header else ():
             record = _parse(line)
             if not line.endswith(b"\n"):
@@ -56,7 +56,7 @@ class Checkpoint:
         return _parse(self._file.read(offset)) if offset else None
 
     def add(self, fingerprint: Record, record: Record) -> None:
-        """The header waits for the first answer, so that a run that got none binds the file to nothing."""
+        """The header is written with the first answer, so any job may reuse a file that has none."""
         line = _line(record)
         with self._lock:
             header = self.header or {"format": _FORMAT, "version": VERSION, **fingerprint}

@@ -1,10 +1,8 @@
 """`batch` over a Ray Dataset. Ray schedules the actors, and reruns the rows of one that dies."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
+from typing import Any, TypeVar, Unpack, cast
 
 import pydantic_core
 
@@ -12,10 +10,8 @@ from hfclient.batch.job import check_shared_settings
 from hfclient.client.clients import Client
 from hfclient.errors import HFClientError, Unsupported, UsageError
 from hfclient.types.request import Messages, Params
+from hfclient.types.results import ChatCompletion
 from hfclient.types.settings import check_range
-
-if TYPE_CHECKING:
-    from hfclient.types.results import BatchItem
 
 # Not Ray's own class, which type checkers would miss wherever the extra is not installed.
 _Dataset = TypeVar("_Dataset")
@@ -65,7 +61,7 @@ def map_dataset(
     keywords = {**params, "response_format": response_format, "concurrency": concurrency}
     mapped = dataset.map_batches(
         Answer,
-        fn_constructor_args=(_ActorConfig(make_client, prompt, prefix, keywords),),
+        fn_constructor_args=(make_client, prompt, prefix, keywords),
         batch_format="pyarrow",
         batch_size=check_range("batch_size", batch_size),
         compute=ray.data.ActorPoolStrategy(size=check_range("actors", actors)),
@@ -74,53 +70,45 @@ def map_dataset(
     return cast(_Dataset, mapped)
 
 
-@dataclass(frozen=True)
-class _ActorConfig:
-    """What each actor is given."""
+@dataclass
+class Answer:
+    """An actor. Ray shows this name in its progress bars."""
 
     make_client: Callable[[], Client]
     prompt: str | Callable[[dict[str, Any]], Messages]
     prefix: str
     keywords: dict[str, Any]
-
-
-class Answer:
-    """An actor. Ray shows this name in its progress bars."""
-
-    def __init__(self, config: _ActorConfig) -> None:
-        self._config = config
-        self._client: Client | None = None  # made with the first rows, so that a failure is a plain error
+    _client: Client | None = None  # made with the first rows, so that a failure is a plain error
 
     def __call__(self, table: Any) -> Any:
         import pyarrow  # type: ignore[import-untyped]
 
         if not table.num_rows:
             return table
-        names = [self._config.prefix + name for name in _COLUMNS]
+        names = [self.prefix + name for name in _COLUMNS]
         if taken := [name for name in names if name in table.column_names]:
             raise UsageError(
                 f"The dataset already has a column {taken[0]!r}.", hint='Pass prefix="answer_", say.'
             )
         conversations = self._conversations(table)
         good = [one for one in conversations if not isinstance(one, HFClientError)]
-        items = iter(list(self._get_client().batch(good, progress=False, **self._config.keywords)))
-        rows = [
-            _failed(one) if isinstance(one, HFClientError) else _cells(next(items)) for one in conversations
-        ]
+        items = self._get_client().batch(good, progress=False, **self.keywords)
+        outcomes = iter([item.result or item.error for item in items])
+        rows = [_cells(one if isinstance(one, HFClientError) else next(outcomes)) for one in conversations]
         for name, cells in zip(names, zip(*rows, strict=True), strict=True):
             # Typed, or a block in which nothing failed would differ from the others.
             table = table.append_column(name, pyarrow.array(cells, pyarrow.string()))
         return table
 
     def _get_client(self) -> Client:
-        client = self._client or self._config.make_client()
+        client = self._client or self.make_client()
         if not isinstance(client, Client):
             raise UsageError(f"make_client must return a Client, not {type(client).__name__}.")
         self._client = client
         return client
 
     def _conversations(self, table: Any) -> list[Any]:
-        prompt = self._config.prompt
+        prompt = self.prompt
         if not isinstance(prompt, str):
             return [_conversation(prompt, row) for row in table.to_pylist()]
         if prompt not in table.column_names:
@@ -137,14 +125,9 @@ def _conversation(make: Callable[[dict[str, Any]], Messages], row: dict[str, Any
         return UsageError(f"prompt= raised {error!r} for this row.")
 
 
-def _cells(item: BatchItem[Any]) -> tuple[str | None, ...]:
-    if item.result is None:
-        assert item.error is not None
-        return _failed(item.error)
-    parsed = item.result.message.parsed
-    spelt = None if parsed is None else pydantic_core.to_json(parsed, serialize_unknown=True).decode()
-    return item.result.text, spelt, None
-
-
-def _failed(error: HFClientError) -> tuple[str | None, ...]:
-    return None, None, f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+def _cells(outcome: ChatCompletion[Any] | HFClientError | None) -> tuple[str | None, ...]:
+    if not isinstance(outcome, ChatCompletion):
+        return None, None, f"{type(outcome).__name__}: {outcome}".encode(errors="replace").decode()
+    parsed = outcome.message.parsed
+    as_json = None if parsed is None else pydantic_core.to_json(parsed, serialize_unknown=True).decode()
+    return outcome.text, as_json, None

@@ -4,7 +4,7 @@ import contextvars
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
@@ -19,19 +19,6 @@ class BatchStopped(BaseException):
     """Unwinds a worker whose batch has ended. Like a cancellation, it is not for a call to handle."""
 
 
-class Executor(Protocol):
-    """Runs a batch's workers in the background."""
-
-    runtime: Runtime
-    """How its workers wait."""
-
-    def start(self, work: Work) -> None: ...
-
-    def stop(self) -> None:
-        """Interrupt the workers, without waiting for them. May be called from any thread."""
-        ...
-
-
 class ThreadExecutor:
     """Threads cannot be cancelled, so their waits poll a stop flag. A request in flight runs to its end."""
 
@@ -41,10 +28,8 @@ class ThreadExecutor:
         self._stopped = False
 
     def start(self, work: Work) -> None:
-        context = contextvars.copy_context()
-        threading.Thread(
-            target=lambda: context.run(run_sync, work()), name="hfclient-batch", daemon=True
-        ).start()
+        run = contextvars.copy_context().run
+        threading.Thread(target=lambda: run(run_sync, work()), name="hfclient-batch", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped = True
@@ -95,6 +80,7 @@ class TaskExecutor:
         loop.spawn_soon(guarded)
 
     def stop(self) -> None:
+        """Cancel the workers, without waiting for them. May be called from any thread."""
         self._stopped = True
         for scope, loop in self._scopes.copy().items():
             loop.call_soon(scope.cancel)

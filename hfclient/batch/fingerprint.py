@@ -39,7 +39,7 @@ def fingerprint(job: BatchJob, model: str) -> Fingerprint:
 
 
 def differences(stored: Fingerprint, ours: Fingerprint) -> list[str]:
-    """In words, for an error message."""
+    """How two fingerprints differ, as phrases for an error message."""
     found = []
     if stored.get("model") != ours["model"]:
         found.append(f"another model ({stored.get('model')!r:.200}, and now {ours['model']!r:.200})")
@@ -47,17 +47,17 @@ def differences(stored: Fingerprint, ours: Fingerprint) -> list[str]:
     if names := [name for name in sorted({*then, *now}) if then.get(name) != now.get(name)]:
         found.append(f"other settings ({', '.join(f'{name!r:.50}' for name in names)})")
     then, now = _object(stored.get("schema")), _object(ours["schema"])
-    # Another Pydantic may spell the same type otherwise. Then the outline and validation must do.
-    keys = (
-        ["kind", "outline", "digest"] if then.get("pydantic") == now.get("pydantic") else ["kind", "outline"]
-    )
+    # Another version of Pydantic may give the same type another schema, and so another digest.
+    keys = ["kind", "outline"]
+    if then.get("pydantic") == now.get("pydantic"):
+        keys.append("digest")
     if any(then.get(key) != now.get(key) for key in keys):
         found.append("another schema (response_format)")
     return found
 
 
 def local_model(name: str) -> str:
-    """A folder is known by what it holds, since it may be moved, or trained further in place."""
+    """A folder is identified by its contents, since it may be moved, or trained further in place."""
     folder = Path(os.path.expanduser(name))
     if not folder.is_dir():
         return name

@@ -6,15 +6,14 @@ from typing import Any, Generic, Self
 import anyio.lowlevel
 
 from hfclient.backends.runtimes import run_sync
-from hfclient.batch.executors import TaskExecutor, ThreadExecutor
-from hfclient.batch.job import BatchJob, BatchSource
+from hfclient.batch.job import BatchJob
 from hfclient.batch.runner import BatchRunner
 from hfclient.errors import StreamInterrupted
 from hfclient.types.results import BatchItem, T
 
 
 def iterate(job: BatchJob, conversations: object) -> Generator[BatchItem[Any], None, None]:
-    runner = BatchRunner(job, BatchSource(conversations, may_await=False), ThreadExecutor(job.handle.runtime))
+    runner = BatchRunner(job, conversations, is_async=False)
 
     def items() -> Generator[BatchItem[Any], None, None]:
         try:
@@ -33,9 +32,7 @@ class AsyncBatch(Generic[T]):
     _cancelled = False
 
     def __init__(self, job: BatchJob, conversations: object) -> None:
-        self._runner = BatchRunner(
-            job, BatchSource(conversations, may_await=True), TaskExecutor(job.handle.runtime)
-        )
+        self._runner = BatchRunner(job, conversations, is_async=True)
 
     def __aiter__(self) -> Self:
         return self
@@ -47,7 +44,7 @@ class AsyncBatch(Generic[T]):
             )
         item = None
         try:
-            await anyio.lowlevel.checkpoint()  # stored rows would never let another task runner
+            await anyio.lowlevel.checkpoint()  # stored rows would otherwise never yield to the loop
             item = await self._runner.next() if self._runner else None
         except BaseException as error:
             self._cancelled = not isinstance(error, Exception)
@@ -60,7 +57,7 @@ class AsyncBatch(Generic[T]):
         return item
 
     async def aclose(self) -> None:
-        """Stop the requests, and let go of the checkpoint."""
+        """Stop the requests, and release the checkpoint."""
         self._close()
 
     def __del__(self) -> None:

@@ -30,9 +30,8 @@ class BatchJob:
         progress: bool,
     ) -> None:
         self.sample = check_shared_settings(response_format, params)
-        self.handle = (
-            handle.replace(max_log_level=logging.INFO) if progress else handle
-        )  # warnings tear the bar
+        # Logged warnings would break up the progress bar.
+        self.handle = handle.replace(max_log_level=logging.INFO) if progress else handle
         self.response_format = params.get("grammar") if response_format is None else response_format
         local = handle.info.local_options
         # Twice the engine's batch, so that a request is waiting whenever a step frees a slot.
@@ -55,7 +54,7 @@ def check_shared_settings(response_format: object, params: Params) -> Arguments:
 
 
 class BatchSource:
-    """The conversations. They are read on the caller's own thread or task, as a cursor may demand."""
+    """The conversations, read on the caller's own thread or task, which a database cursor may need."""
 
     def __init__(self, conversations: object, *, may_await: bool) -> None:
         self._rows: Iterator[object] | AsyncIterator[object]
@@ -89,6 +88,6 @@ def _is_collection(value: object) -> TypeGuard[Collection[object]]:
 
 
 def _iterates_over_names(value: object) -> bool:
-    """A text gives its letters, a dict its keys and a data frame its column names. Nobody means those."""
+    """A string yields characters, a dict keys and a data frame column names, which are not conversations."""
     is_frame = hasattr(value, "columns") and hasattr(value, "dtypes")
     return is_frame or isinstance(value, str | bytes | Mapping)

@@ -11,7 +11,7 @@ from hfclient.errors import HFClientError, UsageError
 
 
 class DiskError(HFClientError, OSError):
-    """A checkpoint could not be written. Callers know it by either of its bases."""
+    """A checkpoint could not be written. Callers catch it as either of its base classes."""
 
     code = "disk_error"
 
@@ -20,7 +20,7 @@ class LineFile:
     """An exclusively locked, append-only file of lines."""
 
     def __init__(self, path: str) -> None:
-        """Creates the file if need be, and changes nothing in one that exists."""
+        """Creates the file if it is missing, and does not change one that exists."""
         import filelock  # here, because every command imports DiskError
 
         self._path = path
@@ -52,9 +52,9 @@ class LineFile:
             self._unlock = filelock.unlock_descriptor
             opened.pop_all()
 
-    def read(self, offset: int, most: int = -1) -> bytes:
+    def read(self, offset: int, limit: int = -1) -> bytes:
         with self._lock, self._reader(offset) as reader:
-            return reader.readline(most)
+            return reader.readline(limit)
 
     def read_from(self, offset: int) -> Iterator[tuple[int, bytes]]:
         """Each line with its offset. Nothing may be appended meanwhile."""

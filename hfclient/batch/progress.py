@@ -1,4 +1,4 @@
-"""The progress bar. Anyone may report to it, and only the caller's side draws it."""
+"""The progress bar. Workers update its counts, and only the caller's thread or task draws it."""
 
 import sys
 import time
@@ -42,27 +42,27 @@ class BatchProgress:
             self._tokens += answer.usage.total_tokens if answer.usage else 0
             self._cold_since = None
 
-    def note(self, status: Status) -> None:
+    def record_status(self, status: Status) -> None:
         if status.kind == "cold" and self._cold_since is None:
             self._cold_since, self._next_draw = time.monotonic(), 0.0
 
     def show_status(self, status: Status) -> None:
-        self.note(status)
+        self.record_status(status)
         self.draw()
 
     def draw(self) -> None:
         if self._bar is not None and time.monotonic() >= self._next_draw:
             self._next_draw = time.monotonic() + self._interval
-            self._describe()
+            self._update_bar()
             self._bar.refresh()
 
     def close(self) -> None:
         if self._bar is not None:
-            self._describe()
+            self._update_bar()
             self._bar.close()
             self._bar = None
 
-    def _describe(self) -> None:
+    def _update_bar(self) -> None:
         facts = [f"{self._failed:,} failed", f"{self._tokens:,} tokens"]
         if self._resumed:
             facts.append(f"{self._resumed:,} resumed")

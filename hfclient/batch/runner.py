@@ -1,7 +1,7 @@
 """One batch, from its first row to its last. The same for `Client` and `AsyncClient`.
 
 Each `next` reads ahead into a window of rows, and waits for the first of them.
-Workers take the rows that the checkpoint lacks, ask for them in the background, and store each answer as it
+Workers take the rows that the checkpoint lacks, request them in the background, and store each answer as it
 comes. Only the caller's side touches the input, the window and the progress bar.
 """
 
@@ -16,7 +16,7 @@ from typing import Any, cast
 from hfclient import errors
 from hfclient.backends.limit import AdaptiveLimiter, LimitBackend, LimiterSlot
 from hfclient.backends.retry import MAX_RETRY_AFTER
-from hfclient.batch.executors import BatchStopped, Executor
+from hfclient.batch.executors import BatchStopped, TaskExecutor, ThreadExecutor
 from hfclient.batch.job import END, BatchJob, BatchSource
 from hfclient.batch.progress import BatchProgress
 from hfclient.batch.store import ResultStore
@@ -32,6 +32,7 @@ _WINDOW = 64  # how far the others may run ahead of a slow row
 _READING_SECONDS = 0.02  # the longest that reading ahead may delay a finished row
 _GRACE_SECONDS = 1.0  # for answers that are on their way, and paid for, after a fatal error
 _REDRAW_SECONDS = 0.25
+_FATAL = (errors.AuthError, errors.PaymentRequired, errors.EndpointPaused, errors.NotFound)
 
 
 @dataclass(slots=True)
@@ -45,13 +46,12 @@ class _WindowRow:
 class BatchRunner:
     """Feeds rows to the workers, and returns their items in input order."""
 
-    def __init__(self, job: BatchJob, source: BatchSource, executor: Executor) -> None:
+    def __init__(self, job: BatchJob, conversations: object, *, is_async: bool) -> None:
         self._job = job
-        self._runtime = job.handle.runtime
-        self._source = source
-        self._executor = executor
+        self._source = BatchSource(conversations, may_await=is_async)
+        self._executor = TaskExecutor(job.handle.runtime) if is_async else ThreadExecutor(job.handle.runtime)
         self._limiter = AdaptiveLimiter(job.concurrency)
-        self._progress = BatchProgress(job, source.total, self._limiter)
+        self._progress = BatchProgress(job, self._source.total, self._limiter)
         self._store: ResultStore | None = None
         self._window: deque[_WindowRow] = deque()
         self._read = 0
@@ -68,7 +68,6 @@ class BatchRunner:
     async def next(self) -> BatchItem[Any] | None:
         """`None` at the end. After that, or after an error, the caller must `close`."""
         if not self._begun:
-            self._begun = True
             await self._begin()
         while not self._closed:
             # Several rows at a time, or a fast backend would start a worker for each.
@@ -78,9 +77,8 @@ class BatchRunner:
             with self._lock:
                 if self._has_item:
                     return self._window.popleft().item
-                if self._fatal_error is not None and (
-                    not self._workers or time.monotonic() > self._grace_ends
-                ):
+                is_drained = not self._workers or time.monotonic() > self._grace_ends
+                if self._fatal_error is not None and is_drained:
                     raise self._fatal_error
                 if not self._window and self._exhausted:
                     if self._input_error is not None:
@@ -89,7 +87,7 @@ class BatchRunner:
                 if self._wants_input:
                     continue
                 self._changed = changed = Future[None]()
-            await self._runtime.wait(changed, _REDRAW_SECONDS)
+            await self._job.handle.runtime.wait(changed, _REDRAW_SECONDS)
         return None
 
     def close(self) -> None:
@@ -101,6 +99,7 @@ class BatchRunner:
         self._progress.close()
 
     async def _begin(self) -> None:
+        self._begun = True
         if self._job.checkpoint is not None:
             self._store = ResultStore(self._job, self._job.checkpoint)
         self._progress.open()
@@ -125,8 +124,8 @@ class BatchRunner:
         return self._closed or self._fatal_error is not None
 
     async def _read_ahead(self) -> None:
-        enough = time.monotonic() + _READING_SECONDS
-        while self._wants_input and time.monotonic() < enough:
+        stop_at = time.monotonic() + _READING_SECONDS
+        while self._wants_input and time.monotonic() < stop_at:
             try:
                 conversation = await self._source.read()
             except Exception as error:  # the rows before it are good, and come out first
@@ -160,7 +159,9 @@ class BatchRunner:
 
     async def _work(self) -> None:
         """Ends when the queue is empty, so that a batch that nobody reads holds no thread or task."""
-        handle = self._job.handle.replace(runtime=self._executor.runtime, observer=self._progress.note)
+        handle = self._job.handle.replace(
+            runtime=self._executor.runtime, observer=self._progress.record_status
+        )
         try:
             while (taken := self._take()) is not None:
                 await self._answer(handle, *taken)
@@ -170,15 +171,14 @@ class BatchRunner:
                 self._notify()
             if not isinstance(error, BatchStopped):
                 self._fail(StreamInterrupted(f"The batch was ended by {type(error).__name__}."))
-            if not isinstance(
-                error, BatchStopped | SystemExit | KeyboardInterrupt
-            ):  # these would crash a loop
+            # Re-raising these would crash an event loop.
+            if not isinstance(error, BatchStopped | SystemExit | KeyboardInterrupt):
                 raise
 
     async def _answer(self, handle: ClientHandle, row: _WindowRow, arguments: Arguments) -> None:
         slot = LimiterSlot(self._limiter, self._check_stopped)
         try:
-            outcome = await answer_row(handle, slot, arguments, self._job.sample)
+            outcome = await _answer_row(handle, slot, arguments, self._job.sample)
             if isinstance(outcome, HFClientError):
                 self._finish(row, BatchItem(row.index, error=outcome))
             else:
@@ -224,12 +224,9 @@ class BatchRunner:
             changed.set_result(None)
 
 
-_FATAL = (errors.AuthError, errors.PaymentRequired, errors.EndpointPaused, errors.NotFound)
-
-
-async def answer_row(
+async def _answer_row(
     handle: ClientHandle, slot: LimiterSlot, arguments: Arguments, sample: Arguments
-) -> ChatCompletion[Any] | errors.HFClientError:
+) -> ChatCompletion[Any] | HFClientError:
     """The answer, or the row's own error. A fatal error is raised. The caller releases `slot`."""
 
     def observe(status: Status) -> None:
@@ -242,7 +239,7 @@ async def answer_row(
         result = await limited.call(arguments).final()
     except errors.OutputError as error:
         result = error
-    except errors.HFClientError as error:
+    except HFClientError as error:
         if await _is_fatal(error, slot.others_succeeded, limited, sample):
             raise
         return error
@@ -251,33 +248,30 @@ async def answer_row(
 
 
 async def _is_fatal(
-    error: errors.HFClientError, others_succeeded: bool, handle: ClientHandle, sample: Arguments
+    error: HFClientError, others_succeeded: bool, handle: ClientHandle, sample: Arguments
 ) -> bool:
     if isinstance(error, errors.RateLimited):
         return (error.retry_after or 0) > MAX_RETRY_AFTER
-    if isinstance(
-        error, errors.ConnectionFailed
-    ):  # one row can make a server hang up, but not stop listening
+    if isinstance(error, errors.ConnectionFailed):
+        # One row can make a server hang up, but not stop listening.
         return error.code != "disconnected" and not others_succeeded
     if isinstance(error, _FATAL) or (isinstance(error, errors.ModelLoading) and not others_succeeded):
         # A filter or a proxy may give these answers to one row's text.
         in_doubt = isinstance(error, errors.ModelLoading | errors.NotFound) or error.status == 403
         return not in_doubt or await _probe(handle.with_settings(wait_for_model=False), sample) is not None
     # An error from this process does not say whether the row or the shared settings caused it.
-    is_ours = isinstance(error, errors.UsageError) or (
-        handle.info.is_local and isinstance(error, errors.APIError)
-    )
+    is_ours = isinstance(error, UsageError) or (handle.info.is_local and isinstance(error, errors.APIError))
     if not is_ours or isinstance(error, errors.ContextOverflow):
         return False
     again = await _probe(handle, sample)
     return again is not None and type(again) is type(error) and again.args == error.args
 
 
-async def _probe(handle: ClientHandle, sample: Arguments) -> errors.HFClientError | None:
+async def _probe(handle: ClientHandle, sample: Arguments) -> HFClientError | None:
     """The error, if any, of a one-token request that has the batch's settings and no row's text."""
     request = dataclasses.replace(sample.request, params={**sample.request.params, "max_tokens": 1})
     try:
         await handle.call(sample._replace(request=request, validation_retries=0)).final()
-    except errors.HFClientError as error:
+    except HFClientError as error:
         return None if isinstance(error, errors.OutputError) else error
     return None

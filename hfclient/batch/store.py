@@ -1,6 +1,7 @@
-"""One job's use of a checkpoint: which stored answers are its own, and how an answer becomes a record."""
+"""Saving a job's answers as checkpoint records, and checking that stored records belong to the job."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -40,9 +41,8 @@ class ResultStore:
 
         def check_inputs() -> None:
             self._checkpoint.scan()
-            for index, conversation in zip(
-                range(self._checkpoint.last_index + 1), conversations, strict=False
-            ):
+            stored = itertools.islice(conversations, self._checkpoint.last_index + 1)
+            for index, conversation in enumerate(stored):
                 try:
                     arguments = self._job.arguments(conversation)
                 except UsageError:
@@ -71,14 +71,13 @@ class ResultStore:
 
     def save(self, index: int, arguments: Arguments, chat: ChatCompletion[Any]) -> None:
         self._check_model(chat.model)
-        meta = chat.meta
         record = {
             "index": index,
             "input": fingerprint.digest(arguments.request.messages),
             "answer": chat.to_dict(),
-            "meta": {name: getattr(meta, name) for name in _META},
+            "meta": {name: getattr(chat.meta, name) for name in _META},
         }
-        # A lazy input may yet prove to be the wrong one, and must not then lock the right one out.
+        # A lazy input may still turn out to be the wrong one. Its answers must not block the right one.
         if self._verified_index < self._checkpoint.last_index:
             record["tentative"] = True
         self._checkpoint.add(self._fingerprint, record)
@@ -126,6 +125,5 @@ class ResultStore:
 
 
 def _is_withheld(choice: ChatChoice) -> bool:
-    return choice.finish_reason == "content_filter" or bool(
-        choice.message.refusal and not choice.message.content
-    )
+    is_refusal = bool(choice.message.refusal) and not choice.message.content
+    return is_refusal or choice.finish_reason == "content_filter"

@@ -23,8 +23,7 @@ from hfclient.cli.text import decode, load_json
 from hfclient.structured.formats import resolve_format
 from hfclient.structured.schema.traversal import resolve
 from hfclient.types.constraints import JsonSchema
-from hfclient.types.settings import check_range
-from hfclient.types.settings import DialectName
+from hfclient.types.settings import DialectName, check_range
 
 Command = Callable[..., Any]
 

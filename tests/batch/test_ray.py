@@ -100,11 +100,11 @@ def test_every_row_comes_out_once_though_a_worker_is_killed(ray, server):
 
 def test_an_actor_checks_the_columns_first_and_raises_a_fatal_error(server):
     pyarrow = pytest.importorskip("pyarrow")
-    from hfclient.batch.datasets import Answer, _ActorConfig
+    from hfclient.batch.datasets import Answer
 
     def attempt(prompt, prefix):
         with Client("m", base_url=server.url) as client:
-            return Answer(_ActorConfig(lambda: client, prompt, prefix, {}))(pyarrow.table({"text": ["a"]}))
+            return Answer(lambda: client, prompt, prefix, {})(pyarrow.table({"text": ["a"]}))
 
     server.script(echo_but({}))
     with pytest.raises(UsageError, match="already has a column 'text'"):
