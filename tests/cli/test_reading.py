@@ -109,6 +109,8 @@ def test_untidy_tables(read, text):
         ("a.txt", "Prompt, March\nBy Ana\n\nid;prompt\n1;Hi\n", None, ["Hi"]),
         ("a.txt", "prompt| id\nHi, there| 1\n", None, ["Hi, there"]),
         ("a.txt", "id, prompt\n1, Hi\n", None, ["Hi"]),
+        ("a.txt", 'prompt, id\nHi, 1\n"Loud, but good", 2\n', None, ["Hi", "Loud, but good"]),
+        ("a.txt", 'sep=,\nprompt\nHi\n"Loud, but good"\n', None, ["Hi", "Loud, but good"]),
         ("a.csv", "# a\n# b\n# c\n# d\nprompt\nHi\n", None, ["Hi"]),
         ("a.csv", "Prompt\n\nprompt,id\nHi,1\n", None, ["Hi"]),
         ("a.csv", "kind,prompt\nx,Hi\n\ny,prompt\nz,Yo\n", None, ["Hi", "prompt", "Yo"]),

@@ -50,7 +50,8 @@ class CsvTable:
         header = self._find_header()
         if header and len(header.cells) > 1 and self._heads_table(header):
             starts_table = self._follows_blank(header) and not self._template.uses(header.cells[0])
-            if self._is_prose(header) and not starts_table:
+            has_numbers = all(any(map(str.isdigit, row.values)) for row in self._below(header))
+            if self._is_prose(header) and not (starts_table or has_numbers):
                 raise self._lines.error(header.line, "this may be a header or a prompt. Pass --input-format.")
             return True
         return header is not None and len(header.values) == 1 and header.line == self._candidates[0].line
