@@ -27,7 +27,7 @@ from hfclient.server.model import ServedModel
 from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest, GenerateRequest, RequestModel
 from hfclient.server.responses import ErrorMiddleware, json_response
 
-_Handler = Callable[[ServedModel, Any], Awaitable[Response]]
+_Handler = Callable[[ServedModel, Any], Awaitable[ASGIApp]]
 _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]*)?")
 
 

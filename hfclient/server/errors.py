@@ -117,7 +117,7 @@ def to_http_error(error: Exception) -> HTTPError:
 
 
 def _overflow_message(error: errors.ContextOverflow) -> str:
-    """In the words that clients look for, ours among them."""
+    """Uses OpenAI's wording, which clients match on, ours included."""
     if error.context_length is None:
         return f"The request exceeds the model's maximum context length: {error.message}"
     prompt = f", and the prompt has {error.prompt_tokens} input tokens" if error.prompt_tokens else ""

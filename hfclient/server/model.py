@@ -28,24 +28,23 @@ class ServedModel:
         self.handle = handle
         self.created = int(time.time())
         self._name: str | None = None
-        self._load_error: errors.HFClientError | None = None
+        self._permanent_error: errors.HFClientError | None = None
         self._waiting_for_cold_start: set[Call] = set()
 
     @property
     def name(self) -> str:
         """Raises until the model has been ready once."""
-        if self._name is not None:
-            return self._name
-        if self._load_error and isinstance(self._load_error, tuple(PERMANENT_ERRORS)):
-            raise to_http_error(self._load_error)
-        raise model_loading()
+        if self._name is None:
+            raise to_http_error(self._permanent_error) if self._permanent_error else model_loading()
+        return self._name
 
     def check_ready(self) -> None:
+        """Raises as `name` does, and also while a request waits for a cold start."""
         if self.name and self._waiting_for_cold_start:
             raise model_loading()
 
     async def load(self) -> None:
-        """Raises only if other options are needed. An upstream that fails may recover, so it is retried."""
+        """Raises on bad options or a local model that cannot load. A failing upstream is retried."""
         delay = 1.0
         while self._name is None:
             try:
@@ -55,7 +54,7 @@ class ServedModel:
                 is_slow = isinstance(error, errors.ModelLoading | errors.RequestTimeout)
                 if isinstance(error, errors.UsageError) or (self.handle.info.is_local and not is_slow):
                     raise
-                self._load_error = error
+                self._permanent_error = error if isinstance(error, tuple(PERMANENT_ERRORS)) else None
                 logger.warning("The model is not ready. %s", error)
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _MAX_RETRY_DELAY)
@@ -63,7 +62,7 @@ class ServedModel:
 
     @contextlib.asynccontextmanager
     async def generate(self, method: str, source: object, params: Json) -> AsyncIterator["GenerationStream"]:
-        """The client's method of this name. The block begins when the answer does, and leaving it cancels."""
+        """Call the client's `method`. The block is entered at the first event; leaving cancels the call."""
 
         def on_status(status: Status) -> None:
             if status.kind == "cold":
@@ -86,7 +85,7 @@ class ServedModel:
 
 
 class GenerationStream:
-    """One answer's events. When they end without an error, `result` is set and may be sent."""
+    """One answer's events. When they end without an error, `result` holds the validated answer."""
 
     first_event: Event | None
     result: ChatCompletion[Any]

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Iterator
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from hfclient.client.accumulator import total_usage
 from hfclient.server.model import ServedModel
@@ -28,7 +29,7 @@ async def list_models(model: ServedModel, request: Request) -> Response:
     return json_response({"object": "list", "data": [{**entry, "served_by": "hfclient"}]})
 
 
-async def complete(model: ServedModel, request: _Request) -> Response:
+async def complete(model: ServedModel, request: _Request) -> ASGIApp:
     """Several prompts run one after another, since they share one of the `max_requests` slots."""
     if request.stream:
         return EventStreamResponse(_chunks(model, request))

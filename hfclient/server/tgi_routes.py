@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from hfclient.backends.http.protocols.tgi import TGIDetails, TGIResponse, TGIStreamEvent, TGIToken
 from hfclient.client import streams
@@ -38,7 +39,7 @@ async def info(model: ServedModel, config: Config, request: Request) -> Response
     return json_response(body)
 
 
-async def generate(model: ServedModel, request: GenerateRequest, *, stream: bool | None = None) -> Response:
+async def generate(model: ServedModel, request: GenerateRequest, *, stream: bool | None = None) -> ASGIApp:
     """`stream=None` is the root route, where the body chooses and an unstreamed answer comes in a list."""
     if request.stream if stream is None else stream:
         return EventStreamResponse(_events(model, request, with_details=request.parameters.details))

@@ -13,7 +13,7 @@ from hfclient.backends.http.transport.transports import ResponseBody, Transport
 from hfclient.backends.runtimes import run_sync
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import check_call
-from hfclient.testing.contract.observation import MAX_BYTES, CheckUnsupported, HttpRecording, Observation
+from hfclient.testing.contract.observation import CheckUnsupported, HttpRecording, Observation
 from hfclient.types.request import Request
 
 _PendingCall = Callable[[], Coroutine[Any, Any, Observation]]
@@ -31,24 +31,21 @@ class RecordingTransport:
     by others is sent again. A failure on a new connection stands.
     """
 
-    def __init__(self, inner: Transport, *, is_async: bool) -> None:
-        self._inner = inner
+    def __init__(self, *, is_async: bool) -> None:
         self._is_async = is_async
         self.last: HttpRecording | None = None
-        self.build, self.close = inner.build, inner.close
+
+    def wrap(self, inner: Transport) -> Transport:
+        self._inner, self.build, self.close = inner, inner.build, inner.close
+        return self
 
     async def send(self, request: httpx.Request, seconds: float) -> ResponseBody:
         self.last = recording = HttpRecording(request)
         try:
-            body = await self._send_past_stale_connections(request, seconds)
+            return recording.wrap(await self._send_past_stale_connections(request, seconds))
         except (httpx.ConnectError, httpx.ConnectTimeout):
             self.last = None  # the server never saw it
             raise
-        headers = body.response.headers
-        recording.status, recording.content_type = body.response.status_code, headers.get("content-type", "")
-        if not body.response.is_stream_consumed:  # a mock transport's body is already decoded
-            recording.encoding = headers.get("content-encoding", "").strip().lower()
-        return _RecordedBody(body, recording)
 
     async def _send_past_stale_connections(self, request: httpx.Request, seconds: float) -> ResponseBody:
         steps: list[str] = []
@@ -70,24 +67,6 @@ class RecordingTransport:
                     raise
                 steps.clear()
         return await self._inner.send(request, seconds)
-
-
-class _RecordedBody:
-    """A response body that copies what is read into a recording."""
-
-    def __init__(self, inner: ResponseBody, recording: HttpRecording) -> None:
-        self._inner = inner
-        self._recording = recording
-        self.response, self.close = inner.response, inner.close
-
-    async def read(self, seconds: float) -> bytes:
-        chunk = await self._inner.read(seconds)
-        self._recording.data += chunk
-        if len(self._recording.data) > MAX_BYTES:
-            raise errors.ProtocolError(
-                f"The reply to a request for a few tokens is past {MAX_BYTES:,} bytes."
-            )
-        return chunk
 
 
 class _AttemptFailed(Exception):
@@ -135,15 +114,10 @@ class ContractClient:
 
     async def call(self, method: str, source: Any, params: Any, *, retry: bool = False) -> Observation:
         """Cold starts and rate limits are waited out. Other failures are retried only under `retry`."""
-        transports: list[RecordingTransport] = []
-
-        def record(inner: Transport) -> Transport:
-            transports.append(RecordingTransport(inner, is_async=self._is_async))
-            return transports[0]
-
-        handle = self._handle.replace(backend=self._handle.backend.wrap_transport(record))
-        if transports and not retry:
-            handle = handle.wrap_attempts(lambda inner: _NoRetryBackend(inner, transports[0]))
+        transport = RecordingTransport(is_async=self._is_async)
+        handle = self._handle.replace(backend=self._handle.backend.wrap_transport(transport.wrap))
+        if not retry:
+            handle = handle.wrap_attempts(lambda inner: _NoRetryBackend(inner, transport))
         arguments = check_call(method, source, params.pop("response_format", None), params)
         call, observed = handle.call(arguments), Observation(arguments.request.stream)
         try:
@@ -152,12 +126,12 @@ class ContractClient:
             observed.result = await call.final()
         except _AttemptFailed as failed:
             (observed.error,) = failed.args
-        except errors.OutputError as error:  # an answer came, and it is for the checks to judge
+        except errors.OutputError as error:  # the checks validate the answer themselves
             observed.result = error.result
         except errors.HFClientError as error:
             observed.error = error
-        if transports:
-            observed.recording = recording = transports[0].last
+        if not self.is_local:
+            observed.recording = recording = transport.last
             observed.payloads = recording.payloads(streamed=observed.streamed) if recording else []
         elif observed.result is not None and method == "chat":
             observed.payloads = [observed.result.to_dict()]

@@ -1,4 +1,4 @@
-"""One answer as the endpoint sent it, and the ways in which a check can end. No shape is taken on trust."""
+"""One answer as the endpoint sent it, and the ways in which a check can end. No payload is assumed valid."""
 
 import contextlib
 import json
@@ -11,9 +11,11 @@ from hfclient import errors
 from hfclient.backends.http.credentials import redactor
 from hfclient.backends.http.transport.gzip import GzipDecoder
 from hfclient.backends.http.transport.sse import SSEDecoder
+from hfclient.backends.http.transport.transports import ResponseBody
+from hfclient.errors import ProtocolError
 from hfclient.types.json import Json, objects_in
 
-MAX_BYTES = 4 * 1024 * 1024  # many times what any check asks for
+_MAX_BYTES = 4 * 1024 * 1024  # many times what any check asks for
 _MAX_QUOTE = 120
 
 
@@ -22,7 +24,7 @@ class CheckFailed(Exception):
 
 
 class CheckUnsupported(Exception):
-    """The endpoint openly lacks the feature, or its model gave nothing to judge by."""
+    """The endpoint rejects the feature, or its model's answer is inconclusive."""
 
 
 def quote(value: object) -> str:
@@ -31,20 +33,35 @@ def quote(value: object) -> str:
 
 
 class HttpRecording:
-    """One request, and its response if one came."""
+    """One request and its response, if one came. It wraps the response's body, to keep what is read."""
 
     def __init__(self, request: httpx.Request) -> None:
         self.path = request.url.path
         self.sent: dict[str, Any] = json.loads(request.content)
         self.redact = redactor(request)
         self.status: int | None = None
-        self.content_type = self.encoding = ""
-        self.data = bytearray()
+        self.content_type = self._encoding = ""
+        self._data = bytearray()
+
+    def wrap(self, body: ResponseBody) -> ResponseBody:
+        self._body, self.response, self.close = body, body.response, body.close
+        headers = self.response.headers
+        self.status, self.content_type = self.response.status_code, headers.get("content-type", "")
+        if not self.response.is_stream_consumed:  # a mock transport's body is already decoded
+            self._encoding = headers.get("content-encoding", "").strip().lower()
+        return self
+
+    async def read(self, seconds: float) -> bytes:
+        chunk = await self._body.read(seconds)
+        self._data += chunk
+        if len(self._data) > _MAX_BYTES:
+            raise ProtocolError(f"The reply to a request for a few tokens is past {_MAX_BYTES:,} bytes.")
+        return chunk
 
     def events(self) -> list[str]:
         """The data of each server-sent event, up to any that cannot be read."""
         found: list[str] = []
-        with contextlib.suppress(errors.ProtocolError):
+        with contextlib.suppress(ProtocolError):
             for event in SSEDecoder().feed(self._decompressed()):
                 found.append(event.data.strip())
         return found
@@ -56,13 +73,13 @@ class HttpRecording:
         return [_json_or_text(self.redact(text)) for text in texts]
 
     def _decompressed(self) -> bytes:
-        if self.encoding in ("", "identity"):
-            return bytes(self.data)
+        if self._encoding in ("", "identity"):
+            return bytes(self._data)
         plain = b""
-        with contextlib.suppress(errors.ProtocolError):
-            decoder = GzipDecoder(self.encoding)
-            decoder.feed(bytes(self.data))
-            while len(plain) < MAX_BYTES and (piece := decoder.read()):
+        with contextlib.suppress(ProtocolError):
+            decoder = GzipDecoder(self._encoding)
+            decoder.feed(bytes(self._data))
+            while len(plain) < _MAX_BYTES and (piece := decoder.read()):
                 plain += piece
         return plain
 
@@ -82,7 +99,7 @@ class Observation:
     payloads: list[Any] = field(default_factory=list)
     """The body, or the chunks. One that is not JSON stays text."""
     recording: HttpRecording | None = None
-    """`None` for a local model, whose results stand in for what a server sends."""
+    """`None` for a local model, whose results are used as the payloads."""
     error: errors.HFClientError | None = None
     result: Any = None
 

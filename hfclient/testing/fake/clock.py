@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from hfclient.backends.base import Backend, BackendReply, CallContext, Runtime, Stopwatch, WrapperBackend
+from hfclient.backends.resume import ResumeBackend
 from hfclient.errors import RequestTimeout
 from hfclient.testing.fake.generation import FULL_CONSTRAINT
 from hfclient.types.request import Request
@@ -33,7 +34,7 @@ class VirtualClock:
         self._timers: dict[Future[None], float] = {}
         self._real_at_last_call = 0.0
         self.last_call_began = 0.0
-        """A reading of `wall`."""
+        """When the latest call began, by `wall`."""
 
     def now(self) -> float:
         return self._now
@@ -122,8 +123,14 @@ class Outage:
         return self._seconds - (self._clock.now() - self._began)
 
 
-class VirtualTimeBackend(WrapperBackend):
-    """Runs the retries of `inner` in virtual time. It turns `resume` off, so resume outside it."""
+def with_virtual_time(backend: Backend, clock: VirtualClock, is_down: Callable[[], bool]) -> Backend:
+    # Resuming is done outside the clock's wrapper, so that each resumed request passes through it too.
+    backend = backend.wrap_attempts(lambda inner: _RealTimeBackend(inner, is_down))
+    return ResumeBackend(_VirtualTimeBackend(backend, clock))
+
+
+class _VirtualTimeBackend(WrapperBackend):
+    """Runs the retries of `inner` in virtual time, with its own resuming turned off."""
 
     def __init__(self, inner: Backend, clock: VirtualClock) -> None:
         super().__init__(inner)
@@ -153,7 +160,7 @@ class VirtualTimeBackend(WrapperBackend):
                 context.stopwatch.started -= virtual.elapsed - context.elapsed
 
 
-class FakeAttemptBackend(WrapperBackend):
+class _RealTimeBackend(WrapperBackend):
     """Runs each attempt in real time, so that a deadline can end a slow reply, and sets `FULL_CONSTRAINT`."""
 
     def __init__(self, inner: Backend, is_down: Callable[[], bool]) -> None:
@@ -181,7 +188,7 @@ class FakeAttemptBackend(WrapperBackend):
             yield dataclasses.replace(context, settings=dataclasses.replace(context.settings, deadline=None))
             return
         timed = dataclasses.replace(context, stopwatch=_stopwatch(time.monotonic, context.elapsed))
-        # The call is charged for an attempt that is answered or times out. Other failures take no time.
+        # Only an attempt that is answered or times out adds to the call's elapsed time.
         try:
             yield timed
         except RequestTimeout:

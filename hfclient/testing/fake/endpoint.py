@@ -8,17 +8,10 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
-from hfclient.backends.resume import ResumeBackend
 from hfclient.client.base import get_handle, set_handle
 from hfclient.client.clients import AsyncClient, Client
 from hfclient.errors import UsageError
-from hfclient.testing.fake.clock import (
-    CLOCK_HEADER,
-    FakeAttemptBackend,
-    Outage,
-    VirtualClock,
-    VirtualTimeBackend,
-)
+from hfclient.testing.fake.clock import CLOCK_HEADER, Outage, VirtualClock, with_virtual_time
 from hfclient.testing.fake.raw import RawResponse
 from hfclient.testing.fake.script import Failure, RecordedRequest, Reply, Script, ScriptItem, check_seconds
 from hfclient.testing.fake.servers import ServerName, create_server
@@ -64,7 +57,7 @@ class FakeEndpoint:
         return self
 
     def cold_start(self, seconds: float) -> Self:
-        """Fall asleep, and be ready `seconds` after the next request."""
+        """Scale to zero, and be ready `seconds` after the next request."""
         check_seconds("A cold start", seconds, endless=True)
         self._wakes_in = seconds
         return self
@@ -120,8 +113,8 @@ class FakeEndpoint:
             options.setdefault("dialect", "router")
         client = kind(model, **options)
         handle = get_handle(client)
-        backend = handle.backend.wrap_attempts(lambda inner: FakeAttemptBackend(inner, self._is_down))
-        set_handle(client, handle.replace(backend=ResumeBackend(VirtualTimeBackend(backend, self._clock))))
+        backend = with_virtual_time(handle.backend, self._clock, self._is_down)
+        set_handle(client, handle.replace(backend=backend))
         return client
 
     def _is_down(self) -> bool:
@@ -158,7 +151,7 @@ class FakeEndpoint:
         return self._server.handle(request, self._next_item)
 
     def _next_item(self, request: RecordedRequest) -> ScriptItem:
-        """The one-token request with which hfclient wakes an endpoint takes nothing from the script."""
+        """hfclient's one-token warm-up request takes nothing from the script."""
         is_ours = request.headers.get("user-agent") == "hfclient"
         is_warmup = is_ours and request.body.get("max_tokens") == 1 and "stream" not in request.body
         return Reply() if is_warmup else self._script.next(request)

@@ -1,8 +1,8 @@
 """What a fake endpoint is told to answer, and what it records."""
 
+import itertools
 import math
 import threading
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -106,14 +106,13 @@ class Script:
         if classes := [item.__name__ for item in items if isinstance(item, type)]:
             raise UsageError(f"Script an instance, {classes[0]}(...), and not its class.")
         # Converted now, so that a mistake raises where the script is set.
-        self._items = deque(item if callable(item) else _to_item(item) for item in items)
-        self._repeat = repeat
+        queued = [item if callable(item) else _to_item(item) for item in items]
+        self._items = itertools.chain(queued, itertools.repeat(queued[-1] if repeat and queued else Reply()))
         self._lock = threading.Lock()
 
     def next(self, request: RecordedRequest) -> ScriptItem:
         with self._lock:
-            is_last = len(self._items) == 1 and self._repeat
-            item = self._items[0] if is_last else self._items.popleft() if self._items else Reply()
+            item = next(self._items)
         return _to_item(item(request)) if callable(item) else item
 
 

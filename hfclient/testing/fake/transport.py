@@ -5,6 +5,7 @@ import socket
 import socketserver
 import threading
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -87,22 +88,18 @@ class LoopbackServer(socketserver.ThreadingTCPServer):
         self.app = app
         self.client_disconnects = threading.Semaphore(0)
         """Released when a client disconnects from a stalled response."""
-        self._connections: set[socket.socket] = set()
+        self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         threading.Thread(target=self.serve_forever, args=(0.01,), name="hfclient-fake", daemon=True).start()
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self._connections.add(request)
         super().process_request(request, client_address)
 
-    def shutdown_request(self, request: Any) -> None:
-        self._connections.discard(request)
-        super().shutdown_request(request)
-
     def close(self) -> None:
         self.shutdown()
         self.server_close()
-        for connection in self._connections.copy():
-            with contextlib.suppress(OSError):
+        for connection in self._connections:
+            with contextlib.suppress(OSError):  # it may be closed already
                 connection.shutdown(socket.SHUT_RDWR)
 
 
