@@ -67,7 +67,7 @@ def test_a_bad_field_is_named(url, upstream, path, fields, words):
     assert not upstream.seen
 
 
-def test_no_mangled_request_is_the_servers_fault(local_url):
+def test_no_mangled_request_gets_a_5xx(local_url):
     tools = [{"type": "function", "function": {"name": "f", "parameters": PET}}]
     call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
     turns = [
@@ -168,7 +168,7 @@ def test_another_address_needs_a_key_or_no_auth(address):
 
 
 @pytest.mark.parametrize("settings", [{"key": ""}, {"key": "a b"}, {"key": "k", "no_auth": True}])
-def test_a_key_that_would_mislead(settings):
+def test_a_malformed_or_contradicted_key(settings):
     with pytest.raises(UsageError, match="key"):
         Server(AsyncClient("m"), Config(port=0, **settings))
 
@@ -180,7 +180,7 @@ def test_a_key_that_would_mislead(settings):
         {"Origin": "null"},
         {"Origin": "http://127.0.0.1:1", "Content-Type": "text/plain"},
         {"Sec-Fetch-Site": "cross-site"},
-        {"Host": "page.example", "Origin": "http://page.example"},  # its name now leads here
+        {"Host": "page.example", "Origin": "http://page.example"},  # DNS rebinding
         {"Host": "localhost.page.example"},
         {"Host": "127.0.0.1.page.example:80"},
         {"Host": "page.example@localhost"},
@@ -197,7 +197,7 @@ def test_a_web_page_is_kept_out(url, upstream, headers):
     assert not upstream.seen
 
 
-def test_the_names_that_it_answers_to(gateway, local_url):
+def test_allowed_host_names(gateway, local_url):
     url = gateway(config={"allowed_hosts": ("LLM",)})
     for host in ("localhost:1", "LOCALHOST.", "[::1]:80", "192.0.2.1", "llm:8080"):
         assert http().get(f"{url}/health", headers={"Host": host}).is_success
@@ -207,6 +207,8 @@ def test_the_names_that_it_answers_to(gateway, local_url):
 
 def test_only_declared_fields_reach_the_upstream(url, upstream):
     upstream.script(says("Hi"))
+    post(url, CHAT)  # after an earlier test's error, the shared gateway detects its upstream again
+    upstream.seen.clear()
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     turn = {"role": "user", "content": [{**image, "video_url": "x"}], "images": ["x"]}
     tool = {"type": "function", "function": {"name": "f", "parameters": PET}}

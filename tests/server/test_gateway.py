@@ -108,7 +108,7 @@ def test_a_tool_call_is_named_once_and_has_arguments(url, upstream):
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/"])
-def test_an_answer_that_breaks_its_schema_never_passes_for_whole(url, upstream, path):
+def test_an_answer_that_breaks_its_schema_ends_in_an_error(url, upstream, path):
     upstream.script(events(piece('{"kind": '), piece('"cow"}', "stop"), DONE))
     asked = constrained(path, PET)
     assert "cow" in error_message(post(url, path, **asked), 424 if path == "/" else 422)
@@ -119,14 +119,14 @@ def test_an_answer_that_breaks_its_schema_never_passes_for_whole(url, upstream, 
     assert not any(event.get("generated_text") for event in before)
 
 
-def test_a_cut_choice_does_not_excuse_an_invalid_one(url, upstream):
+def test_a_truncated_choice_does_not_hide_an_invalid_one(url, upstream):
     cut, wrong = completion('{"ki', "length"), completion("{}")["choices"][0] | {"index": 1}
     upstream.script(document(cut | {"choices": [*cut["choices"], wrong]}))
     assert "required" in error_message(post(url, CHAT, n=2, **constrained(CHAT, PET)), 422)
 
 
 @pytest.mark.parametrize("answer", [says(None, refusal="No."), says('{"ki', "content_filter")])
-def test_what_openai_has_words_for_is_passed_on(url, upstream, answer):
+def test_a_refusal_or_a_filtered_answer_is_passed_on(url, upstream, answer):
     upstream.script(answer)
     body = post(url, CHAT, **constrained(CHAT, PET)).json()
     check_published(body, "CreateChatCompletionResponse")
@@ -182,7 +182,7 @@ def test_the_upstreams_key_is_never_returned(url, upstream, status, caplog):
     assert {seen.headers["Authorization"] for seen in upstream.posts} == {f"Bearer {SECRET}"}
 
 
-def test_a_cold_start_is_waited_out_and_health_tells_of_it(server, gateway):
+def test_a_cold_start_is_waited_out_and_shows_in_health(server, gateway):
     awake = threading.Event()
     server.pages["/v1/models"] = lambda seen: document({"data": []}) if awake.is_set() else ASLEEP
     server.script(lambda seen: streams("Up") if awake.is_set() else ASLEEP)

@@ -111,16 +111,25 @@ def test_a_client_that_stops_reading_blocks_no_other(server, gateway):
 def test_a_client_that_stops_reading_is_dropped(server, gateway):
     url = gateway(config={"max_requests": 1, "stall_timeout": 0.2})
     server.script(FLOOD, says("Hi"))
+
+    def slot_is_free():  # httpx writes the body after the headers, which may be later than `stall_timeout`
+        with raw_post(url, CHAT, BODIES[CHAT]) as connection:
+            return connection.recv(100).startswith(b"HTTP/1.1 200")
+
     with raw_post(url, CHAT, STREAM) as stalled:
         assert stalled.recv(100).startswith(b"HTTP/1.1 200")
-        wait_until(lambda: post(url, CHAT).is_success)  # the only slot is free again
+        wait_until(slot_is_free)
 
 
 def test_concurrent_clients_get_whole_answers_or_a_429(local_client):
     asked = {"stream": True, "temperature": 0, "max_tokens": 20}
+
+    def ask(url):  # in a shared pool, one thread may close a connection that another has just been given
+        return httpx.post(url + CHAT, json=BODIES[CHAT] | asked, timeout=TIME_LIMIT, verify=False)
+
     with served(local_client, config={"max_requests": 4}) as url, ThreadPoolExecutor(24) as pool:
-        alone = text_of(chunks_of(post(url, CHAT, **asked)))
-        responses = list(pool.map(lambda _: post(url, CHAT, **asked), range(48)))
+        alone = text_of(chunks_of(ask(url)))
+        responses = list(pool.map(ask, [url] * 48))
     assert {text_of(events_of(one)[:-1]) for one in responses if one.status_code != 429} == {alone}
 
 

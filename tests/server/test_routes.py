@@ -129,7 +129,7 @@ def test_streamed_tokens_join_to_the_text(local_url, parameters, reason):
     assert events[-1]["details"]["finish_reason"] == reason
 
 
-def test_a_stop_string_is_told_from_the_end_token(local_url):
+def test_a_stop_string_is_distinguished_from_eos(local_url):
     parameters = {"max_new_tokens": 40, "details": True}
     text = post(local_url, "/generate", parameters=parameters).json()["generated_text"]
     stop = next(letter for letter in text[1:] if letter.isascii() and letter.isalpha())

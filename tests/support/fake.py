@@ -60,7 +60,7 @@ ASLEEP = document({"error": "503 Service Unavailable", "code": "SERVICE_UNAVAILA
 
 
 class FakeServer(FakeEndpoint):
-    """An unknown server, until it is told whom to play. Its script answers every POST, on any path."""
+    """An unknown server, unless `play` makes it a known one. Its script answers every POST, on any path."""
 
     def __init__(self):
         super().__init__()
@@ -96,7 +96,7 @@ class FakeServer(FakeEndpoint):
 
     @property
     def left(self):
-        """Released when a client hangs up on a held answer."""
+        """Released when a client disconnects from a stalled response."""
         return self._loopback.client_disconnects
 
     def shutdown(self):

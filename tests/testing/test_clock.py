@@ -30,7 +30,7 @@ def echo(request):
 
 @pytest.mark.all_modes
 @pytest.mark.parametrize(
-    "trouble",
+    "fault",
     [
         lambda fake: fake.cold_start(10),
         lambda fake: fake.rate_limit(90),
@@ -38,10 +38,10 @@ def echo(request):
     ],
     ids=["cold start", "rate limit", "failures"],
 )
-def test_real_delays_change_nothing_that_a_call_sees(reach, monkeypatch, trouble):
+def test_real_delays_change_nothing_that_a_call_sees(reach, monkeypatch, fault):
     def observe(delay):
         monkeypatch.setattr(random, "uniform", random.Random(0).uniform)
-        fake, statuses = trouble(SlowEndpoint()), []
+        fake, statuses = fault(SlowEndpoint()), []
         fake.delay = delay
         client = reach(fake, "m", on_status=lambda status: (statuses.append(status), time.sleep(delay)))
         time.sleep(delay)
@@ -116,6 +116,7 @@ def test_another_client_waits_in_real_time_while_an_own_call_is_busy():
         fake.script(lambda request: (arrived.set(), release.wait(120), "own")[-1], "other")
         own = pool.submit(fake.client("m").chat, "Hi")
         assert arrived.wait(120)
+        other.wait_until_ready()  # or its detection would start the cold start, and might outlast it
         fake.cold_start(0.1)
         result = other.chat("Hi")
         release.set()

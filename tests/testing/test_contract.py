@@ -1,4 +1,4 @@
-"""Each check passes on a sound endpoint, and fails on one with the fault that it looks for."""
+"""Each check passes on a correct endpoint, and fails on one with the fault that it looks for."""
 
 import gzip
 import itertools
@@ -29,7 +29,7 @@ def having(report, status):
 
 
 def faulty(*, request=None, response=None, answer=None, **options):
-    """A client of a sound vLLM, behind a proxy that rewrites requests or responses, or answers."""
+    """A client of a correct vLLM, behind a proxy that rewrites requests or responses, or answers."""
     fake = FakeEndpoint("vllm")
 
     def proxy(sent):
@@ -60,14 +60,14 @@ def answers(key, reply):
 
 
 @pytest.mark.all_modes
-def test_a_sound_endpoint_passes_every_check(reach):
+def test_a_correct_endpoint_passes_every_check(reach):
     fake = FakeEndpoint("vllm").cold_start(20)
     report = contract(reach(fake))
     assert having(report, "passed") == set(CHECKS), str(report)
     assert (report.ok, report.dialect, report.model, report.uncounted) == (True, "vllm", "fake-model", 0)
 
 
-def test_it_says_what_it_spent():
+def test_it_reports_its_cost():
     spent = []
 
     def count(text):
@@ -162,7 +162,7 @@ def test_a_grammar_that_fails_only_in_a_batch_is_not_hidden_by_a_retry(status):
 
     def answer(body):
         if body["max_tokens"] > 1 and not broke:
-            together.wait()  # so the six are truly at once
+            together.wait()  # so that all six are in flight together
             if "mauve" in str(body):
                 together.abort()
                 broke.append(True)
@@ -218,7 +218,7 @@ def test_quirks_that_the_client_repairs_are_seen(dialect, version, failed, unsup
         ("token_limit", answers("temperature", "No"), "before the limit"),
     ],
 )
-def test_an_open_refusal_or_nothing_to_judge_by_is_no_failure(name, fault, evidence):
+def test_a_refusal_or_an_inconclusive_answer_is_unsupported(name, fault, evidence):
     report = run_contract(faulty(**fault), only=[name])
     assert (report[name].status, report.ok) == ("unsupported", True)
     assert evidence in report[name].evidence
@@ -269,7 +269,7 @@ def test_no_mangled_reply_crashes_it():
         assert having(run_contract(faulty(response=mangle)), "failed")
 
 
-def test_a_servers_words_stay_text_and_the_key_stays_secret():
+def test_a_servers_text_is_escaped_and_the_key_redacted():
     said = '\x1b[2J\x00 ]]><a b="\u202e\n my-secret-key'
     client = (
         FakeEndpoint("vllm", model="m\x1b[0m\x00").script(said, repeat=True).client(api_key="my-secret-key")
@@ -294,7 +294,7 @@ def test_mistakes(options, message):
         run_contract(fake)
 
 
-def test_a_constraint_that_is_refused_only_in_company_fails():
+def test_a_constraint_that_is_refused_only_in_a_batch_fails():
     left = [3]
 
     def answer(body):

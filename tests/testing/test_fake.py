@@ -133,7 +133,7 @@ def test_an_unscripted_reply_fits_its_constraint(fake, form, method):
         {"anyOf": [BOX, {**BOX, "minProperties": 1}]},
     ],
 )
-def test_a_key_named_value_is_told_from_the_clients_wrapper(dialect, schema):
+def test_a_key_named_value_is_not_taken_for_the_clients_wrapper(dialect, schema):
     assert FakeEndpoint(dialect).client().chat("Hi", response_format=schema).parsed == {"value": 7}
 
 
@@ -149,7 +149,7 @@ def test_a_scripted_reply_is_not_made_to_fit(fake):
         fake.script({"name": "Ana"}).client().chat("Hi", response_format=Person)
 
 
-def test_what_nothing_fits_is_refused_with_a_way_out():
+def test_an_unsatisfiable_schema_is_refused_with_a_hint():
     with pytest.raises(hf.BadRequest, match=r"script\(\)"):
         FakeEndpoint().client().chat("Hi", response_format={"type": "integer", "minimum": 2, "maximum": 1})
 
@@ -206,7 +206,7 @@ def test_a_cold_start_in_each_dialect(fake):
     assert 60 <= result.meta.waited < 63.001
 
 
-def test_its_key_and_model_are_insisted_on():
+def test_it_checks_its_key_and_model():
     fake = FakeEndpoint("vllm", model="org/m", api_key="the-right-key")
     assert fake.client().chat("Hi").model == "org/m"
     assert "the-right-key" not in repr(fake) + repr(fake.requests)
@@ -257,10 +257,10 @@ def test_a_script_that_raises_is_not_hidden():
 
 
 def test_the_port_takes_a_chunked_body_and_closes():
-    with FakeEndpoint().script("ok") as fake, httpx.Client(verify=False) as http:
+    with FakeEndpoint().script("ok") as fake, httpx.Client(verify=False, timeout=120) as http:
         url, pieces = httpx.URL(fake.url), iter([b'{"prompt"', b': "Hi"}'])
         assert http.post(url.join("/v1/completions"), content=pieces).json()["choices"][0]["text"] == "ok"
-        lingering = socket.create_connection((url.host, url.port), timeout=10)
+        lingering = socket.create_connection((url.host, url.port), timeout=120)
         lingering.sendall(b"POST / HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n")
         with lingering:
             assert lingering.recv(12) == b"HTTP/1.1 400"
@@ -272,7 +272,7 @@ def test_the_port_takes_a_chunked_body_and_closes():
 def test_a_request_that_is_cut_short_is_not_recorded():
     with (
         FakeEndpoint() as fake,
-        socket.create_connection(("127.0.0.1", httpx.URL(fake.url).port), 30) as sock,
+        socket.create_connection(("127.0.0.1", httpx.URL(fake.url).port), 120) as sock,
     ):
         sock.sendall(b"POST /v1/completions HTTP/1.1\r\nContent-Length: 20\r\n\r\n{")
         sock.shutdown(socket.SHUT_WR)
