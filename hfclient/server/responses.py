@@ -36,12 +36,12 @@ class EventStreamResponse:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self.events):
-            first = await anext(self.events)  # an error before it is sent with its own status
-            response = StreamingResponse(self._encode(first), 200, _STREAM_HEADERS, "text/event-stream")
+            first = _encode_event(await anext(self.events))  # until here, an error keeps its own status
+            response = StreamingResponse(self._body(first), 200, _STREAM_HEADERS, "text/event-stream")
             await response.stream_response(send)  # calling it would also listen for a disconnect
 
-    async def _encode(self, first: object) -> AsyncIterator[bytes]:
-        yield _encode_event(first)
+    async def _body(self, first: bytes) -> AsyncIterator[bytes]:
+        yield first
         async for data in self.events:
             yield _encode_event(data)
 
