@@ -39,7 +39,7 @@ class LocalBackend(Backend):
     """Runs a model in this process. Its first call starts the engine's thread, which loads the model."""
 
     def __init__(self, model: str, options: LocalOptions) -> None:
-        if missing := [name for name in ("torch", "transformers", "llguidance") if not find_spec(name)]:
+        if missing := [name for name in ("torch", "transformers", "llguidance") if not _is_installed(name)]:
             raise Unsupported(
                 f'backend="local" needs {", ".join(missing)}.',
                 code="local_extra_missing",
@@ -130,6 +130,13 @@ class LocalBackend(Backend):
             assert thread.failure is not None
             raise copy.copy(thread.failure) from thread.failure.__cause__  # each caller gets its own
         return thread, model
+
+
+def _is_installed(name: str) -> bool:
+    try:
+        return find_spec(name) is not None
+    except (ImportError, ValueError):  # an import hook blocks it, or a stub stands in for it
+        return False
 
 
 class LocalReply:

@@ -1,9 +1,11 @@
 """The local backend through the public client."""
 
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -272,6 +274,20 @@ def test_a_lark_grammar(tiny):
 
 
 class TestLoading:
+    @pytest.mark.parametrize("how", ["absent", "stubbed", "blocked"])
+    def test_a_missing_extra_is_named(self, monkeypatch, how):
+        def block(name, *args):
+            if name == "llguidance":
+                raise ImportError(name)
+
+        monkeypatch.setitem(sys.modules, "llguidance", SimpleNamespace() if how == "stubbed" else None)
+        if how == "blocked":
+            monkeypatch.delitem(sys.modules, "llguidance")
+            monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=block), *sys.meta_path])
+        with pytest.raises(hf.Unsupported, match="needs llguidance") as caught:
+            Client(MODEL, backend="local")
+        assert caught.value.code == "local_extra_missing"
+
     def test_missing_weights_are_not_made_up(self, tmp_path):
         save_small(tmp_path)
         random_model().model.save_pretrained(tmp_path)
