@@ -157,6 +157,7 @@ class LocalReply:
         self._pending: deque[Event] = deque()
 
     async def open(self) -> None:
+        """Wait for the first event, and keep it for `read`."""
         if (first := await self.read()) is not None:
             self._pending.appendleft(first)
 
@@ -181,7 +182,7 @@ class LocalReply:
         timeout = context.next_timeout()
         while not outputs.items:
             if not await context.runtime.wait(outputs.not_empty(), timeout) and not outputs.items:
-                last_progress = max(began, self._group.last_step_time())
+                last_progress = max(began, self._group.engine.last_step_time)
                 timeout = context.next_timeout(idle=time.monotonic() - last_progress)
 
     def _token_event(self, output: TokenOutput) -> Event:
@@ -200,9 +201,7 @@ class LocalReply:
             if all(one.reason == "tool_calls" for one in self._finishes):
                 self.meta.validated = False
             self._pending.append(Event(self._chunk([], self._usage())))
-        choice = self._choice(output.choice, output.delta)
-        choice.finish_reason = output.reason
-        return Event(self._chunk([choice]))
+        return Event(self._chunk([self._choice(output.choice, output.delta, output.reason)]))
 
     def _usage(self) -> wire.Usage:
         prompt, generated = self._group.prompt_tokens, sum(one.completion_tokens for one in self._finishes)
@@ -213,14 +212,16 @@ class LocalReply:
             usage.completion_tokens_details = wire.CompletionTokensDetails(reasoning_tokens=reasoning)
         return usage
 
-    def _choice(self, index: int, parsed: ParsedDelta) -> wire.ChunkChoice:
+    def _choice(
+        self, index: int, parsed: ParsedDelta, reason: wire.FinishReason | None = None
+    ) -> wire.ChunkChoice:
         delta = wire.Delta(content=parsed.content or None, reasoning=parsed.reasoning or None)
         if parsed.calls:
             delta.tool_calls = list(map(_call_delta, parsed.calls))
         if index not in self._started:
             delta.role = "assistant"
             self._started.add(index)
-        return wire.ChunkChoice(index=index, delta=delta, finish_reason=None)
+        return wire.ChunkChoice(index=index, delta=delta, finish_reason=reason)
 
     def _chunk(
         self, choices: list[wire.ChunkChoice], usage: wire.Usage | None = None

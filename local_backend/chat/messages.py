@@ -9,7 +9,7 @@ from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
 from hfclient.structured.schema.traversal import walk
-from local_backend.chat.template import ChatMessage
+from local_backend.chat.template import ChatMessage, Tool
 from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax
 
 _EXAMPLES = 2
@@ -91,7 +91,7 @@ def with_calls_as_text(turns: list[ChatMessage], syntax: ToolCallSyntax) -> list
     return written
 
 
-def with_tools(turns: list[ChatMessage], tools: list[dict[str, Any]]) -> list[ChatMessage]:
+def with_tools(turns: list[ChatMessage], tools: list[Tool]) -> list[ChatMessage]:
     functions = [tool["function"] for tool in tools]
     listed = [_json({**one, "parameters": _without_redundant_titles(one["parameters"])}) for one in functions]
     lines = ["You can call these tools:", *listed, "If no tool is needed, answer directly."]

@@ -1,8 +1,9 @@
 """Turn a request into the tokens that the model reads, and the layout that its reply will have."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
 from hfclient.structured.streaming import reasoning
@@ -12,18 +13,10 @@ from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
 from local_backend.chat import messages
 from local_backend.chat.parser import ReplyLayout
-from local_backend.chat.template import ChatMessage, ChatTemplate
+from local_backend.chat.template import ChatMessage, ChatTemplate, Tool
 from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax, ToolOptions, detect_syntax
 from local_backend.tokenizer.markers import MarkerTable
 from local_backend.tokenizer.vocabulary import Vocabulary
-
-
-class _TemplateInput(NamedTuple):
-    """One way to pass a conversation and its tools to the chat template."""
-
-    turns: list[ChatMessage]
-    tools: list[dict[str, Any]] | None
-    syntax: ToolCallSyntax
 
 
 class PromptBuilder:
@@ -98,12 +91,12 @@ class PromptBuilder:
         return tokens
 
     def _render_chat(
-        self, history: list[ChatMessage], tools: list[dict[str, Any]], variables: Mapping[str, Any]
+        self, history: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]
     ) -> tuple[str, ToolCallSyntax]:
         failure = None
-        for attempt in self._template_inputs(history, tools):
+        for turns, shown_tools, syntax in self._template_inputs(history, tools):
             try:
-                return self._render(attempt, variables), attempt.syntax
+                return self._render(turns, shown_tools, variables), syntax
             except Exception as error:  # a template is a program, and may raise anything
                 failure = error
         raise BadRequest(
@@ -111,28 +104,24 @@ class PromptBuilder:
         ) from failure
 
     def _template_inputs(
-        self, history: list[ChatMessage], tools: list[dict[str, Any]]
-    ) -> Iterator[_TemplateInput]:
-        """From the one that the model knows best to the one that asks least of the template."""
+        self, history: list[ChatMessage], tools: list[Tool]
+    ) -> Iterator[tuple[list[ChatMessage], list[Tool], ToolCallSyntax]]:
+        """Ways to pass a conversation and its tools: the model's own first, and the plainest last."""
         if self._syntax or not tools:
             syntax = self._syntax or DEFAULT_SYNTAX
             # Some templates join the description to other text without looking whether there is one.
             shown = [{**tool, "function": _with_description(tool["function"])} for tool in tools]
-            yield _TemplateInput(history, shown, syntax)
+            yield history, shown, syntax
             if any(turn["role"] == "tool" or "tool_calls" in turn for turn in history):
-                yield _TemplateInput(messages.with_short_ids(history), shown, syntax)
-                yield _TemplateInput(messages.with_calls_as_text(history, syntax), shown, syntax)
+                yield messages.with_short_ids(history), shown, syntax
+                yield messages.with_calls_as_text(history, syntax), shown, syntax
         if tools:
             as_text = messages.with_calls_as_text(history, DEFAULT_SYNTAX)
-            yield _TemplateInput(messages.with_tools(as_text, tools), None, DEFAULT_SYNTAX)
+            yield messages.with_tools(as_text, tools), [], DEFAULT_SYNTAX
 
-    def _render(self, attempt: _TemplateInput, variables: Mapping[str, Any]) -> str:
-        """Raises where the template refuses a part of the conversation, or drops it in silence."""
-
-        def render(history: list[ChatMessage]) -> str:
-            return self._template.render(history, attempt.tools, variables)
-
-        history, text = attempt.turns, None
+    def _render(self, history: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]) -> str:
+        """Raises where the template refuses a part of the conversation, or silently drops it."""
+        render, text = functools.partial(self._template.render, tools=tools, variables=variables), None
         if len(history) > 1 and history[0]["role"] == "system":
             with contextlib.suppress(Exception):
                 text = render(history)

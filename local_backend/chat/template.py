@@ -10,6 +10,7 @@ from local_backend.tokenizer.markers import any_of
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 ChatMessage = dict[str, Any]
+Tool = dict[str, Any]
 
 
 def _with_content_parts(message: ChatMessage) -> ChatMessage:
@@ -37,12 +38,9 @@ class ChatTemplate:
         self.end_names = [name for name, token in names.items() if token in vocabulary.end_tokens]
         self._added = frozenset(names)
         self._source = str(replacement or tokenizer.chat_template or "") if self._jinja else ""
+        self.exists = bool(self._source) or not self._jinja
         self._special = any_of(escaped)
         self._sentinel = secrets.token_hex(8)
-
-    @property
-    def exists(self) -> bool:
-        return bool(self._source) or not self._jinja
 
     def mentions(self, marker: str) -> bool:
         """Whether the template or the tokenizer has this marker."""
@@ -56,15 +54,11 @@ class ChatTemplate:
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
 
-    def render(
-        self, messages: list[ChatMessage], tools: list[Any] | None, variables: Mapping[str, Any]
-    ) -> str:
+    def render(self, messages: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]) -> str:
         """Raises whatever the template does."""
-        return self._render(
-            list(map(_with_content_parts, messages)) if self._needs_content_parts else messages,
-            tools,
-            variables,
-        )
+        if self._needs_content_parts:
+            messages = list(map(_with_content_parts, messages))
+        return self._render(messages, tools, variables)
 
     @functools.cached_property
     def _needs_content_parts(self) -> bool:
@@ -72,15 +66,13 @@ class ChatTemplate:
 
         def shows(message: ChatMessage) -> bool:
             with contextlib.suppress(Exception):
-                return self._sentinel in self._render([message], None, {})
+                return self._sentinel in self._render([message], [], {})
             return False
 
         message = {"role": "user", "content": self._sentinel}
         return not shows(message) and shows(_with_content_parts(message))
 
-    def _render(
-        self, messages: list[ChatMessage], tools: list[Any] | None, variables: Mapping[str, Any]
-    ) -> str:
+    def _render(self, messages: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]) -> str:
         options = {**variables, "tools": tools} if tools else dict(variables)
         if self._jinja:
             options = {"add_generation_prompt": True, **options, "chat_template": self._replacement}

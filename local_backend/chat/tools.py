@@ -8,18 +8,17 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+from hfclient.structured.schema.closing import arguments_schema
 from hfclient.structured.streaming.reasoning import remove_reasoning_tags
 from hfclient.types.constraints import JsonSchema
-from local_backend.chat.template import ChatMessage, ChatTemplate
+from local_backend.chat.template import ChatMessage, ChatTemplate, Tool
 from local_backend.tokenizer.markers import any_of
-
-_NEUTRAL_KEYWORDS = {"type", "properties", "title", "description"}
 
 
 class ToolOptions(NamedTuple):
     """What a request's `tools` and `tool_choice` ask of the model."""
 
-    tools: list[dict[str, Any]]
+    tools: list[Tool]
     choice: str
     """One of "auto", "none", "required", or "named", where `tools` holds only that one."""
 
@@ -32,7 +31,7 @@ class ToolOptions(NamedTuple):
         return cls([tool for tool in tools if tool["function"]["name"] == name], "named")
 
     @property
-    def allowed(self) -> list[dict[str, Any]]:
+    def allowed(self) -> list[Tool]:
         return [] if self.choice == "none" else self.tools
 
     @property
@@ -41,15 +40,9 @@ class ToolOptions(NamedTuple):
 
     def schemas(self) -> dict[str, JsonSchema]:
         functions = [tool["function"] for tool in self.allowed]
-        return {one["name"]: JsonSchema(_as_object(one["parameters"]), one["name"]) for one in functions}
-
-
-def _as_object(parameters: dict[str, Any]) -> dict[str, Any]:
-    schema = {**parameters, "type": "object"}
-    # An empty list of parameters means that there are none, and not that any will do.
-    if schema.get("properties") == {} and {key for key in schema if schema[key]} <= _NEUTRAL_KEYWORDS:
-        schema.setdefault("additionalProperties", False)
-    return schema
+        return {
+            one["name"]: JsonSchema(arguments_schema(one["parameters"]), one["name"]) for one in functions
+        }
 
 
 CALL_ID = "\0"

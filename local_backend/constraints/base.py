@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,24 +31,19 @@ class TokenMask:
         return None if self.allowed is None else np.packbits(self.allowed, bitorder="little")
 
 
-class TokenConstraint(Protocol):
-    """Follows one reply token by token, and says what may come next."""
+class TokenConstraint:
+    """Follows one reply token by token, and says what may come next. This base allows every token."""
+
+    can_rewind = True
+    """Whether it can roll draft tokens back. If not, only `next_step` and `accept_token` are called."""
+    is_json = False
 
     def next_step(self) -> ForcedTokens | TokenMask | None:
         """`None` ends the reply."""
+        return TokenMask()
 
     def accept_token(self, token: int) -> None:
         """Called for every token, forced or sampled, except an end token."""
-
-
-ConstraintFactory = Callable[[], TokenConstraint]
-
-
-class RewindableConstraint:
-    """A constraint that can take draft tokens and roll them back. The defaults allow every token."""
-
-    can_rewind = True
-    is_json = False
 
     def lookahead(self) -> AbstractContextManager[None]:
         """Drafts that are accepted inside this block are rolled back at its end."""
@@ -69,11 +64,4 @@ class RewindableConstraint:
         return None
 
 
-class Unconstrained(RewindableConstraint):
-    """Free text."""
-
-    def next_step(self) -> TokenMask:
-        return TokenMask()
-
-    def accept_token(self, token: int) -> None:
-        pass
+ConstraintFactory = Callable[[], TokenConstraint]

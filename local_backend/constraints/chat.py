@@ -20,8 +20,10 @@ from local_backend.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass
-class ChatConstraint:
+class ChatConstraint(TokenConstraint):
     """Hands each stage of a reply to the constraint for it: the answer's, or a tool's arguments'."""
+
+    can_rewind = False
 
     _layout: ReplyLayout
     _markers: MarkerTable

@@ -14,7 +14,7 @@ from hfclient.structured.grammar.compiler import compile_schema
 from hfclient.structured.grammar.gbnf import normalise
 from hfclient.structured.regex.translation import alternation, translate
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema
-from local_backend.constraints.base import ConstraintFactory, ForcedTokens, RewindableConstraint, TokenMask
+from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
 from local_backend.tensors import Bitmask, BoolMask
 from local_backend.tokenizer.vocabulary import Vocabulary
 
@@ -99,7 +99,7 @@ def compile_matcher(
     return matcher, unenforced
 
 
-class GrammarConstraint(RewindableConstraint):
+class GrammarConstraint(TokenConstraint):
     """Follows a copy of a compiled matcher, which gives the forced tokens and the masks."""
 
     def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int, constraint: Compiled) -> None:

@@ -5,12 +5,14 @@ from typing import Any
 
 from hfclient.errors import UsageError
 from hfclient.types.constraints import Guide
-from local_backend.constraints.base import ForcedTokens, TokenMask
+from local_backend.constraints.base import ForcedTokens, TokenConstraint, TokenMask
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 
-class GuideConstraint:
-    """A user's `Guide` as a `TokenConstraint`, with its instructions checked."""
+class GuideConstraint(TokenConstraint):
+    """Follows a user's `Guide`, and checks its instructions."""
+
+    can_rewind = False
 
     def __init__(self, guide: Guide, vocabulary: Vocabulary) -> None:
         copy = getattr(guide, "copy", None)
@@ -46,8 +48,7 @@ class GuideConstraint:
     def _check_ids(self, tokens: Any, kind: str) -> list[int]:
         try:
             # A tokenizer's tensors have a batch dimension.
-            flat = tokens.reshape(-1).tolist() if hasattr(tokens, "reshape") else tokens
-            flat = list(flat)
+            flat = tokens.reshape(-1).tolist() if hasattr(tokens, "reshape") else list(tokens)
             if isinstance(tokens, bytes) or any(isinstance(token, bool) for token in flat):
                 raise TypeError  # text or a mask, which would pass for ids
             ids = [operator.index(token) for token in flat]

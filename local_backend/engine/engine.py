@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -60,10 +60,6 @@ class Engine:
         self.last_step_time = 0.0
 
     @property
-    def requests(self) -> list[RequestState]:
-        return [*self.scheduler.running, *self.scheduler.waiting]
-
-    @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
@@ -72,6 +68,11 @@ class Engine:
             request.jump_forward()
         if not request.finished:  # a reply that is wholly forced needs no model
             self.scheduler.waiting.append(request)
+
+    def fail_all(self, make_error: Callable[[], Exception]) -> None:
+        for request in (*self.scheduler.running, *self.scheduler.waiting):
+            if not request.finished:
+                request.fail(make_error())
 
     @torch.inference_mode()
     def step(self) -> None:

@@ -11,7 +11,7 @@ from hfclient.types.settings import LocalOptions
 from local_backend.chat.parser import Detokenizer, ReplyLayout
 from local_backend.chat.prompts import PromptBuilder
 from local_backend.chat.tools import ToolOptions
-from local_backend.constraints.base import ConstraintFactory, Unconstrained
+from local_backend.constraints.base import ConstraintFactory, TokenConstraint
 from local_backend.constraints.chat import ChatConstraint
 from local_backend.constraints.grammar import MatcherCache
 from local_backend.constraints.guide import GuideConstraint
@@ -32,8 +32,7 @@ class RequestGroup(NamedTuple):
     requests: list[RequestState]
     prompt_tokens: int
     unenforced: list[str]
-    last_step_time: Callable[[], float]
-    """When the engine last finished a step, for any request."""
+    engine: Engine
 
 
 class LoadedModel:
@@ -90,11 +89,10 @@ class LoadedModel:
                 detokenizer=Detokenizer(layout, self._prompts.markers.symbols, params.get("stop", ())),
                 vocabulary=vocabulary,
                 trim_space=request.is_chat and not isinstance(constraint, Compiled),
-                logprobs=sampling.logprobs,
                 emit=emit,
             )
             requests.append(state)
-        return RequestGroup(requests, len(prompt), unenforced, lambda: self.engine.last_step_time)
+        return RequestGroup(requests, len(prompt), unenforced, self.engine)
 
     def _compile(
         self, layout: ReplyLayout, constraint: Constraint | None, tools: ToolOptions
@@ -117,7 +115,7 @@ class LoadedModel:
             unenforced += keywords
         if layout.tools or (layout.strict and (layout.opened or layout.reasoning_tags)):
             answer = functools.partial(ChatConstraint, layout, self._prompts.markers, answer, arguments)
-        return answer or Unconstrained, sorted(set(unenforced))
+        return answer or TokenConstraint, sorted(set(unenforced))
 
     def _room_after(self, prompt_tokens: int) -> int:
         if prompt_tokens < self.context_length:

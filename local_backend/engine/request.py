@@ -8,7 +8,7 @@ from hfclient.errors import ServerError
 from hfclient.types.results import Token
 from hfclient.types.wire import FinishReason, TokenLogprob, TopLogprob
 from local_backend.chat.parser import Detokenizer
-from local_backend.constraints.base import ForcedTokens, RewindableConstraint, TokenConstraint, TokenMask
+from local_backend.constraints.base import ForcedTokens, TokenConstraint, TokenMask
 from local_backend.engine.outputs import EngineOutput, FinishOutput, TokenOutput
 from local_backend.engine.sampling import SampledToken, SamplerState, SamplingInput
 from local_backend.engine.scheduler import DraftTokens, Sequence
@@ -33,7 +33,6 @@ class RequestState(Sequence):
     vocabulary: Vocabulary
     trim_space: bool
     """Whether the reply begins a text, so that SentencePiece's leading space is dropped."""
-    logprobs: bool
     emit: Callable[[EngineOutput], None]
 
     def __post_init__(self) -> None:
@@ -60,11 +59,10 @@ class RequestState(Sequence):
                 return
 
     def propose_drafts(self, proposer: DraftProposer, saving: float) -> tuple[DraftTokens, ...]:
-        constraint = self.constraint
-        if not (isinstance(constraint, RewindableConstraint) and constraint.can_rewind):
+        if not self.constraint.can_rewind:
             return ()
-        with constraint.lookahead():
-            candidates = proposer.candidates(self.tokens, self._lookup, constraint)
+        with self.constraint.lookahead():
+            candidates = proposer.candidates(self.tokens, self._lookup, self.constraint)
             remaining = self.max_tokens - self._num_generated
             drafts, self._skipped_draft = proposer.select(candidates, remaining, saving)
         return tuple(drafts)
@@ -73,12 +71,10 @@ class RequestState(Sequence):
         """One for the next token, and one for the token after each draft."""
         inputs = [self.sampler.next_input(self._mask.bitmask)]
         if drafts:
-            constraint = self.constraint
-            assert isinstance(constraint, RewindableConstraint)
-            with constraint.lookahead():
+            with self.constraint.lookahead():
                 for count, draft in enumerate(drafts, 1):
-                    constraint.accept_draft(draft.tokens[0])
-                    inputs.append(self.sampler.next_input(constraint.bitmask(), drafts[:count]))
+                    self.constraint.accept_draft(draft.tokens[0])
+                    inputs.append(self.sampler.next_input(self.constraint.bitmask(), drafts[:count]))
         return inputs
 
     def accept(
@@ -138,7 +134,8 @@ class RequestState(Sequence):
         self._has_text |= bool(piece)
         delta = self.detokenizer.feed(token, piece.removeprefix(b" ") if trim else piece)
         described = Token(token, delta.content, sampled.logprob, not piece)
-        self.emit(TokenOutput(self.index, described, delta, self._token_logprob(sampled)))
+        logprob = self._token_logprob(sampled) if self.sampler.params.logprobs else None
+        self.emit(TokenOutput(self.index, described, delta, logprob))
         if self.detokenizer.stopped:
             self._finish("stop")
 
@@ -157,10 +154,7 @@ class RequestState(Sequence):
         tail, periods = self.tokens[-_REPETITION_TOKENS:], range(1, _MAX_PERIOD + 1)
         return any(tail[period] == tail[0] and tail[period:] == tail[:-period] for period in periods)
 
-    def _token_logprob(self, sampled: SampledToken) -> TokenLogprob | None:
-        if not self.logprobs:
-            return None
-
+    def _token_logprob(self, sampled: SampledToken) -> TokenLogprob:
         def entry(token: int, logprob: float) -> TopLogprob:
             piece = self.vocabulary.token_bytes[token]
             text = piece.decode(errors="backslashreplace")

@@ -64,7 +64,7 @@ class SamplerState:
     def __init__(
         self, params: SamplingParams, seed: str | None, prompt: list[int], exempt: Collection[int]
     ) -> None:
-        self._params = params
+        self.params = params
         # Drawn on the host, so that a seed means the same on any device and in any batch.
         self._random = random.Random(seed)
         self._uniforms: deque[float] = deque()
@@ -84,7 +84,7 @@ class SamplerState:
 
     def next_input(self, bitmask: Bitmask | None, drafts: Sequence[DraftTokens] = ()) -> SamplingInput:
         """The input for the token after `drafts`. Asking again gives the same random number."""
-        params = self._params
+        params = self.params
         drafted = [token for draft in drafts for token in draft.tokens if token not in self._exempt]
         seen_tokens = list(self._seen.union(drafted)) if params.repetition_penalty != 1 else []
         logit_offsets = {int(token): bias for token, bias in params.logit_bias.items()}

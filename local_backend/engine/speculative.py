@@ -12,7 +12,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
-from local_backend.constraints.base import RewindableConstraint
+from local_backend.constraints.base import TokenConstraint
 from local_backend.engine.scheduler import DraftTokens
 from local_backend.tokenizer.vocabulary import Vocabulary
 
@@ -91,7 +91,7 @@ class DraftProposer:
         self._acceptance[draft.kind] = accepted * _DECAY + int(is_accepted), proposed * _DECAY + 1
 
     def candidates(
-        self, tokens: list[int], lookup: PromptLookup, constraint: RewindableConstraint
+        self, tokens: list[int], lookup: PromptLookup, constraint: TokenConstraint
     ) -> Iterator[DraftTokens]:
         """Each is accepted into `constraint`, so iterate inside its `lookahead`."""
         vocabulary, token_bytes = self._vocabulary, self._vocabulary.token_bytes

@@ -13,6 +13,7 @@ import time
 import traceback
 import weakref
 from concurrent.futures import Future
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -90,8 +91,7 @@ class EngineThread:
             self.failure = error
         except BaseException as error:
             message = f"{self.name} failed to load: {type(error).__name__}: {error}"
-            self.failure = ServerError(message, status=500)
-            self.failure.__cause__ = error
+            self.failure = _server_error(message, error)
         self.loaded.set_result(None)
         if self.model is not None:
             self._run_steps(self.model.engine)
@@ -127,24 +127,20 @@ class EngineThread:
             while not (engine.busy and self._input_queue.empty()):
                 request = self._input_queue.get()
                 if request is None:
-                    _fail_all(engine, None)
+                    engine.fail_all(_closed_error)
                     return
                 engine.add_request(request)
                 del request  # an idle engine must not keep a request alive
             try:
                 engine.step()
             except Exception as error:  # a bug in the engine must not leave callers waiting
-                _fail_all(engine, error)
+                engine.fail_all(partial(_server_error, f"The local engine failed: {error!r}", error))
 
 
-def _fail_all(engine: Engine, cause: Exception | None) -> None:
-    for request in engine.requests:
-        if not request.finished:
-            failure: HFClientError = _closed_error()
-            if cause is not None:
-                failure = ServerError(f"The local engine failed: {cause!r}", status=500)
-            failure.__cause__ = cause
-            request.fail(failure)
+def _server_error(message: str, cause: BaseException) -> ServerError:
+    error = ServerError(message, status=500)
+    error.__cause__ = cause
+    return error
 
 
 def _closed_error() -> StreamInterrupted:

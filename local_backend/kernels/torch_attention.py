@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from local_backend.engine.block_pool import BLOCK_SIZE
 from local_backend.engine.scheduler import TokenSpan
-from local_backend.kernels.cpu.shared_prefix import find_shared_prefixes
 from local_backend.runners.batch import AttentionConfig, LayerCache
 from local_backend.tensors import IntArray, to_device
 
@@ -143,6 +142,42 @@ class TorchAttention:
 
     def _locate(self, slots: IntArray) -> torch.Tensor | int:
         return int(slots[0]) if (np.diff(slots) == 1).all() else to_device(slots, self._device)
+
+
+class SharedPrefix(NamedTuple):
+    """KV cache blocks, and the indices of the spans that begin with them."""
+
+    blocks: list[int]
+    members: list[int]
+
+
+def find_shared_prefixes(spans: list[TokenSpan], min_saving: int) -> list[SharedPrefix]:
+    """The prefixes that save copying `min_saving` blocks or more when read in place. No span is in two."""
+    prefixes = [span.blocks[: span.start // BLOCK_SIZE] for span in spans]
+    candidates: list[tuple[int, SharedPrefix]] = []
+    branches = [(0, list(range(len(spans))))]
+    for depth, members in branches:
+        first, last = min(prefixes[member] for member in members), max(prefixes[member] for member in members)
+        # The common prefix of the least and the greatest is common to all.
+        while depth < len(first) and first[depth] == last[depth]:
+            depth += 1
+        if len(members) == 1:  # a lone sequence saves a copy only of contiguous blocks
+            depth = next((at for at, block in enumerate(first) if block != first[0] + at), depth)
+            candidates.append((depth // 2, SharedPrefix(first[:depth], members)))
+            continue
+        candidates.append((depth * len(members), SharedPrefix(first[:depth], members)))
+        forks = defaultdict(list)
+        for member in members:
+            if len(prefixes[member]) > depth:
+                forks[prefixes[member][depth]].append(member)
+        branches += [(depth, fork) for fork in forks.values()]
+    shared, taken = [], set[int]()
+    for saving, (blocks, members) in sorted(candidates, reverse=True):
+        free = [member for member in members if member not in taken]
+        if blocks and free and saving * len(free) >= min_saving * len(members):
+            shared.append(SharedPrefix(blocks, free))
+            taken.update(free)
+    return shared
 
 
 def _gather_kv(cache: LayerCache, call: _AttentionCall) -> tuple[torch.Tensor, torch.Tensor]:

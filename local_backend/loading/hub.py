@@ -5,7 +5,6 @@ import json
 import os
 import queue
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -99,51 +98,45 @@ def download_weights(name: str, revision: str | None, token: str | None) -> bool
     return False
 
 
-def translate_error(name: str, revision: str | None, error: Exception) -> errors.HFClientError | None:
-    """The error to raise, if the Hub or the way to it was the cause."""
-    for cause in _causes(error):
-        status, kinds = _status(cause), {kind.__name__ for kind in type(cause).__mro__}
-        if isinstance(cause, hub_errors.GatedRepoError):
-            return errors.AuthError(
-                f"{name} is gated.", hint="Accept its terms on the Hub, and set HF_TOKEN.", status=status
-            )
-        if isinstance(cause, hub_errors.RevisionNotFoundError):
-            return errors.NotFound(
-                f"{name} has no revision {revision!r}.", hint="Check LocalOptions(revision=...).", status=404
-            )
-        if isinstance(cause, hub_errors.RepositoryNotFoundError) or status == 404:
-            return errors.NotFound(
-                f"{name} is neither a folder nor a model on the Hub.",
-                hint="Check the name; a private model needs HF_TOKEN.",
-                status=404,
-            )
-        if status in (401, 403):
-            return errors.AuthError(
-                f"The Hub refused access to {name} (status {status}).",
-                hint="Check the name and HF_TOKEN.",
-                status=status,
-            )
-        if status:
-            kind = errors.RateLimited if status == 429 else errors.ServerError
-            return kind(f"The Hub answered {status} for {name}.", hint="Try again later.", status=status)
-        if isinstance(cause, hub_errors.OfflineModeIsEnabled):
-            return errors.ConnectionFailed(
-                f"{name} is not wholly cached, and HF_HUB_OFFLINE is set.", hint="Unset it, or pass a folder."
-            )
-        if "TransportError" in kinds:  # by name, because the Hub's client has changed its HTTP library
-            return errors.ConnectionFailed(
-                f"{name} is not wholly cached, and the Hub cannot be reached: "
-                f"{str(cause) or type(cause).__name__}.",
-                hint="Check the network, or pass the model's folder.",
-            )
-    return None
+def translate_error(name: str, revision: str | None, error: BaseException) -> errors.HFClientError | None:
+    """The error to raise, if the Hub or the network was the cause."""
+    status, kinds = _status(error), {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, hub_errors.GatedRepoError):
+        return errors.AuthError(
+            f"{name} is gated.", hint="Accept its terms on the Hub, and set HF_TOKEN.", status=status
+        )
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return errors.NotFound(
+            f"{name} has no revision {revision!r}.", hint="Check LocalOptions(revision=...).", status=404
+        )
+    if isinstance(error, hub_errors.RepositoryNotFoundError) or status == 404:
+        return errors.NotFound(
+            f"{name} is neither a folder nor a model on the Hub.",
+            hint="Check the name; a private model needs HF_TOKEN.",
+            status=404,
+        )
+    if status in (401, 403):
+        return errors.AuthError(
+            f"The Hub refused access to {name} (status {status}).",
+            hint="Check the name and HF_TOKEN.",
+            status=status,
+        )
+    if status:
+        kind = errors.RateLimited if status == 429 else errors.ServerError
+        return kind(f"The Hub answered {status} for {name}.", hint="Try again later.", status=status)
+    if isinstance(error, hub_errors.OfflineModeIsEnabled):
+        return errors.ConnectionFailed(
+            f"{name} is not wholly cached, and HF_HUB_OFFLINE is set.", hint="Unset it, or pass a folder."
+        )
+    if "TransportError" in kinds:  # by name, because the Hub's client has changed its HTTP library
+        return errors.ConnectionFailed(
+            f"{name} is not wholly cached, and the Hub cannot be reached: "
+            f"{str(error) or type(error).__name__}.",
+            hint="Check the network, or pass the model's folder.",
+        )
+    cause = error.__cause__ or error.__context__
+    return None if cause is None else translate_error(name, revision, cause)
 
 
 def _status(error: BaseException) -> int:
     return getattr(getattr(error, "response", None), "status_code", 0)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__

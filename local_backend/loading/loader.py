@@ -39,10 +39,9 @@ def choose_dtype(name: object, device: torch.device) -> torch.dtype:
         if device.type != "cuda":
             return torch.float32
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    try:
-        return _DTYPES[str(name).removeprefix("torch.")]
-    except KeyError:
-        raise errors.UsageError(f"dtype must be one of {', '.join(_DTYPES)}, not {name!r}.") from None
+    if (dtype := _DTYPES.get(str(name).removeprefix("torch."))) is None:
+        raise errors.UsageError(f"dtype must be one of {', '.join(_DTYPES)}, not {name!r}.")
+    return dtype
 
 
 def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]:

@@ -171,8 +171,7 @@ def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> Ragg
             runner = check.verify(replace(runner, model=fused_llama.FusedLlama(model)))
     if is_cuda(model.device):
         with _fast_path("the paged attention kernel"):
-            check.verify(replace(runner, make_attention=(recorder := self_check.LayerRecorder())))
-            self_check.check_attention(recorder)
+            self_check.check_paged_attention(check, runner)
             runner.make_attention = PagedAttention.from_spans
     elif model.device.type == "cpu":
         with _fast_path("reading shared prefixes once"):

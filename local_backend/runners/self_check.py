@@ -1,6 +1,7 @@
 """Checks at load: runners against the model's own forward pass, and kernels against plain PyTorch."""
 
 import math
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from local_backend.kernels.cuda.paged_attention import SMALL_STEP, PagedAttentio
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory
 from local_backend.runners.batch import Attention, AttentionConfig, LayerCache
-from local_backend.runners.runner import ModelRunner
+from local_backend.runners.runner import ModelRunner, RaggedRunner
 
 _R = TypeVar("_R", bound=ModelRunner)
 
@@ -82,23 +83,6 @@ class SelfCheck:
         return runner
 
 
-class LayerRecorder:
-    """An `AttentionFactory` that records each kind of layer that the model has."""
-
-    def __init__(self) -> None:
-        self.layers: dict[object, tuple[int, LayerCache, AttentionConfig]] = {}
-
-    def __call__(self, spans: list[TokenSpan], device: torch.device) -> Attention:
-        attention = PagedAttention.from_spans(spans, device)
-
-        def attend(query: torch.Tensor, cache: LayerCache, config: AttentionConfig) -> torch.Tensor:
-            kind = query.shape[1], cache[1:], not config.window, config.softcap, config.sinks is None
-            self.layers[kind] = query.shape[1], cache, config
-            return attention(query, cache, config)
-
-        return attend
-
-
 def attention_error(
     heads: int, like: LayerCache, config: AttentionConfig, rows: list[tuple[int, int]]
 ) -> float:
@@ -119,8 +103,22 @@ def attention_error(
     return float(((found - expected).norm() / expected.norm()).nan_to_num(torch.inf))
 
 
-def check_attention(recorder: LayerRecorder) -> None:
-    for heads, cache, config in recorder.layers.values():
+def check_paged_attention(check: SelfCheck, runner: RaggedRunner) -> None:
+    """Check the model's logits under the kernels, and then each kind of its layers on longer sequences."""
+    layers: dict[object, tuple[int, LayerCache, AttentionConfig]] = {}
+
+    def recording(spans: list[TokenSpan], device: torch.device) -> Attention:
+        attention = PagedAttention.from_spans(spans, device)
+
+        def attend(query: torch.Tensor, cache: LayerCache, config: AttentionConfig) -> torch.Tensor:
+            kind = query.shape[1], cache[1:], not config.window, config.softcap, config.sinks is None
+            layers[kind] = query.shape[1], cache, config
+            return attention(query, cache, config)
+
+        return attend
+
+    check.verify(replace(runner, make_attention=recording))
+    for heads, cache, config in layers.values():
         narrow = config._replace(window=_WINDOW) if config.window else config
         allowed = max(1e-4, 4 * torch.finfo(cache.kv.dtype).eps)
         if max(attention_error(heads, cache, narrow, rows) for rows in _ATTENTION_CASES) > allowed:

@@ -15,7 +15,7 @@ from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable
 from local_backend.engine.request import RequestState
 from local_backend.engine.scheduler import Scheduler, Sequence, TokenSpan
 from local_backend.kernels.cpu import fp16_linear
-from local_backend.kernels.cpu.shared_prefix import find_shared_prefixes
+from local_backend.kernels.torch_attention import find_shared_prefixes
 from local_backend.runners import fused_llama, selection
 from local_backend.tokenizer.vocabulary import Vocabulary
 from tests.support.parts import MODEL, ROOT, random_model, save_small, small_tokenizer
