@@ -47,7 +47,7 @@ def compare(arguments: argparse.Namespace, workload: str) -> Results:
         show(name, callers, trials[name, callers]())
 
     def settle(callers: int) -> None:
-        """Machines drift, so we and the best llama-server run again by turns, and medians count."""
+        """Machines drift, so rerun hfclient and the best llama-server interleaved, and keep the medians."""
         rivals = [key for key in results if key[0].startswith("llama") and key[1] == callers]
         runs = {key: [results[key]] for key in (("hfclient", callers), max(rivals, key=results.__getitem__))}
         for _, key in itertools.product(range(arguments.rounds - 1), runs):

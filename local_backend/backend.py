@@ -123,7 +123,7 @@ class LocalBackend(Backend):
             if context.remaining <= 0:
                 raise context.timeout_error()
             delay = max(0.0, min(_STATUS_SECONDS, limit - context.elapsed, context.remaining))
-            context.announce("cold", delay, message, logging.INFO)  # INFO, since a progress bar is on show
+            context.announce("cold", delay, message, logging.INFO)  # INFO, since a progress bar is showing
             await context.runtime.wait(thread.loaded, delay)
             context.stats.waited = context.elapsed
         if (model := thread.model) is None:
@@ -182,7 +182,7 @@ class LocalReply:
         timeout = context.next_timeout()
         while not outputs.items:
             if not await context.runtime.wait(outputs.not_empty(), timeout) and not outputs.items:
-                last_progress = max(began, self._group.engine.last_step_time)
+                last_progress = max(began, self._group.last_step_time())
                 timeout = context.next_timeout(idle=time.monotonic() - last_progress)
 
     def _token_event(self, output: TokenOutput) -> Event:
@@ -201,7 +201,9 @@ class LocalReply:
             if all(one.reason == "tool_calls" for one in self._finishes):
                 self.meta.validated = False
             self._pending.append(Event(self._chunk([], self._usage())))
-        return Event(self._chunk([self._choice(output.choice, output.delta, output.reason)]))
+        choice = self._choice(output.choice, output.delta)
+        choice.finish_reason = output.reason
+        return Event(self._chunk([choice]))
 
     def _usage(self) -> wire.Usage:
         prompt, generated = self._group.prompt_tokens, sum(one.completion_tokens for one in self._finishes)
@@ -212,16 +214,14 @@ class LocalReply:
             usage.completion_tokens_details = wire.CompletionTokensDetails(reasoning_tokens=reasoning)
         return usage
 
-    def _choice(
-        self, index: int, parsed: ParsedDelta, reason: wire.FinishReason | None = None
-    ) -> wire.ChunkChoice:
+    def _choice(self, index: int, parsed: ParsedDelta) -> wire.ChunkChoice:
         delta = wire.Delta(content=parsed.content or None, reasoning=parsed.reasoning or None)
         if parsed.calls:
             delta.tool_calls = list(map(_call_delta, parsed.calls))
         if index not in self._started:
             delta.role = "assistant"
             self._started.add(index)
-        return wire.ChunkChoice(index=index, delta=delta, finish_reason=reason)
+        return wire.ChunkChoice(index=index, delta=delta, finish_reason=None)
 
     def _chunk(
         self, choices: list[wire.ChunkChoice], usage: wire.Usage | None = None
@@ -240,7 +240,7 @@ def _call_delta(fragment: ToolCallFragment) -> wire.ToolCallDelta:
     if fragment.name is None:
         function = wire.FunctionDelta(arguments=fragment.arguments)
         return wire.ToolCallDelta(index=fragment.number, function=function)
-    # Nine letters and digits is the one form of id that every chat template takes back.
+    # Nine letters and digits is the only id format that every chat template accepts.
     key = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
     function = wire.FunctionDelta(name=fragment.name, arguments=fragment.arguments)
     return wire.ToolCallDelta(index=fragment.number, id=key, type="function", function=function)

@@ -22,13 +22,15 @@ _TOY_SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "require
 
 
 class Bench:
+    """The steps of the GPU check, on one device."""
+
     def __init__(self, device: str, folder: str) -> None:
         self.device = torch.device(device)
         self.is_toy = self.device.type == "cpu"
         self.many = 2 if self.is_toy else 64
         self._folder = folder
         self._dtype = loader.choose_dtype(None, self.device)
-        # Sampled, because greedy random weights repeat themselves, which flatters speculative decoding.
+        # Sampled, because greedy random weights repeat themselves, which would favour speculative decoding.
         self._tickets, self._stories = (
             dataclasses.replace(make(), temperature=1) for make in (workloads.tickets, workloads.stories)
         )
@@ -105,9 +107,8 @@ class Bench:
             block.sum()
             return block.nbytes / (time.perf_counter() - started)
         card = torch.cuda.get_device_properties(self.device)
-        return (
-            2 * 1000 * card.memory_clock_rate * card.memory_bus_width / 8
-        )  # its rating: two transfers a cycle
+        # Its rated bandwidth, at two transfers a cycle.
+        return 2 * 1000 * card.memory_clock_rate * card.memory_bus_width / 8
 
     def _compare(self, shape: str, work: workloads.Workload, peers: list[Any], unit: str) -> Figures:
         with self._source(shape), contenders.ours(self._folder, work, device=str(self.device)) as ours:

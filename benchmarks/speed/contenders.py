@@ -18,15 +18,19 @@ THREADS = len(os.sched_getaffinity(0))
 
 
 class Answer(NamedTuple):
+    """A reply and its length."""
+
     text: str
     tokens: int
 
 
 class Contender(NamedTuple):
+    """An engine under test."""
+
     answer: Callable[[list[str], int, int], list[Answer]]
     """Takes the texts, how many callers ask at once, and the most tokens for each."""
     process: int
-    """Whose memory counts."""
+    """The process whose memory is measured."""
 
 
 def by_callers(ask: Callable[[str, int], Answer], process: int) -> Contender:

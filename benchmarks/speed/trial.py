@@ -16,6 +16,8 @@ from speed.workloads import WORKLOADS, accuracy
 
 
 class Result(NamedTuple):
+    """The figures of one trial."""
+
     objects: float
     tokens: float
     """Both per second."""

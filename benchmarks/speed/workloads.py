@@ -11,12 +11,16 @@ TICKETS = Path(__file__).parents[2] / "tests/data/tickets.json"
 
 
 class Item(NamedTuple):
+    """A prompt and its expected fields."""
+
     text: str
     labels: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Workload:
+    """Prompts that share a system prompt, a schema and settings."""
+
     system: str
     schema: dict[str, Any] | None
     max_tokens: int

@@ -72,7 +72,7 @@ def with_short_ids(turns: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def with_calls_as_text(turns: list[ChatMessage], syntax: ToolCallSyntax) -> list[ChatMessage]:
-    """Calls become the model's words and results the user's, in turns that still alternate."""
+    """Write tool calls as assistant text and their results as user text, keeping the roles alternating."""
     written: list[ChatMessage] = []
     after_result = False
     for turn in turns:

@@ -32,14 +32,14 @@ class ReplyLayout:
     opened: ReasoningTags | None = None
     """The reasoning block that the prompt has opened."""
     reasoning_tags: tuple[ReasoningTags, ...] = ()
-    """The ones that the reply may open."""
+    """The reasoning blocks that the reply may open."""
     syntax: ToolCallSyntax = DEFAULT_SYNTAX
     tools: tuple[str, ...] = ()
     may_call: bool = False
     must_call: bool = False
 
     def frames(self, calls: int) -> dict[str, str | None]:
-        """What may follow that many calls, each with the tool that it calls. A last space is left out."""
+        """The frames that may follow `calls` calls, less a trailing space, and the tool that each names."""
         syntax = self.syntax
         frames: dict[str, str | None] = {with_call_id(syntax.last, calls): None} if calls else {}
         leads = filter(None, [syntax.between]) if calls else [syntax.first, *self._unmarked_starts]
@@ -153,7 +153,7 @@ class ReplyParser:
         return _without_symbols(delta)
 
     def finish(self) -> ParsedDelta:
-        """What was held for a marker that never came."""
+        """Flush the text that was held back as the possible start of a marker."""
         is_call = self.stage == "frame" or (self.stage == "start" and self._layout.must_call)
         if is_call and self.held and not self.calls:  # cut before the tool's name
             return ParsedDelta(calls=[ToolCallFragment(0, "", "")])
@@ -170,7 +170,7 @@ class ReplyParser:
         return [option.removeprefix(self.held) for option in options if option.startswith(self.held)]
 
     def closing_text(self) -> str | None:
-        """What would make the call just written the last, unless another has begun."""
+        """The text that ends the list of calls, or `None` if another call has begun."""
         last = with_call_id(self._layout.syntax.last, self.calls)
         return last.removeprefix(self.held) if self.calls and last.startswith(self.held) else None
 
@@ -235,7 +235,7 @@ def _completions(marker: str, text: str) -> list[str]:
 
 
 def _without_symbols(delta: ParsedDelta) -> ParsedDelta:
-    """A special token that turned out to mark nothing has no text."""
+    """Drop special tokens that were not part of a marker."""
     delta.reasoning, delta.content = SYMBOL.sub("", delta.reasoning), SYMBOL.sub("", delta.content)
     return delta
 
@@ -250,7 +250,7 @@ class Detokenizer:
         self._num_tokens = 0
         self.parser = ReplyParser(layout)
         self.reasoning_tokens = 0
-        """With the tags."""
+        """The tags are counted too."""
         self.has_tool_calls = False
 
     @property
@@ -266,7 +266,7 @@ class Detokenizer:
         return self._apply_stops(delta, content_ends=bool(delta.calls))
 
     def flush(self) -> ParsedDelta:
-        """The text held for a marker or stop string that never came. Half a character is dropped."""
+        """The text held back as a possible marker or stop string. An incomplete character is dropped."""
         return self._apply_stops(self.parser.finish(), content_ends=True)
 
     def _apply_stops(self, delta: ParsedDelta, *, content_ends: bool) -> ParsedDelta:

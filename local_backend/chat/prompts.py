@@ -30,7 +30,7 @@ class PromptBuilder:
         self._template = template = ChatTemplate(tokenizer, vocabulary, options.chat_template)
         self._syntax = detect_syntax(template) if template.exists else None
         self._known_tags = [tags for tags in KNOWN_TAGS if template.mentions(tags.opening)]
-        # A free reply is searched for `<think>` whatever the model, as a server's reply is.
+        # Unconstrained replies of any model are searched for `<think>`, as a server's replies are.
         self._free_text_tags = [tags for tags in KNOWN_TAGS if tags == THINK_TAGS or tags in self._known_tags]
         markers = [*DEFAULT_SYNTAX, *(self._syntax or ()), *(text for tags in KNOWN_TAGS for text in tags)]
         self.markers = MarkerTable(vocabulary, template.special_tokens, markers)
@@ -109,7 +109,7 @@ class PromptBuilder:
         """Ways to pass a conversation and its tools: the model's own first, and the plainest last."""
         if self._syntax or not tools:
             syntax = self._syntax or DEFAULT_SYNTAX
-            # Some templates join the description to other text without looking whether there is one.
+            # Some templates concatenate the description, and fail if it is missing.
             shown = [{**tool, "function": _with_description(tool["function"])} for tool in tools]
             yield history, shown, syntax
             if any(turn["role"] == "tool" or "tool_calls" in turn for turn in history):

@@ -39,14 +39,12 @@ class ToolOptions(NamedTuple):
         return self.choice in ("required", "named")
 
     def schemas(self) -> dict[str, JsonSchema]:
-        functions = [tool["function"] for tool in self.allowed]
-        return {
-            one["name"]: JsonSchema(arguments_schema(one["parameters"]), one["name"]) for one in functions
-        }
+        parameters = {tool["function"]["name"]: tool["function"]["parameters"] for tool in self.allowed}
+        return {name: JsonSchema(arguments_schema(schema), name) for name, schema in parameters.items()}
 
 
 CALL_ID = "\0"
-"""Stands for a call's id in a syntax."""
+"""The placeholder for a call's id in a `ToolCallSyntax`."""
 
 
 class ToolCallSyntax(NamedTuple):
@@ -68,14 +66,14 @@ class ToolCallSyntax(NamedTuple):
 
 
 def with_call_id(text: str, number: int) -> str:
-    """Only the model reads these ids, so that a seed decides all of the text. Callers get random ones."""
+    """The model sees fixed ids, so that seeded text is reproducible. Callers get random ones."""
     return text.replace(CALL_ID, f"call{number:05d}")
 
 
 DEFAULT_SYNTAX = ToolCallSyntax(
     '<tool_call>[{"name": "', '", "arguments": ', '}, {"name": "', "}]</tool_call>"
 )
-"""For a template with no syntax that can be followed."""
+"""Used when the template has no tool call syntax that we can parse."""
 
 _QUESTION, _ANSWER = "probe-question", "probe-answer"
 _NAMES, _IDS = ("probe_one", "probe_two"), ("probeid01", "probeid02")
@@ -92,7 +90,7 @@ _ARGUMENTS = r"""\{\s*["']probe_key["']\s*:\s*["']probe_value["']\s*\}"""
 
 
 def detect_syntax(template: ChatTemplate) -> ToolCallSyntax | None:
-    """`None` unless the template both shows tools to the model and writes calls that we can follow."""
+    """`None` unless the template both shows tools to the model and writes calls that we can parse."""
     one = _delimiters(template, 1)
     if one is None or not one[1].rstrip(" "):  # nothing would say where a name ends
         return None

@@ -99,7 +99,7 @@ class ChatConstraint(TokenConstraint):
         tokens, closing = {path[0] for path in paths if path}, self._parser.closing_text()
         if closing is None:
             return TokenMask(self._vocabulary.mask(tokens))
-        # A model that would stop here must not be pushed into another call.
+        # Allow an end token too, or a model that wants to stop would be forced into another call.
         allowed = self._vocabulary.mask(tokens | self._vocabulary.end_tokens)
         return TokenMask(allowed, ForcedTokens(self._markers.encode(closing)) if closing else None)
 
@@ -120,7 +120,7 @@ class _AnswerConstraint:
         self._mask = TokenMask()
 
     def next_step(self) -> ForcedTokens | TokenMask | None:
-        # A guide is never asked again in the middle of its instruction.
+        # Use up the forced tokens before asking the constraint for another step.
         step = ForcedTokens(self._forced) if self._forced else self._constraint.next_step()
         self._forced = step.tokens if isinstance(step, ForcedTokens) else []
         self._mask = step if isinstance(step, TokenMask) else TokenMask()

@@ -122,7 +122,7 @@ class GrammarConstraint(TokenConstraint):
 
     def bitmask(self) -> Bitmask:
         words = self._matcher.compute_bitmask()
-        if self._num_drafts and self._matcher.is_error():  # a draft caused it, and the reply may go elsewhere
+        if self._num_drafts and self._matcher.is_error():  # not an error unless the draft is accepted
             return np.zeros(-(-self.vocab_size // 8), np.uint8)
         self._raise_if_failed()
         return np.frombuffer(words, np.uint8, -(-self.vocab_size // 8))

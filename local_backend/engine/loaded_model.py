@@ -32,7 +32,8 @@ class RequestGroup(NamedTuple):
     requests: list[RequestState]
     prompt_tokens: int
     unenforced: list[str]
-    engine: Engine
+    last_step_time: Callable[[], float]
+    """When the engine last finished a step, for any request."""
 
 
 class LoadedModel:
@@ -92,7 +93,7 @@ class LoadedModel:
                 emit=emit,
             )
             requests.append(state)
-        return RequestGroup(requests, len(prompt), unenforced, self.engine)
+        return RequestGroup(requests, len(prompt), unenforced, lambda: self.engine.last_step_time)
 
     def _compile(
         self, layout: ReplyLayout, constraint: Constraint | None, tools: ToolOptions

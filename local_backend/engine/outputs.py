@@ -40,7 +40,7 @@ EngineOutput = TokenOutput | FinishOutput | BaseException
 
 
 class OutputQueue:
-    """A call's outputs. It is unbounded, so a slow reader blocks no other; `max_tokens` limits its size."""
+    """A call's outputs. It is unbounded, so a slow reader blocks nobody; `max_tokens` limits its size."""
 
     def __init__(self, *, streamed: bool = True) -> None:
         """Unless `streamed`, tokens do not wake the reader, who would compete with the engine for the GIL."""

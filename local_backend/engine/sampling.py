@@ -232,7 +232,7 @@ def _draw(scores: torch.Tensor, likeliest: torch.Tensor, inputs: list[SamplingIn
 
 
 def _top_p_threshold(weights: torch.Tensor, top_p: torch.Tensor, max_kept: int) -> torch.Tensor:
-    """The least weight among the likeliest tokens that make up `top_p` of the whole."""
+    """The smallest weight among the likeliest tokens that make up `top_p` of the whole."""
     wanted = weights.sum(-1, keepdim=True) * top_p * (top_p < 1)
     ordered = weights.topk(min(max_kept, _TOP_P_CANDIDATES) if weights.is_cpu else max_kept).values
     if ordered.shape[1] < max_kept and (ordered.sum(-1, keepdim=True) < wanted).any():

@@ -37,7 +37,7 @@ class PromptLookup:
         text += b"".join([token_bytes[token] for token in tokens[self._num_indexed :]])
         self._num_indexed, last = len(tokens), token_bytes[tokens[-1]]
         recent = [token_bytes[one] for one in tokens[max(self._prompt_tokens, len(tokens) - _MAX_NGRAM) :]]
-        # A value is copied from the text, and what stands before its quote would match the schema instead.
+        # Start after a value's opening quote: the text before it would match the schema in the prompt.
         begin = max((at + 1 for at, piece in enumerate(recent) if b'"' in piece), default=0)
         for first in range(begin, len(recent)):
             ngram = b"".join(recent[first:])
@@ -102,10 +102,12 @@ class DraftProposer:
                 options, copied = [(token, "forced") for token in vocabulary.encode_exact(text)[:1]], []
             elif copied:
                 piece = token_bytes[copied[0]]
-                shape = "word" if piece[:1].isalnum() else "next" if piece.lstrip()[:1].isalnum() else "mark"
-                kind = type(constraint).__name__, min(matched, 32).bit_length(), piece.isdigit(), shape
+                is_word, is_mid_word = piece.lstrip()[:1].isalnum(), piece[:1].isalnum()
+                shape = piece.isdigit(), is_word, is_mid_word
+                kind = type(constraint).__name__, min(matched, 32).bit_length(), shape
                 options = [(token, ("end", kind)) for token in self._value_ends if constraint.is_json]
-                options.insert(len(options) if shape == "mark" else 0, (copied[0], kind))
+                # At punctuation, a JSON value is likelier to end than to go on with the passage.
+                options.insert(0 if is_word else len(options), (copied[0], kind))
             token, reason = next((one for one in options if constraint.allows(one[0])), (None, None))
             if token is None or (forced := constraint.accept_draft(token)) is None:
                 return

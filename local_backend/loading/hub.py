@@ -70,7 +70,7 @@ def _shards(index: Path) -> list[str]:
 
 
 def _has_weights(folder: Path) -> bool:
-    """They are downloaded last, so a folder that has them all is whole."""
+    """Weights are downloaded last, so a folder that has them all is complete."""
     return any(
         path.suffix != ".json" or all((folder / shard).exists() for shard in _shards(path))
         for path in (folder / file for file in _WEIGHTS)
@@ -79,7 +79,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def download_weights(name: str, revision: str | None, token: str | None) -> bool:
-    """Returns whether they are pickled.
+    """Download the weights, and return whether they are pickled.
 
     On this thread, since transformers would use a pool, whose downloads the interpreter awaits at exit.
     """

@@ -1,4 +1,4 @@
-"""How much memory there is, how much something takes, and when it has run out."""
+"""Memory: the KV cache's budget, releasing what is unused, and recognising out-of-memory errors."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,7 @@ def kv_cache_budget(device: torch.device) -> int:
 
 
 def trim_heap() -> None:
-    """Return freed memory to the system. glibc would keep the room of the weights that were replaced."""
+    """Return freed memory to the system. glibc would keep that of the weights that were replaced."""
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError):  # musl has no such function
             ctypes.CDLL(None).malloc_trim(0)

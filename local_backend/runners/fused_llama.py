@@ -21,7 +21,7 @@ TensorOp = Callable[[torch.Tensor], torch.Tensor]
 
 
 def supports(model: Any) -> bool:
-    """Code from a repository, or a quantised or adapted layer, may bear a familiar name and differ."""
+    """Remote code and quantised or adapter layers may share a class name and compute something else."""
     own = ("torch.nn.", "transformers.models.", "transformers.activations")
     return (
         type(model).__name__ in _FAMILIES

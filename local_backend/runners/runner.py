@@ -79,7 +79,7 @@ class RaggedRunner:
         return self.model.logits(states, tokens)
 
     def _forward_group(self, spans: list[TokenSpan], long_rope: bool) -> torch.Tensor:
-        # The model goes by the highest position. These spans may be early chunks, so a padding token sets it.
+        # LongRoPE switches on the highest position. Early chunks are below it, so a padding token sets it.
         if long_rope:
             spans = [*spans, TokenSpan(Sequence([0, 0], BlockTable([self.kv_cache.padding_block])), 0, 1)]
         device, columns = self.model.device, pack_inputs(spans)
@@ -95,7 +95,7 @@ class RaggedRunner:
 
 
 class SequentialRunner:
-    """Runs any causal model a sequence at a time, with transformers' cache. Blocks only ration memory."""
+    """Runs any causal model a sequence at a time, with transformers' cache. Blocks only limit memory."""
 
     prefix_caching = supports_partial_logits = False
 

@@ -69,7 +69,7 @@ def _layer_types(model: Any) -> set[str]:
 
 def _checked_ragged_runner(model: Any, check: SelfCheck) -> RaggedRunner:
     """Switch the model to ragged attention and check it."""
-    # A short check cannot show what only happens far into a context, nor small faults in 16 bits.
+    # Refused outright: a short check misses long-context errors, and small ones in 16 bits.
     layers = _layer_types(model)
     if others := layers - {"full_attention", "sliding_attention"}:
         raise NotImplementedError(f"it has layers of type {', '.join(sorted(others))}")

@@ -5,7 +5,7 @@ import pytest
 from local_backend.chat.prompts import PromptBuilder
 from local_backend.runners.runner import RaggedRunner
 
-_URGE = 1000.0
+_BIAS = 1000.0
 
 
 class Puppet:
@@ -43,13 +43,13 @@ class Puppet:
                 self._names[token] = name.encode()
             self._ids = {name: token for token, name in enumerate(self._names)}
 
-    def urge(self, tokens, logits):
+    def bias(self, tokens, logits):
         said = self._text(tokens[len(self._prompt) :])
         rest = self._script[len(said) :] if self._script.startswith(said) else b""
-        logits[list(self._vocabulary.end_tokens)] += _URGE
+        logits[list(self._vocabulary.end_tokens)] += _BIAS
         for length in range(1, min(len(rest), 32) + 1):
             if (token := self._ids.get(rest[:length])) is not None:
-                logits[token] = _URGE * (1 + length)
+                logits[token] = _BIAS * (1 + length)
 
     def _text(self, tokens):
         return b"".join(self._names[token] for token in tokens)
@@ -64,16 +64,16 @@ def puppet(monkeypatch):
         puppet.read(builder, made[0])
         return made
 
-    def urged(runner, spans):
+    def biased(runner, spans):
         logits, start = logits_of(runner, forward(runner, spans)), puppet.prompt_tokens
         texts = [s.sequence.tokens[: s.start] + s.tokens[: at + 1] for s in spans for at in s.sample_offsets]
         for row, tokens in zip(logits, texts, strict=True):
             if start and tokens[: len(start)] == start:
-                puppet.urge(tokens, row)
+                puppet.bias(tokens, row)
         return logits
 
     logits_of = RaggedRunner.logits
     monkeypatch.setattr(RaggedRunner, "logits", lambda runner, logits, tokens=slice(None): logits[:, tokens])
     monkeypatch.setattr(PromptBuilder, "build", watched)
-    monkeypatch.setattr(RaggedRunner, "forward", urged)
+    monkeypatch.setattr(RaggedRunner, "forward", biased)
     return puppet

@@ -112,7 +112,7 @@ LISTED = {
 }
 
 
-def wander(matcher, rng):
+def random_text(matcher, rng):
     """A random text that the grammar admits. Punctuation is favoured, so that it ends."""
     text = bytearray()
     while len(text) < 400:
@@ -134,7 +134,7 @@ def test_whatever_the_grammar_of_a_type_admits_is_valid(kind):
     grammar = compile_schema(form.constraint.schema)
     assert grammar.unenforced == []
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar.lark, log_level=0)
-    texts = list(filter(None, (wander(matcher.deep_copy(), rng) for _ in range(40))))
+    texts = list(filter(None, (random_text(matcher.deep_copy(), rng) for _ in range(40))))
     assert len(set(texts)) > 1
     for text in texts:
         pydantic.TypeAdapter(kind).validate_json(text)

@@ -25,29 +25,29 @@ def exhaust_memory():
     torch.empty(2**60, dtype=torch.uint8)  # for the allocator's own error
 
 
-class Scarcity:
-    """Lets a forward pass have only `room` tokens, and fails it half way through the layers."""
+class MemoryLimit:
+    """Lets a forward pass have only so many `tokens`, and fails it half way through the layers."""
 
     def __init__(self):
-        self.room, self.failures, self.sizes = 10**6, 0, []
+        self.tokens, self.failures, self.sizes = 10**6, 0, []
 
     def __call__(self, module, args, output):
         if type(module).__name__.endswith("MLP"):
-            if args[0].shape[1] > self.room:
+            if args[0].shape[1] > self.tokens:
                 self.failures += 1
                 exhaust_memory()
             self.sizes.append(args[0].shape[1])
 
 
 @pytest.fixture
-def scarcity():
-    with torch.nn.modules.module.register_module_forward_hook(hook := Scarcity()):
+def memory_limit():
+    with torch.nn.modules.module.register_module_forward_hook(hook := MemoryLimit()):
         yield hook
 
 
 @pytest.mark.filterwarnings("ignore:.*ragged batches")
 @pytest.mark.parametrize("family", ["Phi3", "Bloom"])
-def test_running_out_of_memory_shrinks_the_pass(tmp_path, scarcity, family):
+def test_running_out_of_memory_shrinks_the_pass(tmp_path, memory_limit, family):
     save_small(tmp_path, random_model(family))
 
     def ask(client, seed):
@@ -57,36 +57,36 @@ def test_running_out_of_memory_shrinks_the_pass(tmp_path, scarcity, family):
         expected = [ask(client, seed) for seed in range(5)]
     with Client(tmp_path, backend="local") as client, ThreadPoolExecutor(4) as pool:
         client.wait_until_ready()
-        scarcity.room = 40
+        memory_limit.tokens = 40
         assert ask(client, 0) == expected[0]
-        failures = scarcity.failures
+        failures = memory_limit.failures
         assert list(pool.map(lambda seed: ask(client, seed), range(1, 5))) == expected[1:]
-        assert 0 < failures == scarcity.failures  # it remembered
+        assert 0 < failures == memory_limit.failures  # it remembered
 
-        scarcity.room = 0
+        memory_limit.tokens = 0
         with pytest.raises(hf.ServerError, match="ran out of memory.*Shorten"):
             ask(client, 1)
-        scarcity.room = 10**6
+        memory_limit.tokens = 10**6
         assert ask(client, 1) == expected[1]
 
 
-def test_passes_grow_again_when_memory_is_back(tmp_path, scarcity, monkeypatch):
+def test_passes_grow_again_when_memory_is_back(tmp_path, memory_limit, monkeypatch):
     monkeypatch.setattr(engine, "_OOM_RECOVERY_STEPS", 8)
     with Client(save_small(tmp_path, random_model("Phi3")), backend="local") as client:
         client.wait_until_ready()
-        scarcity.room = 10
+        memory_limit.tokens = 10
         client.text_generation(LONG_PROMPT, max_tokens=1)
-        scarcity.room = 10**6
+        memory_limit.tokens = 10**6
         client.text_generation("Hi", max_tokens=60, logit_bias={2: -100})
         client.text_generation("A" + LONG_PROMPT, max_tokens=1)
-    assert max(scarcity.sizes) > 200
+    assert max(memory_limit.sizes) > 200
 
 
 @pytest.mark.filterwarnings("ignore:.*ragged batches")
-def test_a_prompt_that_cannot_be_split_fails_alone(tmp_path, scarcity):
+def test_a_prompt_that_cannot_be_split_fails_alone(tmp_path, memory_limit):
     with Client(save_small(tmp_path, random_model("OpenAIGPT")), backend="local") as client:
         expected = client.text_generation("Hi", max_tokens=20).text
-        scarcity.room = 40
+        memory_limit.tokens = 40
         with client.text_generation_stream("Hi", max_tokens=20) as other:
             with pytest.raises(hf.ServerError, match="ran out of memory"):
                 client.text_generation(LONG_PROMPT, max_tokens=1)
@@ -177,7 +177,7 @@ def test_requests_keep_their_own_settings_through_queueing_and_preemption(small_
     assert any(preempted)
 
 
-def census():
+def count_objects():
     gc.collect()
     return Counter(type(thing) for thing in gc.get_objects())
 
@@ -214,7 +214,7 @@ def test_nothing_leaks_in_thousands_of_requests(small_folder, monkeypatch):
                 or scheduler.pool.num_free_blocks < scheduler.pool.num_blocks
             ):
                 await asyncio.sleep(0.01)
-        return census()
+        return count_objects()
 
     async def main():
         options = LocalOptions(cache_tokens=640, max_batch=32)

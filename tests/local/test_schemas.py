@@ -14,7 +14,7 @@ SAMPLE = ROOT.parent / "shared/workloads/maskbench-sample.jsonl.gz"
 
 
 @pytest.fixture
-def verdict(monkeypatch, capsys):
+def run_benchmark(monkeypatch, capsys):
     """The benchmark's last two lines."""
 
     def run(path):
@@ -25,7 +25,7 @@ def verdict(monkeypatch, capsys):
     return run
 
 
-def test_the_benchmark_counts_each_kind_of_failure(tmp_path, verdict):
+def test_the_benchmark_counts_each_kind_of_failure(tmp_path, run_benchmark):
     cases = [
         ({"type": "array", "uniqueItems": True}, [(True, [1, 2]), (False, [1, 1]), (False, {})]),
         ({"type": "integer"}, [(False, 1)]),
@@ -34,15 +34,15 @@ def test_the_benchmark_counts_each_kind_of_failure(tmp_path, verdict):
     ]
     rows = [{"schema": s, "tests": [{"valid": ok, "data": data} for ok, data in tests]} for s, tests in cases]
     (tmp_path / "cases.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert verdict(tmp_path / "cases.jsonl")[-1] == "1/4 schemas pass, 1 invalid accepted"
+    assert run_benchmark(tmp_path / "cases.jsonl")[-1] == "1/4 schemas pass, 1 invalid accepted"
 
 
 @pytest.mark.skipif(not SAMPLE.exists(), reason="MaskBench is outside data, and is not in this repository")
-def test_a_part_of_maskbench(tmp_path, verdict):
+def test_a_part_of_maskbench(tmp_path, run_benchmark):
     (tmp_path / "part.jsonl").write_bytes(
         b"".join(gzip.decompress(SAMPLE.read_bytes()).splitlines(True)[::5])
     )
-    unlisted, score = verdict(tmp_path / "part.jsonl")
+    unlisted, score = run_benchmark(tmp_path / "part.jsonl")
     passed, total, accepted = map(int, re.findall(r"\d+", score))
     assert passed >= 0.97 * total > 0
     assert accepted == 0

@@ -1,7 +1,7 @@
 """16-bit weights under float32 arithmetic, on the CPU.
 
-A small step is bound by reading the weights. Most are published in 16 bits, so this halves it and loses
-nothing. Weights that need more bits are left alone.
+A small step is bound by reading the weights. Most are published in 16 bits, so this halves the reads
+losslessly. Weights that need more bits are left alone.
 """
 
 import contextlib

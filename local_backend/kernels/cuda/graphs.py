@@ -55,7 +55,7 @@ class GraphCapturer:
 
 
 def can_capture(model: Any) -> bool:
-    """Routing to experts, and RoPE that depends on the length, ask the host what to launch next."""
+    """Expert routing and length-dependent RoPE sync with the host, which a graph cannot capture."""
     rope_types = (str(getattr(module, "rope_type", "")) for module in model.modules())
     has_experts = any("expert" in name for name, _ in model.named_modules())
     return not has_experts and not any("dynamic" in kind or "longrope" in kind for kind in rope_types)

@@ -56,7 +56,7 @@ def attend(
             mask=valid[:, None] & (key_dims < KEY)[None, :],
             other=0.0,
         )
-        # A finite floor, because a row may see none of a block's keys, and -inf less -inf is no number.
+        # A finite floor, because a row may see none of a block's keys, and -inf minus -inf is NaN.
         row_max = tl.full([ROWS], -1e30, tl.float32)
         row_sum = tl.zeros([ROWS], tl.float32)
         acc = tl.zeros([ROWS, VALUE_BLOCK], tl.float32)
