@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -10,7 +11,7 @@ from hfclient.cli.terminal import note
 
 MAX_LINE_LENGTH = 16 << 20
 _MAX_DEPTH = 300
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_MAX_CHAOS = 0.8  # read as Windows-1252, other scripts mostly score above this, and Western text far below
 _OTHER_FILE_TYPES = {
     b"PK\x03\x04": "a workbook or a zip archive. Save or unpack it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
@@ -37,13 +38,18 @@ class LineReader:
                 raise CommandError(f"{name} is not text: it is {description}.")
         if not encoding:
             file.seek(0)
-            # chunk_size=0 turns off the scoring of samples, which can rank Windows-1252 above valid UTF-8.
-            match = charset_normalizer.from_bytes(
-                file.read(), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-            ).best()
-            if match is None:
+            data, candidates = file.read(), [json.detect_encoding(magic).removesuffix("-sig"), "cp1252"]
+            matches = charset_normalizer.from_bytes(
+                data, threshold=math.inf, cp_isolation=candidates, preemptive_behaviour=False
+            )
+            # Not `best()`, which can rank Windows-1252 above valid UTF-8.
+            match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+            if match is None or (match.encoding == "cp1252" and match.chaos > _MAX_CHAOS):
                 raise CommandError(f"{name} is not UTF-8, UTF-16 or Windows-1252. {hint}")
             if (encoding := match.encoding) == "cp1252":
+                # One stray byte must not garble every accent before it.
+                if not (start := data.decode(errors="replace").partition("\ufffd")[0]).isascii():
+                    raise self.error(start.count("\n") + 1, f"UTF-8 text has a stray byte here. {hint}")
                 note(f"{name} is not UTF-8, so it is read as Windows-1252. Is that wrong? {hint}")
         try:
             self._text = io.TextIOWrapper(file, encoding)
@@ -58,8 +64,7 @@ class LineReader:
                 if len(line) > MAX_LINE_LENGTH:
                     raise self.error(number, f"the line is over {MAX_LINE_LENGTH >> 20} MiB. Shorten it.")
                 if "\0" in line:
-                    problem = "there is a NUL byte, as in binary data or UTF-16 with no byte order mark"
-                    raise self.error(number, f"{problem}. {self._hint}")
+                    raise self.error(number, f"there is a NUL byte, which text does not have. {self._hint}")
                 # Concatenated files have byte order marks inside, and Windows' `copy` appends a Ctrl-Z.
                 yield line.lstrip("\ufeff").rstrip("\x1a")
                 number += 1

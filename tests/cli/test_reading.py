@@ -42,7 +42,9 @@ def read(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16le", "utf-16be", "utf-32", "cp1252"]
+)
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(read, encoding, end):
     for name, text in [("a.csv", CSV), ("a.CSV", SEMICOLONS), ("a.tsv", TABS), ("a.jsonl", JSONL)]:
@@ -156,8 +158,16 @@ def test_no_column_is_lost(read, capsys):
             "review\nとても良い、\n".encode("shift_jis"),
             "not UTF-8, UTF-16 or Windows-1252.*--encoding",
         ),
-        ("a.csv", CSV.encode("utf-16-be"), "UTF-16 with no byte order mark.*--encoding"),
-        ("a.csv", "review\nx".encode("utf-16")[:-1], "NUL byte"),
+        ("a.csv", "review\nОтлично\n".encode("cp1251"), "--encoding"),
+        ("a.csv", "review\n质量不错，值得购买\n".encode("gbk"), "--encoding"),
+        ("a.csv", "review\nΤέλειο προϊόν\nΕξαιρετική ποιότητα\n".encode("cp1253"), "--encoding"),
+        (
+            "a.csv",
+            "review\nA café\n".encode() + "Zoë\n".encode("cp1252"),
+            "line 3: UTF-8 text has a stray byte",
+        ),
+        ("a.csv", "review\nx\n".encode("utf-8-sig") + b"\xe9", "line 3: UTF-8 text has a stray byte"),
+        ("a.csv", "review\nx".encode("utf-16")[:-1], "not UTF-8, UTF-16"),
         ("a.jsonl", JSONL + '{"review": "cut', "line 3: not valid JSON"),
         ("a.jsonl", JSONL + '{"id": 1}', 'line 3: there is no field "review"'),
         ("a.jsonl", JSONL + "[1]", "line 3: a row must be an object"),
@@ -199,15 +209,30 @@ def test_unicode_is_never_misread(encoding):
         assert decode(text.encode(encoding), "x") == text
 
 
-@pytest.mark.parametrize("text", ["é", "€5", "café", "Zoë!", "¿Qué?", "“Ça”", "x" * 70_000 + "é"], ids=len)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é",
+        "café",
+        "Zoë!",
+        "¿Qué?",
+        "€5 each",
+        "Sää on hyvä, yöllä äärettömän kylmää",
+        "“Ça va” – oui",
+        "id;price\n1;£20\n2;€5",
+        "x" * 70_000 + "é",
+    ],
+    ids=len,
+)
 def test_windows_1252_is_read_to_its_last_byte_with_a_note(text, capsys):
     assert decode(text.encode("cp1252"), "x") == text
     assert "read as Windows-1252" in capsys.readouterr().err
 
 
-def test_utf_8_that_ends_in_a_stray_byte_does_not_lose_it_silently(capsys):
-    assert decode("né caf".encode() + b"\xe9", "x").endswith(" café")
-    assert "not UTF-8" in capsys.readouterr().err
+@pytest.mark.parametrize("end", [b"caf\xe9", b"caf\xe9 noir", "😀".encode()[:-1], "я".encode()[:-1]])
+def test_utf_8_with_a_stray_or_cut_character_is_refused(end):
+    with pytest.raises(CommandError, match="line 2: UTF-8 text has a stray byte"):
+        decode("A naïve question, asked twice\n".encode() + end, "x")
 
 
 @pytest.mark.parametrize("encoding", ["cp1251", "utf-16le", "utf-16be", "utf-8-sig"])
