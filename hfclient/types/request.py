@@ -63,9 +63,5 @@ class Request:
     """The last message is the beginning of the answer."""
 
     @property
-    def is_chat(self) -> bool:
-        return self.task == "chat"
-
-    @property
     def n(self) -> int:
         return int(self.params.get("n", 1))

@@ -89,7 +89,7 @@ class LoadedModel:
                 sampler=SamplerState(sampling, seed, prompt, [*exempt, *vocabulary.end_tokens]),
                 detokenizer=Detokenizer(layout, self._prompts.markers.symbols, params.get("stop", ())),
                 vocabulary=vocabulary,
-                trim_space=request.is_chat and not isinstance(constraint, Compiled),
+                trim_space=request.task == "chat" and not isinstance(constraint, Compiled),
                 emit=emit,
             )
             requests.append(state)

@@ -167,7 +167,7 @@ def is_cuda(device: torch.device) -> bool:
 
 def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> RaggedRunner:
     if fused_llama.supports(model):
-        with _fast_path("the lean layer loop"):
+        with _fast_path("the fused Llama layers"):
             runner = check.verify(replace(runner, model=fused_llama.FusedLlama(model)))
     if is_cuda(model.device):
         with _fast_path("the paged attention kernel"):

@@ -159,7 +159,7 @@ def skewed(function):
         ("Llama", fp16_linear._FP16Linear, "__call__", "16-bit weights"),
         ("Phi3", fp16_linear._FP16Linear, "__call__", "16-bit weights"),
         ("Phi3", fp16_linear._FP16LinearModule, "forward", "16-bit weights"),
-        ("Llama", fused_llama.FusedLlama, "hidden_states", "the lean layer loop"),
+        ("Llama", fused_llama.FusedLlama, "hidden_states", "the fused Llama layers"),
         ("Llama", torch, "_scaled_dot_product_flash_attention_for_cpu", "reading shared prefixes once"),
     ],
     ids=range(5),

@@ -61,7 +61,7 @@ def test_a_client_that_leaves_cancels_the_engines_work(local_url, stream, monkey
     step, requests = Engine.step, set()
 
     def slow_step(engine):  # so that the answer cannot end by itself first, however busy the machine is
-        requests.update(engine.requests)
+        requests.update(engine.scheduler.running, engine.scheduler.waiting)
         time.sleep(0.1)
         step(engine)
 
