@@ -1,5 +1,7 @@
 """`batch` over a Ray Dataset. Ray schedules the actors, and reruns the rows of one that dies."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, Unpack, cast
