@@ -84,7 +84,9 @@ def _describe(name: str) -> str:
     return f"{'a whole number' if field.annotation is int else 'a number'}, {' and '.join(bounds)}"
 
 
-DialectName = Literal["openai", "router", "tgi", "vllm", "sglang", "llamacpp", "ollama", "hfclient"]
+DialectName = Literal[
+    "openai", "router", "tgi", "vllm", "sglang", "llamacpp", "ollama", "hfclient", "transformers"
+]
 
 
 class Options(TypedDict, total=False):

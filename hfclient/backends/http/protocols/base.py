@@ -1,15 +1,13 @@
 """What every protocol produces: an HTTP request, and the way to read its reply."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import pydantic
 
-from hfclient.backends.http.protocols import unwrap
 from hfclient.errors import ProtocolError, Unsupported
-from hfclient.structured.schema.relax import SchemaSupport, relax
-from hfclient.structured.schema.traversal import Schema, wrap_in_object
 from hfclient.types.json import Json
 from hfclient.types.results import Token
 
@@ -68,14 +66,6 @@ class PreparedRequest:
     if_not_found: "Callable[[], PreparedRequest] | None" = None
     """What to send, or to raise, if the route turns out not to exist."""
 
-    def fit_schema(self, schema: Schema, support: SchemaSupport, *root_needs: str) -> Schema:
-        """The schema to send. Given `root_needs`, a root that is no object or has none of them is wrapped."""
-        fitted, self.unenforced = relax(schema, support)
-        if root_needs and (fitted.get("type", "object") != "object" or not fitted.keys() & root_needs):
-            self.filters.append(unwrap.ValueFilter)
-            return wrap_in_object(fitted, unwrap.KEY)
-        return fitted
-
 
 def refuse_settings(server: str, params: Json, codes: Mapping[str, str]) -> None:
     """Remove the settings in `codes`, which the server would ignore. Raises unless a value has no effect."""
@@ -86,6 +76,13 @@ def refuse_settings(server: str, params: Json, codes: Mapping[str, str]) -> None
                 code=code,
                 hint=f"Drop it, or {_WAYS_OUT[code]}.",
             )
+
+
+def warn_ignored(server: str, params: Json, names: Iterable[str]) -> None:
+    """Remove settings that the server ignores and that an answer can be right without."""
+    for name in names:
+        if name in params and params.pop(name) != _NO_EFFECT.get(name):
+            warnings.warn(f"A {server} server ignores {name}, so it has no effect.", stacklevel=1)
 
 
 def validate(model: type[_Model], payload: object, *, repair: bool = True) -> _Model:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hfclient.backends.http.protocols import openai
+from hfclient.backends.http.protocols import constraints, openai
 from hfclient.backends.http.protocols.base import PreparedRequest, refuse_settings, validate
 from hfclient.types.json import Json
 from hfclient.types.request import Request
@@ -28,7 +28,7 @@ def encode(request: Request, server: DetectedServer) -> PreparedRequest:
     prepared = PreparedRequest("/api/generate", body, _read, server.model, native=True, json_lines=True)
     prepared.if_not_found = lambda: openai.encode(request, server)  # a proxy may offer OpenAI's routes alone
     if request.constraint is not None:
-        body["format"] = openai.constraint_as_schema(prepared, request, server)[1]
+        body["format"] = constraints.constraint_as_schema(prepared, request, server)[1]
     body |= request.extra_body
     return prepared
 

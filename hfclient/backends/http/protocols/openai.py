@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from hfclient.backends.http.protocols import unwrap
+from hfclient.backends.http.protocols import constraints
 from hfclient.backends.http.protocols.base import (
     DEFAULT_MAX_TOKENS,
     SCHEMA_MISMATCH,
@@ -15,9 +15,7 @@ from hfclient.backends.http.protocols.base import (
     validate,
 )
 from hfclient.errors import ProtocolError, Unsupported
-from hfclient.structured.schema.traversal import Schema, walk, wrap_in_object
 from hfclient.structured.streaming.reasoning import mentions_reasoning_tag
-from hfclient.types.constraints import Choice, JsonSchema
 from hfclient.types.json import Json, objects_in
 from hfclient.types.request import Request
 from hfclient.types.results import Token
@@ -53,61 +51,14 @@ def encode(request: Request, server: DetectedServer) -> PreparedRequest:
     refuse_settings(dialect.name, body, dialect.unsupported)
     if body.get("top_k") == 0:
         body["top_k"] = dialect.top_k_off
+    if "tools" in body:
+        constraints.fit_tools(prepared, server)
     if dialect.adapt is not None:
         dialect.adapt(prepared, request, server)
     if request.constraint is not None:
         dialect.constrain(prepared, request, server)
     body |= request.extra_body
     return prepared
-
-
-def constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
-    """Set `response_format`, OpenAI's only field for a constraint."""
-    if request.task != "chat":
-        raise Unsupported(
-            "OpenAI's completions route takes no response_format or grammar.",
-            code="needs_chat",
-            hint="Use chat().",
-        )
-    if isinstance(request.constraint, JsonSchema) and request.constraint.schema == {"type": "object"}:
-        prepared.body["response_format"] = {"type": "json_object"}
-    else:
-        name, schema = constraint_as_schema(prepared, request, server)
-        prepared.body["response_format"] = schema_format(name, schema, strict=_allows_strict(schema))
-
-
-def constraint_as_schema(
-    prepared: PreparedRequest, request: Request, server: DetectedServer
-) -> tuple[str, Schema]:
-    """A name and a schema, for a server that takes no other kind of constraint."""
-    match request.constraint:
-        case JsonSchema(schema, name):
-            return name, prepared.fit_schema(schema, server.dialect.schemas, "type", "properties")
-        case Choice(options):
-            prepared.filters.append(unwrap.StringFilter)
-            return "choice", wrap_in_object({"type": "string", "enum": list(options)}, unwrap.KEY)
-    raise Unsupported(
-        f"The {server.dialect.name} format has no field for a {type(request.constraint).__name__}.",
-        code="unsupported_constraint",
-        hint="Use a schema (a string field may have a pattern), name another server with dialect=, "
-        'or use backend="local".',
-    )
-
-
-def schema_format(name: str, schema: Schema, *, strict: bool) -> Json:
-    # Never `"strict": false`, which some servers take as leave to skip enforcement.
-    named = {"name": name, "schema": schema, **({"strict": True} if strict else {})}
-    return {"type": "json_schema", "json_schema": named}
-
-
-def _allows_strict(schema: Schema) -> bool:
-    """Strict mode refuses open objects and optional keys, and changing those would change the answer."""
-    return all(
-        node.get("additionalProperties") is False
-        and set(node.get("required", ())) == set(node.get("properties", ()))
-        for _, node in walk(schema)
-        if node.get("type") == "object" or "properties" in node
-    )
 
 
 def read_chat(

@@ -13,6 +13,7 @@ from hfclient.backends.http.protocols.base import (
     refuse_settings,
     validate,
 )
+from hfclient.backends.http.protocols.constraints import fit_schema
 from hfclient.errors import Unsupported
 from hfclient.structured.regex.translation import alternation
 from hfclient.structured.streaming.stops import StopFilter
@@ -127,7 +128,7 @@ def adapt_sampling(prepared: PreparedRequest, params: Json, server: DetectedServ
 def grammar_field(prepared: PreparedRequest, request: Request, server: DetectedServer) -> Json | None:
     match request.constraint:
         case JsonSchema(schema):
-            fitted = prepared.fit_schema(schema, server.dialect.schemas, "properties")
+            fitted = fit_schema(prepared, schema, server.dialect.schemas, "properties")
             return {"type": "json", "value": fitted}
         case Regex(pattern):
             return {"type": "regex", "value": pattern}

@@ -1,6 +1,16 @@
 """One module for each kind of server. Nothing outside this package knows their quirks."""
 
-from hfclient.backends.http.servers import hfclient, llamacpp, ollama, openai, router, sglang, tgi, vllm
+from hfclient.backends.http.servers import (
+    hfclient,
+    llamacpp,
+    ollama,
+    openai,
+    router,
+    sglang,
+    tgi,
+    transformers,
+    vllm,
+)
 from hfclient.backends.http.servers.base import Dialect
 from hfclient.errors import UsageError
 
@@ -12,6 +22,7 @@ DIALECTS = [
     llamacpp.DIALECT,
     vllm.DIALECT,
     sglang.DIALECT,
+    transformers.DIALECT,
     router.DIALECT,
     tgi.DIALECT,
     ollama.DIALECT,

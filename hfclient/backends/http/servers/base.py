@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hfclient.backends.http.protocols import openai
+from hfclient.backends.http.protocols import constraints, openai
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.errors import Unsupported
 from hfclient.structured.grammar.gbnf import normalise
@@ -52,7 +52,7 @@ class Dialect:
     schemas: SchemaSupport = _OPENAI_SCHEMAS
     adapt: _Hook | None = None
     """Edits a request where the fields above do not suffice."""
-    constrain: _Hook = openai.constrain
+    constrain: _Hook = constraints.constrain
     """Puts the request's constraint in the server's own field."""
 
 

@@ -1,7 +1,7 @@
 """`hfclient serve`. It has TGI's routes too, but OpenAI's take more settings and every constraint."""
 
 from hfclient.backends.http.protocols.base import PreparedRequest
-from hfclient.backends.http.protocols.openai import schema_format
+from hfclient.backends.http.protocols.constraints import fit_schema, schema_format
 from hfclient.backends.http.servers import vllm
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
@@ -14,7 +14,7 @@ _SCHEMAS = SchemaSupport(lacks=BEYOND_GRAMMARS)
 
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
     if isinstance(constraint := request.constraint, JsonSchema):
-        fitted = prepared.fit_schema(constraint.schema, _SCHEMAS)
+        fitted = fit_schema(prepared, constraint.schema, _SCHEMAS)
         prepared.body["response_format"] = schema_format(constraint.name, fitted, strict=False)
     else:
         prepared.body["structured_outputs"] = vllm.structured_outputs(constraint)

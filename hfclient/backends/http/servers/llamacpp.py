@@ -1,7 +1,7 @@
 """llama.cpp's server. It generates free text when a grammar fails to build, so ours must build."""
 
 from hfclient.backends.http.protocols.base import PreparedRequest
-from hfclient.backends.http.protocols.openai import schema_format
+from hfclient.backends.http.protocols.constraints import fit_schema, schema_format
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import Unsupported
 from hfclient.structured.regex.translation import UnsupportedPattern, alternation, translate
@@ -77,10 +77,10 @@ def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) 
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
     match constraint := request.constraint:
         case JsonSchema(schema, name) if request.task == "chat":
-            fitted = prepared.fit_schema(schema, SCHEMAS)
+            fitted = fit_schema(prepared, schema, SCHEMAS)
             prepared.body["response_format"] = schema_format(name, fitted, strict=True)
         case JsonSchema(schema):
-            prepared.body["json_schema"] = prepared.fit_schema(schema, SCHEMAS)
+            prepared.body["json_schema"] = fit_schema(prepared, schema, SCHEMAS)
         case Grammar():
             prepared.body["grammar"] = server.gbnf(constraint)
         case Regex() | Choice():

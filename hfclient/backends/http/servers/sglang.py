@@ -1,7 +1,7 @@
 """SGLang."""
 
 from hfclient.backends.http.protocols.base import PreparedRequest
-from hfclient.backends.http.protocols.openai import schema_format
+from hfclient.backends.http.protocols.constraints import fit_schema, schema_format
 from hfclient.backends.http.servers import vllm
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.structured.regex.translation import alternation
@@ -12,7 +12,7 @@ from hfclient.types.request import Request
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
     match request.constraint:
         case JsonSchema(schema, name):
-            fitted = prepared.fit_schema(schema, server.dialect.schemas)
+            fitted = fit_schema(prepared, schema, server.dialect.schemas)
             prepared.body["response_format"] = schema_format(name, fitted, strict=True)
         case Regex(pattern):
             prepared.body["regex"] = pattern

@@ -1,7 +1,7 @@
 """vLLM. It renamed its constraint fields in 0.11, and ignores the spelling that it does not know."""
 
 from hfclient.backends.http.protocols.base import PreparedRequest
-from hfclient.backends.http.protocols.openai import schema_format
+from hfclient.backends.http.protocols.constraints import fit_schema, schema_format
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
 from hfclient.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
@@ -32,7 +32,7 @@ def structured_outputs(constraint: Constraint | None) -> Json:
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
     wanted = structured_outputs(constraint := request.constraint)
     if isinstance(constraint, JsonSchema):
-        fitted = prepared.fit_schema(constraint.schema, SCHEMAS)
+        fitted = fit_schema(prepared, constraint.schema, SCHEMAS)
         if request.task == "chat":
             prepared.body["response_format"] = schema_format(constraint.name, fitted, strict=True)
         else:
