@@ -28,15 +28,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("mode", MODES)
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "llama_url" in item.fixturenames:
-            item.add_marker(pytest.mark.servers)
+def pytest_itemcollected(item):
+    """Mark the tests of real servers, and group those of each slow one for `--dist loadgroup`."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
+    words = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+    if any(f"{name}_url" in words for name in ("llama", *servers.SHARED)):
+        item.add_marker(pytest.mark.servers)
+    if item.get_closest_marker("servers"):
+        for name in servers.SHARED:
+            if words & {name, f"{name}_url"}:
+                item.add_marker(pytest.mark.xdist_group(name))
 
 
 def pytest_runtest_setup(item):
-    servers.test_is_marked = item.get_closest_marker("servers") is not None
+    servers.current_test = item
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -81,6 +86,32 @@ def client(connect, server):
 def llama_url(tmp_path_factory):
     with servers.llama_server(tmp_path_factory.mktemp("llama") / "server.log") as url:
         yield servers.wait_for(url)
+
+
+@pytest.fixture(scope="session")
+def ollama_url(tmp_path_factory):
+    with servers.shared_server("ollama", tmp_path_factory.mktemp("ollama")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def vllm_url(tmp_path_factory):
+    tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    with servers.shared_server("vllm", tmp_path_factory.mktemp("vllm"), *tools) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def sglang_url(tmp_path_factory):
+    """Without a tool parser, which is its default and the harder case: a forced call comes back as text."""
+    with servers.shared_server("sglang", tmp_path_factory.mktemp("sglang")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def transformers_url(tmp_path_factory):
+    with servers.shared_server("transformers", tmp_path_factory.mktemp("transformers")) as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

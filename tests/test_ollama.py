@@ -4,22 +4,13 @@ import pytest
 
 from hfclient import Choice, ContextOverflow, NotFound, Unsupported
 from tests.support.parts import Person, check_published, weather, weather_lessons
-from tests.support.servers import ollama_server
-
-pytestmark = pytest.mark.servers
 
 GREEDY = {"temperature": 0, "max_tokens": 60}
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    with ollama_server(tmp_path_factory.mktemp("ollama")) as address:
-        yield address
-
-
 @pytest.fixture
-def ollama(connect, url):
-    return connect(url)
+def ollama(connect, ollama_url):
+    return connect(ollama_url)
 
 
 def test_it_is_detected(ollama):
@@ -66,11 +57,11 @@ def test_tools(ollama):
         ]
 
 
-def test_refusals(ollama, connect, url):
+def test_refusals(ollama, connect, ollama_url):
     with pytest.raises(ContextOverflow):
         ollama.text_generation("word " * 2000)
     with pytest.raises(NotFound):
-        connect("absent", base_url=url).text_generation("Hi")
+        connect("absent", base_url=ollama_url).text_generation("Hi")
     for ignored in ({"top_k": 5}, {"n": 2}, {"tools": [weather], "tool_choice": "required"}):
         with pytest.raises(Unsupported):
             ollama.chat("Hi", **ignored)
