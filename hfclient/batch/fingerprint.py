@@ -15,8 +15,13 @@ from typing import Any
 import pydantic
 
 from hfclient.batch.job import BatchJob
+from hfclient.client.messages import plain_json
+from hfclient.errors import UsageError
+from hfclient.structured.schema.from_type import plain_schema
 from hfclient.structured.schema.traversal import Schema, walk
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
+from hfclient.types.request import Request
+from hfclient.types.wire import Message
 
 Fingerprint = dict[str, Any]
 
@@ -36,6 +41,14 @@ def digest(value: object) -> str:
 
 def fingerprint(job: BatchJob, model: str) -> Fingerprint:
     return {"model": model, "settings": _settings(job), "schema": _schema(job)}
+
+
+def input_digest(turns: list[Any], request: Request) -> str:
+    """A row's turns in the form that version 1 gave them. Those that it had no form for count as sent."""
+    try:
+        return digest(plain_json("messages", [_version_1_turn(turn) for turn in turns]))
+    except (UsageError, TypeError, ValueError):
+        return digest(request.messages)
 
 
 def differences(stored: Fingerprint, ours: Fingerprint) -> list[str]:
@@ -73,11 +86,25 @@ def local_model(name: str) -> str:
     return f"folder:{digest(files)}"
 
 
+def _version_1_turn(turn: Any) -> dict[str, Any]:
+    if isinstance(turn, Message):  # it had no provider fields
+        fields = {"role": True, "content": True, "refusal": True}
+        turn = turn.model_dump(include={**fields, "tool_calls": {"__all__": {"id", "type", "function"}}})
+    elif isinstance(turn, pydantic.BaseModel):
+        turn = turn.model_dump(mode="json", exclude={"reasoning"})
+    if not isinstance(turn, Mapping):
+        raise TypeError("not a message of version 1")
+    message = {key: value for key, value in turn.items() if value is not None and value != []}
+    if message["role"] == "assistant" and "tool_calls" not in message:
+        message.setdefault("content", "")
+    return message
+
+
 def _settings(job: BatchJob) -> dict[str, Any]:
     request, local = job.sample.request, job.handle.info.local_options
     given = {**request.params, "extra_body": request.extra_body or None}
     if "tools" in given:
-        functions = [tool["function"] for tool in given["tools"]]
+        functions = job.sample.tools.released_functions()
         given["tools"] = [[f["name"], f.get("description"), _field_names(f["parameters"])] for f in functions]
     if local is not None:
         given |= {"revision": local.revision, "chat_template": local.chat_template}
@@ -102,11 +129,7 @@ def _schema(job: BatchJob) -> dict[str, str] | None:
             return {"kind": "grammar", "digest": digest(constraint.source)}
         case JsonSchema():
             given: Any = job.response_format
-            if isinstance(given, Mapping):
-                schema = copy.deepcopy(constraint.schema)
-            else:
-                adapter = given if isinstance(given, pydantic.TypeAdapter) else pydantic.TypeAdapter(given)
-                schema = adapter.json_schema()
+            schema = copy.deepcopy(constraint.schema) if isinstance(given, Mapping) else plain_schema(given)
             _normalise(schema)
             return {
                 "kind": "json",

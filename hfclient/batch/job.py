@@ -1,6 +1,5 @@
 """A batch's settings and its conversations, checked before anything is read, opened or sent."""
 
-import dataclasses
 import logging
 import operator
 import os
@@ -8,7 +7,9 @@ from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, 
 from typing import TypeGuard
 
 from hfclient.client.handle import ClientHandle
-from hfclient.client.parameters import Arguments, check_call, check_keywords, check_messages
+from hfclient.client.keywords import check_keywords
+from hfclient.client.messages import list_messages
+from hfclient.client.parameters import Arguments, check_call, with_messages
 from hfclient.errors import UsageError
 from hfclient.types.request import BatchParams, Params
 from hfclient.types.settings import check_range
@@ -43,8 +44,13 @@ class BatchJob:
         self.progress = progress
 
     def arguments(self, conversation: object) -> Arguments:
-        messages = check_messages(conversation)
-        return self.sample._replace(request=dataclasses.replace(self.sample.request, messages=messages))
+        turns = list_messages(conversation)
+        arguments = self.sample._replace(request=with_messages(self.sample.request, turns))
+        if self.checkpoint is None:
+            return arguments
+        from hfclient.batch.fingerprint import input_digest  # here, to keep `import hfclient` quick
+
+        return arguments._replace(input_digest=input_digest(turns, arguments.request))
 
 
 def check_shared_settings(response_format: object, params: Params) -> Arguments:

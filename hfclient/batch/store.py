@@ -73,7 +73,7 @@ class ResultStore:
         self._check_model(chat.model)
         record = {
             "index": index,
-            "input": fingerprint.digest(arguments.request.messages),
+            "input": arguments.input_digest,
             "answer": chat.to_dict(),
             "meta": {name: getattr(chat.meta, name) for name in _META},
         }
@@ -87,7 +87,7 @@ class ResultStore:
 
     def _matching_record(self, index: int, arguments: Arguments) -> Record | None:
         record = self._checkpoint.find(index)
-        if record and record["input"] != fingerprint.digest(arguments.request.messages):
+        if record and record["input"] != arguments.input_digest:
             if not record.get("tentative"):
                 raise self._mismatch(f"other inputs (the row at index {index} has changed or moved)")
             record = None

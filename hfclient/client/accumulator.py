@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from hfclient.types.provider_fields import FieldAccumulator
 from hfclient.types.results import ChatCompletion, Meta
 from hfclient.types.wire import (
     ChatChoice,
@@ -29,6 +30,7 @@ class _PartialToolCall:
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
+    provider_fields: FieldAccumulator = field(default_factory=FieldAccumulator)
 
 
 @dataclass(slots=True)
@@ -42,6 +44,7 @@ class _PartialChoice:
     calls: dict[int, _PartialToolCall] = field(default_factory=dict)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    provider_fields: FieldAccumulator = field(default_factory=FieldAccumulator)
 
     def add(self, choice: ChunkChoice) -> None:
         delta = choice.delta
@@ -52,15 +55,19 @@ class _PartialChoice:
             self.reasoning.append(delta.reasoning)
         if delta.refusal:
             self.refusal.append(delta.refusal)
+        if delta.model_extra:
+            self.provider_fields.add(delta.model_extra)
         for part in delta.tool_calls or ():
             call = self.calls.setdefault(part.index, _PartialToolCall())
             call.id = call.id or part.id or ""
+            if part.model_extra:
+                call.provider_fields.add(part.model_extra)
             if part.function:
                 call.name = call.name or part.function.name or ""
                 call.arguments.append(part.function.arguments or "")
         if choice.logprobs:
             self.logprobs += choice.logprobs.content or ()
-        self.finish_reason = choice.finish_reason or self.finish_reason
+        self.finish_reason = self.finish_reason or choice.finish_reason
 
     @property
     def reason(self) -> FinishReason:
@@ -75,6 +82,7 @@ class _PartialChoice:
             content="".join(self.content) or (None if self.calls or self.refusal else ""),
             refusal="".join(self.refusal) or None,
             reasoning="".join(self.reasoning) or None,
+            **(self.provider_fields.build() if self.calls else {}),
         )
         if self.calls:
             message.tool_calls = [
@@ -82,6 +90,7 @@ class _PartialChoice:
                     id=call.id or f"call_{number}",
                     type="function",
                     function=Function(name=call.name, arguments="".join(call.arguments) or "{}"),
+                    **call.provider_fields.build(),
                 )
                 for number, call in sorted(self.calls.items())
             ]

@@ -13,7 +13,8 @@ from hfclient.backends.fallback import Route
 from hfclient.backends.runtimes import AsyncRuntime
 from hfclient.client.call import Call
 from hfclient.client.handle import ClientHandle
-from hfclient.client.parameters import check_call, check_keywords, check_settings, only_one
+from hfclient.client.keywords import check_keywords
+from hfclient.client.parameters import check_call, check_settings, only_one
 from hfclient.errors import UsageError
 from hfclient.types.request import Params
 from hfclient.types.results import ServerInfo, Status

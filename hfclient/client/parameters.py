@@ -1,18 +1,17 @@
 """Check what the caller passed, before anything is sent."""
 
-import difflib
-import json
+import dataclasses
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import pydantic
-
+from hfclient.client.keywords import check_keywords
+from hfclient.client.messages import check_messages, plain_json
 from hfclient.errors import UsageError
 from hfclient.structured.formats import Format, resolve_format
 from hfclient.structured.tools import ToolSet
-from hfclient.types.request import Params, Request
+from hfclient.types.request import PREFIX_KEYS, Params, Request
 from hfclient.types.settings import NumericSettings, Settings, check_range
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -26,14 +25,8 @@ class Arguments(NamedTuple):
     format: Format | None
     tools: ToolSet
     validation_retries: int
-
-
-def check_keywords(method: str, given: Collection[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            nearest = difflib.get_close_matches(name, list(known), n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(known)}."
-            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}. {hint}")
+    input_digest: str = ""
+    """Identifies a batch's row in its checkpoint."""
 
 
 def only_one(**names: Any) -> Any:
@@ -100,7 +93,7 @@ def check_call(method: str, source: Any, response_format: Any, keywords: Params)
             code="needs_chat",
             hint="For a list of messages, use chat().",
         )
-    params |= _plain_json("tools", tools.params())
+    params |= plain_json("tools", tools.params())
     for name in ("chat_template_kwargs", "tools"):
         if not is_chat and params.get(name):
             raise UsageError(
@@ -110,14 +103,13 @@ def check_call(method: str, source: Any, response_format: Any, keywords: Params)
             )
     request = Request(
         task="chat" if is_chat else "completion",
-        messages=check_messages(source) if is_chat else None,
-        prompt="" if is_chat else _plain_json("prompt", source),
+        prompt="" if is_chat else plain_json("prompt", source),
         stream=method.endswith("_stream"),
         constraint=form.constraint if form else None,
         extra_body=params.pop("extra_body", {}),
         params={name: value for name, value in params.items() if value not in ([], {})},
     )
-    return Arguments(request, form, tools, retries)
+    return Arguments(with_messages(request, source) if is_chat else request, form, tools, retries)
 
 
 def _param(name: str, value: Any) -> Any:
@@ -127,7 +119,7 @@ def _param(name: str, value: Any) -> Any:
         stops = [value] if isinstance(value, str) else value
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
             raise UsageError(f"stop must be a non-empty string, or a list of them, not {value!r}.")
-        return _plain_json(name, list(stops))
+        return plain_json(name, list(stops))
     if name == "logprobs":
         if not isinstance(value, bool):
             raise UsageError("logprobs must be True or False. The number of alternatives is top_logprobs.")
@@ -142,53 +134,15 @@ def _param(name: str, value: Any) -> Any:
                     f"logit_bias maps token ids to numbers from -100 to 100, not {token!r:.50}: {bias!r}."
                 )
         return {str(token): bias for token, bias in value.items()}
-    return _plain_json(name, dict(value))
+    return plain_json(name, dict(value))
 
 
-def check_messages(source: Any) -> list[dict[str, Any]]:
-    if isinstance(source, str):
-        source = [{"role": "user", "content": source}]
-    if not isinstance(source, Sequence) or not source:
-        raise UsageError(
-            'messages must be a string, or a non-empty list of {"role": ..., "content": ...} dicts.'
-        )
-    messages = []
-    for index, item in enumerate(source):
-        if isinstance(item, pydantic.BaseModel):
-            item = item.model_dump(mode="json", exclude={"reasoning"})
-        if not isinstance(item, Mapping) or not isinstance(item.get("role"), str):
-            raise UsageError(
-                f'messages[{index}] must be a dict with a "role".',
-                code="invalid_message",
-                hint="A result's .message will do too.",
-            )
-        # Servers answer 400 to `tool_calls: []` and to most nulls.
-        message = {key: value for key, value in item.items() if value is not None and value != []}
-        if message["role"] == "assistant" and "tool_calls" not in message:
-            message.setdefault("content", "")
-        if not isinstance(
-            message.get("content", "" if "tool_calls" in message else None), str | list | tuple
-        ):
-            raise UsageError(f'messages[{index}] needs a "content": a string, or a list of parts.')
-        messages.append(message)
-    return cast("list[dict[str, Any]]", _plain_json("messages", messages))
-
-
-def _plain_json(name: str, value: Any) -> Any:
-    """A private copy, so that the caller may change the original while a stream waits to be read."""
-    try:
-        return json.loads(
-            json.dumps(value, ensure_ascii=False, allow_nan=False, default=_dump_model).encode()
-        )
-    except UnicodeEncodeError:
-        raise UsageError(
-            f"{name} holds a lone surrogate, which is not text.", hint="Check how it was decoded."
-        ) from None
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"{name} must be plain JSON data: {error}.") from None
-
-
-def _dump_model(value: object) -> object:
-    if isinstance(value, pydantic.BaseModel):
-        return value.model_dump(mode="json", exclude_none=True)
-    raise TypeError(f"it holds a {type(value).__name__}")
+def with_messages(request: Request, source: object) -> Request:
+    """`request` for this conversation."""
+    messages = check_messages(source)
+    last, extra = messages[-1], request.extra_body
+    places = (request.params.get("chat_template_kwargs"), extra, extra.get("chat_template_kwargs"))
+    flags = [place.get("continue_final_message") for place in places if isinstance(place, Mapping)]
+    flags += [last.get(key) for key in PREFIX_KEYS]
+    continues = last["role"] == "assistant" and any(flag is True for flag in flags)
+    return dataclasses.replace(request, messages=messages, continues=continues)

@@ -10,6 +10,8 @@ from hfclient.types.wire import Message
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any] | Message]
 Task = Literal["chat", "completion"]
+PREFIX_KEYS = ("prefix", "partial")
+"""How providers mark a last assistant message that is to be continued."""
 
 
 class Params(TypedDict, total=False):

@@ -1,7 +1,8 @@
 """OpenAI's chat objects, exactly as strict as its published schema.
 
 That schema tells a key that must be present but may be null (no default here) from one that may be absent
-but never null (`Omittable`). Keys that it does not know are ignored. `reasoning` is our one addition.
+but never null (`Omittable`). Keys that it does not know are ignored. We add `reasoning`, and the
+fields of `provider_fields.py`.
 """
 
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -42,6 +43,15 @@ class WireModel(BaseModel):
             vars(self).setdefault(name, default)
         if blank.__pydantic_private__:
             self.__pydantic_private__ = blank.__pydantic_private__ | (self.__pydantic_private__ or {})
+
+
+class ExtensibleModel(WireModel):
+    """A model that keeps a provider's own fields, in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(state | {"__pydantic_extra__": state.get("__pydantic_extra__") or {}})
 
 
 class PromptTokensDetails(WireModel):
@@ -94,7 +104,7 @@ class FunctionDelta(WireModel):
     arguments: Omittable[str] = None
 
 
-class ToolCallDelta(WireModel):
+class ToolCallDelta(ExtensibleModel):
     """A piece of a streamed tool call."""
 
     index: int
@@ -103,7 +113,7 @@ class ToolCallDelta(WireModel):
     function: Omittable[FunctionDelta] = None
 
 
-class Delta(WireModel):
+class Delta(ExtensibleModel):
     """What a chunk adds to a message."""
 
     role: Omittable[Literal["developer", "system", "user", "assistant", "tool"]] = None
@@ -147,7 +157,7 @@ class Function(WireModel):
     arguments: str
 
 
-class ToolCall(WireModel):
+class ToolCall(ExtensibleModel):
     """The model's call of a tool."""
 
     id: str
@@ -162,7 +172,7 @@ class ToolCall(WireModel):
         return self._parsed
 
 
-class Message(WireModel):
+class Message(ExtensibleModel):
     """An assistant's message. It can be appended to `messages` as it is."""
 
     role: Literal["assistant"]

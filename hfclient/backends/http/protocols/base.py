@@ -15,7 +15,7 @@ _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 DEFAULT_MAX_TOKENS = 1024  # sent only where a server's own default (16 or 100) would cut the answer
 SCHEMA_MISMATCH = "The server's reply does not fit the schema."
-_NO_EFFECT = {
+NO_EFFECT = {
     "n": 1,
     "top_k": 0,
     "min_p": 0,
@@ -70,7 +70,7 @@ class PreparedRequest:
 def refuse_settings(server: str, params: Json, codes: Mapping[str, str]) -> None:
     """Remove the settings in `codes`, which the server would ignore. Raises unless a value has no effect."""
     for name, code in codes.items():
-        if name in params and params.pop(name) != _NO_EFFECT.get(name):
+        if name in params and params.pop(name) != NO_EFFECT.get(name):
             raise Unsupported(
                 f"This route of a {server} server cannot honour {name}.",
                 code=code,
@@ -81,7 +81,7 @@ def refuse_settings(server: str, params: Json, codes: Mapping[str, str]) -> None
 def warn_ignored(server: str, params: Json, names: Iterable[str]) -> None:
     """Remove settings that the server ignores and that an answer can be right without."""
     for name in names:
-        if name in params and params.pop(name) != _NO_EFFECT.get(name):
+        if name in params and params.pop(name) != NO_EFFECT.get(name):
             warnings.warn(f"A {server} server ignores {name}, so it has no effect.", stacklevel=1)
 
 

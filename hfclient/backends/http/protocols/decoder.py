@@ -9,6 +9,7 @@ from hfclient.backends.http.protocols.repair import ChunkRepairer, is_abort, sta
 from hfclient.errors import PARTIAL_TEXT_HINT, ProtocolError, StreamInterrupted
 from hfclient.structured.streaming.reasoning import ReasoningParser
 from hfclient.types.json import Json, objects_in
+from hfclient.types.provider_fields import PROVIDER_FIELDS
 from hfclient.types.results import Meta, Token
 from hfclient.types.wire import ChatCompletionChunk, ChunkChoice, Delta
 
@@ -60,6 +61,10 @@ class ChunkDecoder:
             return None
         if delta.tool_calls is not None or delta.reasoning or delta.refusal:
             return None
+        if extra := delta.__pydantic_extra__:
+            if any(extra.values()):
+                return None
+            extra.clear()
         self._last = chunk
         return Event(chunk, None, None, text)
 
@@ -68,6 +73,13 @@ class ChunkDecoder:
         reasons = [choice.get("finish_reason") for choice in objects_in(data.get("choices"))]
         if self._repair:
             self._repairer.repair(data)
+        for one in objects_in(data.get("choices")):
+            if isinstance(delta := one.get("delta"), dict):
+                for part in (delta, *objects_in(delta.get("tool_calls"))):
+                    known = Delta.model_fields if part is delta else ("index", "id", "type", "function")
+                    for key in [key for key in part if key not in known]:
+                        if part[key] is None or key not in PROVIDER_FIELDS:
+                            del part[key]
         chunk = self._last = validate(ChatCompletionChunk, data, repair=self._repair)
         if whole and len(chunk.choices) != self._choices:
             raise ProtocolError(

@@ -15,14 +15,18 @@ from hfclient.backends.http.protocols.base import (
     validate,
 )
 from hfclient.errors import ProtocolError, Unsupported
-from hfclient.structured.streaming.reasoning import mentions_reasoning_tag
+from hfclient.structured.streaming.reasoning import THINK_TAGS, mentions_reasoning_tag
 from hfclient.types.json import Json, objects_in
-from hfclient.types.request import Request
+from hfclient.types.provider_fields import REASONING_SOURCE
+from hfclient.types.request import PREFIX_KEYS, Request
 from hfclient.types.results import Token
 from hfclient.types.wire import ChatBody, Envelope, WireModel
 
 if TYPE_CHECKING:
     from hfclient.backends.http.servers.base import DetectedServer
+
+_CONTINUATION_FLAGS = ("continue_final_message", "add_generation_prompt")
+_CONTINUATION_FIELDS = {"continue_final_message", "chat_template_kwargs"}
 
 
 def encode(request: Request, server: DetectedServer) -> PreparedRequest:
@@ -33,7 +37,7 @@ def encode(request: Request, server: DetectedServer) -> PreparedRequest:
     if request.stream:
         body["stream_options"] = {"include_usage": True}
     if request.task == "chat":
-        body["messages"] = request.messages
+        body["messages"] = [_as_it_came(message) for message in request.messages or ()]
         prepared = PreparedRequest("chat/completions", body, read_chat, server.model)
         prepared.parses_reasoning = not (request.continues or mentions_reasoning_tag(request.constraint))
     else:
@@ -45,9 +49,7 @@ def encode(request: Request, server: DetectedServer) -> PreparedRequest:
         if dialect.completions_need_limit and "max_tokens" not in request.params:
             body["max_tokens"], prepared.uses_default_limit = DEFAULT_MAX_TOKENS, True
     if request.continues:
-        if dialect.continuation is None or not server.is_at_least(*dialect.continuation_since):
-            raise Unsupported(f"this {dialect.name} server cannot continue a chat message.")
-        body |= dialect.continuation
+        _continue_last_message(body, request, server)
     refuse_settings(dialect.name, body, dialect.unsupported)
     if body.get("top_k") == 0:
         body["top_k"] = dialect.top_k_off
@@ -59,6 +61,46 @@ def encode(request: Request, server: DetectedServer) -> PreparedRequest:
         dialect.constrain(prepared, request, server)
     body |= request.extra_body
     return prepared
+
+
+def _as_it_came(message: Json) -> Json:
+    """Put reasoning that we took out of the content back in."""
+    if REASONING_SOURCE not in message:
+        return message
+    message = dict(message)
+    source, thought = message.pop(REASONING_SOURCE), message.pop("reasoning", None)
+    text = message.get("content", "")
+    if not (thought and isinstance(text, str)):
+        return message
+    if source == "tags":
+        message["content"] = f"{THINK_TAGS.opening}{thought}{THINK_TAGS.closing}{THINK_TAGS.separator}{text}"
+    else:
+        message["content"] = [{"type": "thinking", "thinking": [{"type": "text", "text": thought}]}]
+        if text:
+            message["content"].append({"type": "text", "text": text})
+    return message
+
+
+def _continue_last_message(body: Json, request: Request, server: DetectedServer) -> None:
+    dialect, last = server.dialect, body["messages"][-1]
+    variables = body.get("chat_template_kwargs", {})
+    if dialect.continuation is not None and server.is_at_least(*dialect.continuation_since):
+        body["messages"][-1] = {key: value for key, value in last.items() if key not in PREFIX_KEYS}
+        body.pop("chat_template_kwargs", None)
+        if others := {name: value for name, value in variables.items() if name not in _CONTINUATION_FLAGS}:
+            body["chat_template_kwargs"] = others
+        body |= dialect.continuation
+        return
+    # We cannot tell what is behind these, and Mistral, DeepSeek and others read the caller's own words.
+    is_opaque = dialect.name in ("openai", "router", "hfclient") and dialect.host != "api.openai.com"
+    extra = request.extra_body
+    is_marked = any(last.get(key) for key in PREFIX_KEYS) or extra.keys() & _CONTINUATION_FIELDS
+    is_gateway_flag = dialect.name == "hfclient" and variables.get("continue_final_message")
+    if not (is_opaque and (is_marked or is_gateway_flag)):
+        hint = 'Use text_generation(), or backend="local".'
+        if is_opaque:
+            hint = 'If it reads "prefix": True on the last message, pass that. Or name its dialect=.'
+        raise Unsupported(f"This {dialect.name} server cannot continue a chat message.", hint=hint)
 
 
 def read_chat(
