@@ -156,6 +156,87 @@ def test_a_fault_fails_its_check(name, fault, evidence):
     assert evidence in report[name].evidence
 
 
+def refuses_streams(body):
+    return Failure(400, "Streaming is off") if body.get("stream") else None
+
+
+NULL_DETAILS = rewrites('"total_tokens"', '"prompt_tokens_details": null, "total_tokens"')
+LONE_FAULTS = [
+    ("reply_shape", NULL_DETAILS),
+    ("reply_shape", rewrites(r'"system_fingerprint": "[^"]*"', '"system_fingerprint": null')),
+    ("reply_shape", rewrites(r'"created": (\d+)', r'"created": "\1"')),  # which the client cannot read
+    ("reply_shape", rewrites(r'"id": "chatcmpl[^"]*", ', "")),
+    ("reply_shape", rewrites(r'"object": "chat[^"]*"', '"object": "answer"')),
+    ("reply_shape", rewrites('"assistant"', '"model"')),
+    ("reply_shape", rewrites(r'"content": ("(\\.|[^"\\])*")', r'"content": [{"type": "text", "text": \1}]')),
+    ("chunk_shape", rewrites(r'"delta": \{"', '"delta": {"role": null, "')),
+    ("chunk_shape", rewrites(r'"delta": \{"', '"delta": {"refusal": 7, "')),
+    ("chunk_shape", rewrites(r"data: \[DONE\]", "")),
+    ("chunk_shape", rewrites(', "finish_reason": null', "")),
+    ("chunk_shape", rewrites("^data: ", "data: working\n\ndata: ")),
+    ("chunk_shape", ignores("stream", "stream_options")),
+    ("chunk_shape", {"answer": refuses_streams}),
+    ("chunk_shape", {"answer": lambda body: Reply(cut_after=1) if body.get("stream") else None}),
+    ("finish_reasons", rewrites('"stop"', '"eos_token"')),
+    ("finish_reasons", rewrites('"finish_reason": null', '"finish_reason": ""')),
+    *[
+        ("finish_reasons", rewrites(r'"finish_reason": "\w+"', f'"finish_reason": {reason}'))
+        for reason in ("null", '"length"', '"done"', "1")
+    ],
+    ("usage", rewrites(r'"total_tokens": (\d+)', r'"total_tokens": "\1"')),
+    ("usage", rewrites('"total_tokens"', '"all_tokens"')),
+    ("usage", rewrites('"usage": ', '"usage": null, "other": ')),
+    ("schema", ignores("response_format")),
+    ("schema", answers("response_format", Failure(500))),
+    ("tools", rewrites(r'\[\{"index": 0, "function"', '[{"index": 0, "id": null, "function"')),
+]
+
+
+@pytest.mark.parametrize(("name", "fault"), LONE_FAULTS)
+def test_one_fault_fails_one_check_and_the_others_are_still_judged(name, fault):
+    report = run_contract(faulty(**fault))
+    assert having(report, "passed") == set(CHECKS) - {name}, str(report)
+    assert report[name].status == "failed"
+
+
+@pytest.mark.parametrize("usual", [NULL_DETAILS, rewrites(r'"created": (\d+)', r'"created": "\1"')])
+@pytest.mark.parametrize(
+    ("name", "ignored"), [("tools", "tool_choice"), ("schema", "response_format"), ("seeds", "seed")]
+)
+def test_a_fault_in_every_reply_hides_no_other(usual, name, ignored):
+    assert having(run_contract(faulty(**usual, **ignores(ignored))), "failed") == {"reply_shape", name}
+    assert run_contract(faulty(**usual), only=name).ok
+
+
+def test_a_stream_that_is_checked_alone_fails_for_what_a_reply_has_too():
+    assert "see reply_shape" in run_contract(faulty(**NULL_DETAILS))["chunk_shape"].evidence
+    assert not run_contract(faulty(**NULL_DETAILS), only="chunk_shape").ok
+
+
+def test_the_evidence_says_when_no_stream_was_judged():
+    report = run_contract(faulty(answer=refuses_streams))
+    assert "only unstreamed" in report["tools"].evidence
+    assert "stream" not in report["seeds"].evidence
+
+
+def test_a_reply_that_is_unreadable_only_under_a_schema_fails_that_check():
+    def response(text):
+        return text.replace('"created": ', '"created": [], "other": ') if "teal" in text else text
+
+    assert having(run_contract(faulty(response=response)), "failed") == {"schema", "text_schema"}
+
+
+@pytest.mark.all_modes
+def test_a_stream_is_read_to_its_end_after_the_client_gives_up(reach):
+    class Fake(FakeEndpoint):
+        def _answer(self, request):
+            answer = super()._answer(request)
+            answer.parts = [re.sub(rb'"created": (\d+)', rb'"created": "\1"', part) for part in answer.parts]
+            return answer
+
+    assert having(contract(reach(Fake("vllm"))), "failed") == {"reply_shape"}
+
+
 @pytest.mark.parametrize("status", [500, 502])
 def test_a_grammar_that_fails_only_in_a_batch_is_not_hidden_by_a_retry(status):
     together, broke = threading.Barrier(6, timeout=120), []
@@ -228,7 +309,7 @@ def test_the_clients_own_settings_hide_nothing():
     spare = FakeEndpoint("vllm")
     fault = answers("response_format", Failure(500))
     report = run_contract(faulty(**fault, fallbacks=[spare.client()], repair=False, resume=True))
-    assert (having(report, "failed"), spare.requests) == ({"schema", "concurrency"}, [])
+    assert (having(report, "failed"), spare.requests) == ({"schema"}, [])
 
 
 def test_rate_limits_are_waited_out_and_compression_is_undone():

@@ -1,4 +1,8 @@
-"""The checks. Each returns its evidence if it passes, and else raises `CheckFailed` or `CheckUnsupported`."""
+"""The checks. Each returns its evidence if it passes, and else raises `CheckFailed` or `CheckUnsupported`.
+
+The first four judge the answer to a plain question. The others each judge one feature, and pass over a fault
+that the plain answer has too.
+"""
 
 import json
 import re
@@ -6,18 +10,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
-import pydantic
-
 from hfclient.testing.contract.client import ContractClient
+from hfclient.testing.contract.departures import USAGE_COUNTS, Departure, describe, find_departures
 from hfclient.testing.contract.observation import CheckFailed, CheckUnsupported, Observation, quote
 from hfclient.types.constraints import Regex
 from hfclient.types.json import Json, objects_in
-from hfclient.types.wire import ChatBody, ChatCompletionChunk, FinishReason
+from hfclient.types.wire import FinishReason
 
-# OpenAI's schema requires these even when they are null. Few servers send them, and no client needs them.
-_NULL_IF_ABSENT = ("refusal", "logprobs")
-_USAGE_KEYS = ("prompt_tokens", "completion_tokens", "total_tokens")
-_MAX_PROBLEMS = 4
 _LIMIT = 4
 _COUNT_PROMPT = "Count from 1 to 12, with commas."
 _TEXT_PROMPT = "The days of the week are Monday, Tuesday,"
@@ -29,76 +28,94 @@ _NO_TOOL_PROMPT = "Weather in Paris? Do not call a tool."
 _CITIES = ["Oslo", "Lima", "Cairo", "Paris"]
 
 
-def _require_shape(observed: Observation) -> list[str]:
-    """Raises unless every payload is OpenAI's. Returns the null keys that were left out."""
+def _require_shape(client: ContractClient, observed: Observation) -> str:
+    """Raises for the departures that no other check reports. Returns a note on those that one does."""
     if not observed.payloads or (observed.recording and not 200 <= (observed.recording.status or 0) < 300):
         observed.require_answer()
-    problems: dict[str, None] = {}
-    absent: dict[str, None] = {}
-    for payload in observed.payloads:
-        if not isinstance(payload, dict) or payload.get("error"):
-            raise observed.failure(f"holds {quote(payload)}")
-        try:
-            (ChatCompletionChunk if observed.streamed else ChatBody).model_validate(payload)
-        except pydantic.ValidationError as error:
-            for found in error.errors():
-                place = ".".join(str(step) for step in found["loc"] if isinstance(step, str))
-                if found["type"] != "missing":
-                    problems[f"{place} is {quote(found['input'])} ({found['msg']})"] = None
-                elif found["loc"][-1] in _NULL_IF_ABSENT:
-                    absent[str(found["loc"][-1])] = None
-                else:
-                    problems[f"{place} is missing"] = None
-    if problems:
-        raise CheckFailed(f"in {observed.name}, {'; '.join(list(problems)[:_MAX_PROBLEMS])}")
-    return sorted(absent)
+    departures = [one for one in find_departures(observed) if one.check]
+    if own := [one for one in departures if one.check == "shape" and one.key not in client.reported]:
+        client.reported |= {one.key for one in own}
+        raise CheckFailed(describe(observed, own))
+    notes = [
+        f"{one.place} (see {'reply_shape' if one.check == 'shape' else one.check})" for one in departures
+    ]
+    return f", apart from {', '.join(notes)}" if notes else ""
 
 
 async def reply_shape(client: ContractClient) -> str:
-    absent = _require_shape(observed := await client.ask_question())
-    observed.require_answer()
-    note = f", but leaves out the null {' and '.join(absent)}" if absent else ""
+    observed = await client.plain_answer()
+    note = _require_shape(client, observed)
+    if not (note and observed.is_unreadable):
+        observed.require_answer()
+    if absent := sorted({one.text for one in find_departures(observed) if one.check is None}):
+        note += f", but leaves out the null {' and '.join(absent)}"
     return f"OpenAI's chat.completion{note}"
 
 
 async def chunk_shape(client: ContractClient) -> str:
-    observed = await client.ask_question(streamed=True)
+    observed = await client.plain_answer(streamed=True)
     recording = observed.recording
     if recording and recording.status == 200 and "text/event-stream" not in (kind := recording.content_type):
         raise CheckFailed(f"the stream's content type is {quote(kind)}, not text/event-stream")
-    _require_shape(observed)
+    note = _require_shape(client, observed)
     if recording and "[DONE]" not in recording.events():
         raise observed.failure(f"ends without [DONE], after {len(observed.payloads)} chunks")
-    if len(ids := {chunk["id"] for chunk in observed.payloads}) > 1:
+    if len(ids := {repr(chunk.get("id")) for chunk in objects_in(observed.payloads)}) > 1:
         raise CheckFailed(f"the chunks of one stream have {len(ids)} different ids")
-    observed.require_answer()
-    return f"{len(observed.payloads)} valid chunks{', then [DONE]' if recording else ''}"
+    if not (note and observed.is_unreadable):
+        observed.require_answer()
+    return f"{len(observed.payloads)} valid chunks{', then [DONE]' if recording else ''}{note}"
 
 
-def _require_finish_reason(observed: Observation, *expected: str) -> str:
-    """The one finish reason that was sent, which must be among those `expected`."""
+def _finish_fault(observed: Observation, *expected: str) -> str | None:
+    """What is wrong, unless exactly one finish reason was sent, and it is among those `expected`."""
     reasons = observed.finish_reasons
     if unknown := [reason for reason in reasons if reason not in get_args(FinishReason)]:
-        raise observed.failure(f"has finish_reason {quote(unknown[0])}, where OpenAI has {expected[0]!r}")
-    observed.require_answer()
+        return f"has finish_reason {quote(unknown[0])}, where OpenAI has {expected[0]!r}"
     if len(reasons) != 1:
-        raise observed.failure(f"has {len(reasons) or 'no'} finish reasons, and should have one")
+        return f"has {len(reasons) or 'no'} finish reasons, and should have one"
     if reasons[0] not in expected:
-        raise observed.failure(f"has finish_reason {reasons[0]!r}, where OpenAI has {expected[0]!r}")
-    return str(reasons[0])
+        return f"has finish_reason {reasons[0]!r}, where OpenAI has {expected[0]!r}"
+    return None
+
+
+def _plain_finish_fault(client: ContractClient, plain: Observation) -> str | None:
+    if fault := _finish_fault(plain, "stop", "length"):
+        return fault
+    used = plain.count("completion_tokens")
+    if plain.hit_limit and used and used < client.max_tokens / 2:
+        return f"has finish_reason 'length' after {used} of {client.max_tokens} tokens"
+    return None
+
+
+async def _is_usual_finish_fault(client: ContractClient, observed: Observation, expected: str) -> bool:
+    """Whether the finish reasons are wrong only in the way that a plain answer's are."""
+    plain = await client.ask_question(streamed=observed.streamed)
+    if plain.error is not None or _plain_finish_fault(client, plain) is None:
+        return False
+    if not observed.finish_reasons:
+        return not plain.finish_reasons
+    return all(reason == expected or reason in plain.finish_reasons for reason in observed.finish_reasons)
+
+
+async def _require_finish_reason(client: ContractClient, observed: Observation, *expected: str) -> None:
+    fault = _finish_fault(observed, *expected)
+    if fault and not await _is_usual_finish_fault(client, observed, expected[0]):
+        raise observed.failure(fault)
 
 
 async def finish_reasons(client: ContractClient) -> str:
-    reasons = []
+    reasons: dict[str, object] = {}
     for streamed in (False, True):
         observed = await client.ask_question(streamed=streamed)
-        reasons.append(_require_finish_reason(observed, "stop", "length"))
-        used = observed.count("completion_tokens")
-        if observed.hit_limit and used and used < client.max_tokens / 2:
-            raise observed.failure(f"has finish_reason 'length' after {used} of {client.max_tokens} tokens")
-    if "stop" not in reasons:
+        if not observed.finish_reasons:
+            observed.require_answer()
+        if fault := _plain_finish_fault(client, observed):
+            raise observed.failure(fault)
+        reasons[observed.name] = observed.require_answer().finish_reasons[0]
+    if "stop" not in reasons.values():
         raise client.out_of_tokens()
-    return f"{reasons[0]!r} in the reply, {reasons[1]!r} in the stream"
+    return ", ".join(f"{reason!r} in {name}" for name, reason in reasons.items())
 
 
 async def usage(client: ContractClient) -> str:
@@ -108,22 +125,24 @@ async def usage(client: ContractClient) -> str:
         if observed.usage is None:
             note = ", though include_usage asks for it" if streamed else ""
             raise observed.failure(f"has no usage{note}")
-        prompt, completion, total = numbers = [observed.usage.get(name, 0) for name in _USAGE_KEYS]
+        prompt, completion, total = numbers = [observed.usage.get(name, 0) for name in USAGE_COUNTS]
         if not all(type(number) is int and number > 0 for number in numbers) or prompt + completion != total:
             raise CheckFailed(f"the usage of {observed.name} does not add up: {quote(observed.usage)}")
+        if departures := [one for one in find_departures(observed) if one.check == "usage"]:
+            raise CheckFailed(describe(observed, departures))
         if completion < (words := len(observed.text.split())) / 2:
             raise observed.failure(f"has {words} words, and its completion_tokens is {completion}")
         counts.append(numbers)
     if counts[0][0] != counts[1][0]:
         raise CheckFailed(f"one prompt counts as {counts[0][0]} tokens, and as {counts[1][0]} when streamed")
-    return "{} + {} = {} tokens, and in the stream too".format(*counts[0])
+    return "{} + {} = {} tokens".format(*counts[0]) + (", and in the stream too" if observed.streamed else "")
 
 
 async def errors(client: ContractClient) -> str:
     if client.is_local:
         raise CheckUnsupported("a model in this process sends no HTTP errors")
     for streamed in (False, True):
-        observed = await client.chat("Hi", streamed=streamed, max_tokens=1, extra_body={"messages": 42})
+        observed = await client.chat_once("Hi", streamed=streamed, max_tokens=1, extra_body={"messages": 42})
         status = observed.recording and observed.recording.status
         if not status or status in (401, 402, 403, 429):  # these say nothing of the request's body
             observed.require_answer()
@@ -152,7 +171,7 @@ async def token_limit(client: ContractClient) -> str:
         _require_limit(observed, observed.text)
         if not observed.hit_limit and (observed.count("completion_tokens") or _LIMIT) < _LIMIT:
             raise CheckUnsupported(f"the model stopped before the limit: {quote(observed.text)}")
-        _require_finish_reason(observed, "length")
+        await _require_finish_reason(client, observed, "length")
     return f"max_tokens={_LIMIT} gives {quote(observed.text)} and 'length'"
 
 
@@ -173,20 +192,19 @@ async def stop_strings(client: ContractClient) -> str:
             reasons = ", ".join(map(quote, observed.finish_reasons))
             raise CheckFailed(f"{gives}, which {fault} (finish_reason {reasons})")
         if observed.text != expected:
-            if observed.has_reasoning and not observed.text:
+            if observed.reasoning and not observed.text:
                 raise CheckUnsupported("the stop string came up in the model's reasoning")
             if not whole.text.startswith(observed.text):
                 raise CheckUnsupported(f"{gives}: the model does not repeat itself at temperature 0")
             raise CheckFailed(f"{gives}, not {quote(expected)}")
-        _require_finish_reason(observed, "stop")
+        await _require_finish_reason(client, observed, "stop")
     return f"stop={stop!r} gives {quote(expected)} and 'stop'"
 
 
 async def seeds(client: ContractClient) -> str:
     async def sampled(seed: int) -> str:
         observed = await client.chat(_STORY_PROMPT, seed=seed, temperature=1.0, max_tokens=_SAMPLED_TOKENS)
-        result = observed.require_answer(may_refuse=True).result
-        return f"{result.reasoning or ''}{result.text}"
+        return observed.require_answer(may_refuse=True).reasoning + observed.text
 
     # A cached prompt gives slightly different logits, so the first answer may differ from later ones.
     uncached, first = await sampled(1), await sampled(1)
@@ -202,15 +220,15 @@ async def seeds(client: ContractClient) -> str:
 
 
 async def text_generation(client: ContractClient) -> str:
-    observed = await client.call("text_generation", _TEXT_PROMPT, {"temperature": 0, "max_tokens": _LIMIT})
-    result = observed.require_answer(may_refuse=True).result
-    if _TEXT_PROMPT in result.text:
-        raise CheckFailed(f"the reply repeats the prompt: {quote(result.text)}")
-    _require_limit(observed, result.text)
+    observed = await client.complete(_TEXT_PROMPT, max_tokens=_LIMIT)
+    text = observed.require_answer(may_refuse=True).continuation
+    if _TEXT_PROMPT in text:
+        raise CheckFailed(f"the reply repeats the prompt: {quote(text)}")
+    _require_limit(observed, text)
     if observed.choices:  # OpenAI's route; native routes have other finish reasons
-        _require_finish_reason(observed, "length", "stop")
+        await _require_finish_reason(client, observed, "length", "stop")
     route = f" on {observed.recording.path}" if observed.recording else ""
-    return f"a prompt{route} goes on with {quote(result.text)}"
+    return f"a prompt{route} goes on with {quote(text)}"
 
 
 # Enforcement. Each prompt asks for what its constraint forbids.
@@ -283,9 +301,9 @@ async def regex(client: ContractClient) -> str:
 
 
 async def text_schema(client: ContractClient) -> str:
-    params = {"temperature": 0, "max_tokens": client.max_tokens, "response_format": _SCHEMA.constraint}
-    observed = await client.call("text_generation", "Roses are red, violets are", params)
-    return _require_match(client, _SCHEMA, observed, observed.require_answer(may_refuse=True).result.text)
+    prompt = "Roses are red, violets are"
+    observed = await client.complete(prompt, max_tokens=client.max_tokens, response_format=_SCHEMA.constraint)
+    return _require_match(client, _SCHEMA, observed, observed.require_answer(may_refuse=True).continuation)
 
 
 async def concurrency(client: ContractClient) -> str:
@@ -297,17 +315,21 @@ async def concurrency(client: ContractClient) -> str:
     ]
     calls += [partial(client.chat, "Say hello.", streamed=how, max_tokens=8) for how in (False, True)]
     *constrained, plain, plain_stream = await client.gather(calls)
-    for call, observed in zip(calls, constrained, strict=False):
-        if observed.is_refusal and not (await call()).is_refusal:
-            observed.require_answer()  # accepted alone, so refusing it in a batch is a failure
     for observed in (plain, plain_stream):
         if re.search('jade|mauve|umber"|zq-', observed.require_answer().text):
             raise CheckFailed(f"a request with no constraint got its neighbour's: {quote(observed.text)}")
-    accepted = [(case, one) for case, one in zip(cases, constrained, strict=True) if not one.is_refusal]
-    for case, observed in accepted:
-        _require_match(client, case, observed, observed.require_answer().text)
-    note = f", {len(accepted)} held to a constraint of their own" if accepted else ""
-    return f"{len(accepted) + 2} requests at once{note}"
+    held = 0
+    for case, call, observed in zip(cases, calls, constrained, strict=False):
+        if observed.error is None and case.matches(observed.text):
+            held += 1
+            continue
+        # A constraint that does not work alone either is a matter for its own check.
+        was_mixed_up = any(other.matches(observed.text) for other in cases)
+        was_cut = observed.hit_limit and case.matches_prefix(observed.text)
+        if was_mixed_up or was_cut or case.matches((await call()).text):
+            _require_match(client, case, observed, observed.require_answer().text)
+    note = f", {held} held to a constraint of their own" if held else ""
+    return f"{held + 2} requests at once{note}"
 
 
 def _few_shot_history() -> list[Json]:
@@ -329,12 +351,25 @@ def _merge_tool_calls(observed: Observation) -> list[Json]:
     calls: dict[object, Json] = {}
     for message in observed.messages:
         for at, part in enumerate(objects_in(message.get("tool_calls"))):
-            index = part["index"] if observed.streamed else at
+            index = repr(part.get("index", at)) if observed.streamed else at
             call = calls.setdefault(index, {"id": "", "name": "", "arguments": ""})
-            function = part.get("function", {})
+            function = part["function"] if isinstance(part.get("function"), dict) else {}
             call["id"], call["name"] = call["id"] or part.get("id"), call["name"] or function.get("name")
-            call["arguments"] += function.get("arguments", "")
+            call["arguments"] += str(function.get("arguments") or "")
     return list(calls.values())
+
+
+async def _departures_of_a_call(client: ContractClient, observed: Observation) -> list[Departure]:
+    """Those that a plain answer lacks. To write null for what is absent is one habit, wherever it shows."""
+    departures = [one for one in find_departures(observed) if one.check]
+    if not departures:
+        return []
+    usual = [
+        one for one in find_departures(await client.ask_question(streamed=observed.streamed)) if one.check
+    ]
+    if any(one.kind == "null" for one in usual):
+        departures = [one for one in departures if one.kind != "null"]
+    return [one for one in departures if one.key not in {known.key for known in usual}]
 
 
 async def tools(client: ContractClient) -> str:
@@ -352,11 +387,13 @@ async def tools(client: ContractClient) -> str:
             if not only_text:
                 del params["tool_choice"]
             observed = await client.chat(messages, streamed=streamed, **params)
-        if observed.is_refusal:
+        if not observed.is_unreadable:
             observed.require_answer(may_refuse=True)
-        _require_shape(observed)
-        calls = _merge_tool_calls(observed.require_answer())
-        if observed.hit_limit:
+        departures, calls = await _departures_of_a_call(client, observed), _merge_tool_calls(observed)
+        if any(one.kind != "null" for one in departures):
+            raise CheckFailed(describe(observed, departures))
+        observed.require_answer()
+        if observed.hit_limit and not await _is_usual_finish_fault(client, observed, "tool_calls"):
             raise client.out_of_tokens()
         if not calls:
             text = quote(observed.text)
@@ -367,9 +404,11 @@ async def tools(client: ContractClient) -> str:
             fits = call["name"] == "weather" and _fits_enum("city", _CITIES, call["arguments"])
             if not (call["id"] and fits):
                 raise observed.failure(f"has a call that lacks an id or does not fit the tool: {quote(call)}")
-        _require_finish_reason(observed, "tool_calls")
+        await _require_finish_reason(client, observed, "tool_calls")
+        if departures:
+            raise CheckFailed(f"the call is valid, but {describe(observed, departures)}")
     how = "forced against the prompt" if messages is _NO_TOOL_PROMPT else "after coaching"
-    return f"weather({calls[0]['arguments']}), {how}, streamed or not"
+    return f"weather({calls[0]['arguments']}), {how}{', streamed or not' if observed.streamed else ''}"
 
 
 _IN_ORDER = [reply_shape, chunk_shape, finish_reasons, usage, errors, token_limit, stop_strings, seeds]

@@ -1,8 +1,9 @@
 """Send the checks' requests through a user's client, bypassing its repairs, retries and fallbacks."""
 
+import dataclasses
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, get_args
 
 import anyio
 import httpx
@@ -11,10 +12,12 @@ from hfclient import errors
 from hfclient.backends.base import Backend, BackendReply, CallContext, WrapperBackend
 from hfclient.backends.http.transport.transports import ResponseBody, Transport
 from hfclient.backends.runtimes import run_sync
+from hfclient.client.call import Call
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import check_call
 from hfclient.testing.contract.observation import CheckUnsupported, HttpRecording, Observation
 from hfclient.types.request import Request
+from hfclient.types.wire import FinishReason
 
 _PendingCall = Callable[[], Coroutine[Any, Any, Observation]]
 
@@ -40,12 +43,17 @@ class RecordingTransport:
         return self
 
     async def send(self, request: httpx.Request, seconds: float) -> ResponseBody:
+        await self.release()
         self.last = recording = HttpRecording(request)
         try:
-            return recording.wrap(await self._send_past_stale_connections(request, seconds))
+            return recording.wrap(await self._send_past_stale_connections(request, seconds), seconds)
         except (httpx.ConnectError, httpx.ConnectTimeout):
             self.last = None  # the server never saw it
             raise
+
+    async def release(self) -> None:
+        if self.last is not None:
+            await self.last.release()
 
     async def _send_past_stale_connections(self, request: httpx.Request, seconds: float) -> ResponseBody:
         steps: list[str] = []
@@ -90,7 +98,11 @@ class _NoRetryBackend(WrapperBackend):
 
 
 class ContractClient:
-    """Makes calls for the checks, and keeps an `Observation` of each that reached the endpoint."""
+    """Makes calls for the checks, and keeps an `Observation` of each that reached the endpoint.
+
+    A fault that the answer to a plain question has too says nothing about a feature. It is left to the checks
+    of that answer, and `chat` and `complete` get past it.
+    """
 
     def __init__(self, handle: ClientHandle, max_tokens: int, *, is_async: bool) -> None:
         self._handle = handle.replace(fallbacks=()).with_settings(repair=True, resume=False)
@@ -99,18 +111,52 @@ class ContractClient:
         self.max_tokens = max_tokens
         self.is_local = handle.info.is_local
         self.observations: list[Observation] = []
+        self.reported: set[tuple[str, str]] = set()
+        """The keys of the departures that have failed a check."""
+        self.skipped_a_stream = False
+        """Set when `chat` made a call unstreamed, because no stream works."""
 
-    async def ask_question(self, *, streamed: bool = False, **params: Any) -> Observation:
-        """The greedy answer to an easy question. Without `params` it is asked once, for all the checks."""
-        if params:
-            return await self.chat(_QUESTION, streamed=streamed, **params)
+    async def plain_answer(self, *, streamed: bool = False) -> Observation:
+        """The greedy answer to an easy question, with all its faults. The checks share it."""
         if streamed not in self._answers:
-            self._answers[streamed] = await self.chat(_QUESTION, streamed=streamed)
+            self._answers[streamed] = await self.chat_once(_QUESTION, streamed=streamed)
         return self._answers[streamed]
 
+    async def ask_question(self, *, streamed: bool = False, **params: Any) -> Observation:
+        if params:
+            return await self.chat(_QUESTION, streamed=streamed, **params)
+        observed = await self.plain_answer(streamed=streamed)
+        if await self._no_stream_works(observed):
+            observed = await self.plain_answer()
+        return await self._despite_format(observed)
+
     async def chat(self, messages: Any, *, streamed: bool = False, **params: Any) -> Observation:
+        observed = await self.chat_once(messages, streamed=streamed, **params)
+        if await self._no_stream_works(observed):
+            observed = await self.chat_once(messages, streamed=False, **params)
+        return await self._despite_format(observed)
+
+    async def complete(self, prompt: str, **params: Any) -> Observation:
+        observed = await self.call("text_generation", prompt, {"temperature": 0, **params})
+        return await self._despite_format(observed)
+
+    async def chat_once(self, messages: Any, *, streamed: bool, **params: Any) -> Observation:
         method = "chat_stream" if streamed else "chat"
         return await self.call(method, messages, {"temperature": 0, "max_tokens": self.max_tokens, **params})
+
+    async def _no_stream_works(self, observed: Observation) -> bool:
+        if not (observed.streamed and observed.recording and observed.error) or observed.is_unreadable:
+            return False
+        plain = await self.plain_answer(streamed=True)
+        if plain.error is None or plain.is_unreadable:
+            return False
+        self.skipped_a_stream = True
+        return True
+
+    async def _despite_format(self, observed: Observation) -> Observation:
+        if observed.is_unreadable and (await self.plain_answer(streamed=observed.streamed)).is_unreadable:
+            return dataclasses.replace(observed, error=None)
+        return observed
 
     async def call(self, method: str, source: Any, params: Any, *, retry: bool = False) -> Observation:
         """Cold starts and rate limits are waited out. Other failures are retried only under `retry`."""
@@ -119,20 +165,18 @@ class ContractClient:
         if not retry:
             handle = handle.wrap_attempts(lambda inner: _NoRetryBackend(inner, transport))
         arguments = check_call(method, source, params.pop("response_format", None), params)
-        call, observed = handle.call(arguments), Observation(arguments.request.stream)
+        observed = Observation(arguments.request.stream)
         try:
-            while event := await call.read():
-                observed.payloads.append(event.chunk.to_dict())
-            observed.result = await call.final()
-        except _AttemptFailed as failed:
-            (observed.error,) = failed.args
-        except errors.OutputError as error:  # the checks validate the answer themselves
-            observed.result = error.result
-        except errors.HFClientError as error:
-            observed.error = error
+            await _observe(handle.call(arguments), observed)
+            recording, ended = transport.last, False
+            if recording and recording.status == 200 and _objects_to_format(observed, recording):
+                ended = await recording.read_rest()
+        finally:
+            await transport.release()
         if not self.is_local:
-            observed.recording = recording = transport.last
+            observed.recording = recording
             observed.payloads = recording.payloads(streamed=observed.streamed) if recording else []
+            observed.is_unreadable = ended and bool(observed.choices) and not observed.has_error
         elif observed.result is not None and method == "chat":
             observed.payloads = [observed.result.to_dict()]
         if observed.recording or observed.result is not None:
@@ -163,3 +207,23 @@ class ContractClient:
         """Remove the client's key, which a server may have echoed anywhere."""
         recording = next((one.recording for one in self.observations if one.recording), None)
         return recording.redact(text) if recording else text
+
+
+def _objects_to_format(observed: Observation, recording: HttpRecording) -> bool:
+    if isinstance(observed.error, errors.StreamInterrupted):  # as it is for an unknown finish reason
+        seen = Observation(observed.streamed, recording.payloads(streamed=observed.streamed))
+        return any(reason not in get_args(FinishReason) for reason in seen.finish_reasons)
+    return isinstance(observed.error, errors.ProtocolError)
+
+
+async def _observe(call: Call, observed: Observation) -> None:
+    try:
+        while event := await call.read():
+            observed.payloads.append(event.chunk.to_dict())
+        observed.result = await call.final()
+    except _AttemptFailed as failed:
+        (observed.error,) = failed.args
+    except errors.OutputError as error:  # the checks validate the answer themselves
+        observed.result = error.result
+    except errors.HFClientError as error:
+        observed.error = error

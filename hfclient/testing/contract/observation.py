@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -42,9 +43,10 @@ class HttpRecording:
         self.status: int | None = None
         self.content_type = self._encoding = ""
         self._data = bytearray()
+        self._body: ResponseBody | None = None
 
-    def wrap(self, body: ResponseBody) -> ResponseBody:
-        self._body, self.response, self.close = body, body.response, body.close
+    def wrap(self, body: ResponseBody, seconds: float) -> ResponseBody:
+        self._body, self.response, self._seconds = body, body.response, seconds
         headers = self.response.headers
         self.status, self.content_type = self.response.status_code, headers.get("content-type", "")
         if not self.response.is_stream_consumed:  # a mock transport's body is already decoded
@@ -52,11 +54,28 @@ class HttpRecording:
         return self
 
     async def read(self, seconds: float) -> bytes:
-        chunk = await self._body.read(seconds)
+        chunk = await self._body.read(seconds) if self._body else b""
         self._data += chunk
         if len(self._data) > _MAX_BYTES:
             raise ProtocolError(f"The reply to a request for a few tokens is past {_MAX_BYTES:,} bytes.")
         return chunk
+
+    async def close(self) -> None:
+        """The body stays open until `release`, for `read_rest`."""
+
+    async def read_rest(self) -> bool:
+        """Read on from where the client gave up. Returns whether the body ended within the call's timeout."""
+        ends = time.monotonic() + self._seconds
+        with contextlib.suppress(ProtocolError, TimeoutError, httpx.HTTPError, httpx.StreamError):
+            while len(self._data) <= _MAX_BYTES and (left := ends - time.monotonic()) > 0:
+                if not await self.read(left):
+                    return True
+        return False
+
+    async def release(self) -> None:
+        body, self._body = self._body, None
+        if body is not None:
+            await body.close()
 
     def events(self) -> list[str]:
         """The data of each server-sent event, up to any that cannot be read."""
@@ -91,6 +110,12 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
+def _text_in(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(text for part in objects_in(content) if isinstance(text := part.get("text"), str))
+
+
 @dataclass
 class Observation:
     """What the endpoint sent for one call, and the result or error that the client made of it."""
@@ -102,6 +127,8 @@ class Observation:
     """`None` for a local model, whose results are used as the payloads."""
     error: errors.HFClientError | None = None
     result: Any = None
+    is_unreadable: bool = False
+    """Whether the whole answer came, and `error` is only the client's objection to its format."""
 
     @property
     def name(self) -> str:
@@ -112,16 +139,31 @@ class Observation:
         return [choice for one in objects_in(self.payloads) for choice in objects_in(one.get("choices"))]
 
     @property
+    def has_error(self) -> bool:
+        return any(one.get("error") for one in (*objects_in(self.payloads), *self.choices))
+
+    @property
     def messages(self) -> list[Json]:
-        return objects_in([choice.get("delta", choice.get("message")) for choice in self.choices])
+        return objects_in([choice.get("delta") or choice.get("message") for choice in self.choices])
 
     @property
     def text(self) -> str:
-        return "".join(text for one in self.messages if isinstance(text := one.get("content"), str))
+        if self.result is not None and not self.choices:  # a gateway's error, which quotes the answer
+            return str(self.result.text)
+        return "".join(_text_in(one.get("content")) for one in self.messages)
 
     @property
-    def has_reasoning(self) -> bool:
-        return any(one.get("reasoning") or one.get("reasoning_content") for one in self.messages)
+    def reasoning(self) -> str:
+        return "".join(
+            _text_in(one.get("reasoning") or one.get("reasoning_content")) for one in self.messages
+        )
+
+    @property
+    def continuation(self) -> str:
+        """The text that follows a plain prompt. Only the client can read that of a native route."""
+        if self.result is not None:
+            return str(self.result.text)
+        return "".join(_text_in(choice.get("text")) for choice in self.choices)
 
     @property
     def finish_reasons(self) -> list[object]:
@@ -142,8 +184,6 @@ class Observation:
     @property
     def is_refusal(self) -> bool:
         """Whether the endpoint, or its dialect, says that it cannot do what was asked."""
-        if isinstance(self.error, errors.BadRequest) and "'output_invalid'" in repr(self.error.body):
-            return False  # `hfclient serve` accepted the request, and caught its upstream ignoring it
         refused = isinstance(self.error, errors.Unsupported | errors.BadRequest | errors.NotFound)
         return refused or (self.recording is not None and self.recording.status == 501)
 

@@ -80,8 +80,12 @@ async def _run(handle: ClientHandle, client: ContractClient, names: list[str]) -
 
 
 async def _run_check(name: str, client: ContractClient) -> CheckResult:
+    client.skipped_a_stream = False
     try:
-        return CheckResult(name, "passed", client.redact(await CHECKS[name](client)))
+        evidence = await CHECKS[name](client)
+        if client.skipped_a_stream:
+            evidence += " (only unstreamed, since no stream works)"
+        return CheckResult(name, "passed", client.redact(evidence))
     except CheckFailed as reason:
         return CheckResult(name, "failed", client.redact(str(reason)))
     except CheckUnsupported as reason:
