@@ -1,0 +1,7 @@
+"""GBNF, with the meaning that it has in llama.cpp: parsed, matched, and written for each engine."""
+
+from hfclient.structured.grammar.gbnf.analysis import parse
+from hfclient.structured.grammar.gbnf.syntax import ESCAPE, tokenize
+from hfclient.structured.grammar.gbnf.writing import for_xgrammar, normalise
+
+__all__ = ["ESCAPE", "for_xgrammar", "normalise", "parse", "tokenize"]

@@ -1,0 +1,138 @@
+"""Facts about a grammar's rules, and rewritings that keep its language."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Container
+
+from hfclient.errors import UsageError
+from hfclient.structured.grammar.gbnf.syntax import (
+    EMPTY,
+    Alternatives,
+    Characters,
+    Node,
+    Reference,
+    Repeat,
+    Rules,
+    Sequence,
+    Text,
+    children,
+    either,
+    read_rules,
+    references,
+    sequence,
+)
+
+_MAX_DEPTH = 200  # so that a recursive walk of one rule stays within Python's stack
+
+
+@functools.lru_cache(maxsize=32)
+def parse(source: str) -> Rules:
+    """The rules that `root` uses, less any part that can match nothing. The result is shared."""
+    rules = read_rules(source)
+    level = list(rules.values())
+    for _ in range(_MAX_DEPTH):
+        level = [child for node in level for child in children(node)]
+    if level:
+        raise UsageError("The grammar is nested too deeply.", hint="Name its inner parts as rules.")
+    productive = rules_where(rules, lambda body, found: _prune(body, found) is not None)
+    pruned = {name: _prune(body, productive) for name, body in rules.items()}
+    if pruned["root"] is None:
+        raise UsageError(
+            "No text fits the grammar.",
+            hint="Look for a rule that always recurses, a range that runs backwards, "
+            r"or a surrogate pair, which GBNF writes as one escape: \U0001F44D.",
+        )
+    return reachable({name: body for name, body in pruned.items() if body is not None})
+
+
+def rules_where(rules: Rules, test: Callable[[Node, Container[str]], bool]) -> set[str]:
+    """The least set of rules whose bodies pass `test`, which is given the rules found so far."""
+    users = defaultdict(list)
+    for name, body in rules.items():
+        for used in references(body):
+            users[used].append(name)
+    found: set[str] = set()
+    pending = dict.fromkeys(rules)
+    while pending:
+        name, _ = pending.popitem()
+        if name not in found and test(rules[name], found):
+            found.add(name)
+            pending |= dict.fromkeys(users[name])
+    return found
+
+
+def reachable(rules: Rules) -> Rules:
+    used, pending = {"root"}, ["root"]
+    while pending:
+        new = references(rules[pending.pop()]) - used
+        used |= new
+        pending += new
+    return {name: body for name, body in rules.items() if name in used}
+
+
+def is_nullable(node: Node, nullable_rules: Container[str]) -> bool:
+    """Whether it matches the empty text."""
+    match node:
+        case Text(text):
+            return not text
+        case Reference(name):
+            return name in nullable_rules
+        case Sequence(parts):
+            return all(is_nullable(part, nullable_rules) for part in parts)
+        case Alternatives(parts):
+            return any(is_nullable(part, nullable_rules) for part in parts)
+        case Repeat(part, low):
+            return low == 0 or is_nullable(part, nullable_rules)
+    return False
+
+
+def without_tail_recursion(rules: Rules) -> Rules:
+    """Turn `x ::= a x | b` into `x ::= a* b`. Grammars from before GBNF had counts are full of these."""
+    rewritten = dict(rules)
+    for name, body in rules.items():
+        loops, exits = _split_at_tail(body, name)
+        if loops and not any(name in references(part) for part in loops + exits):
+            rewritten[name] = sequence([Repeat(either(loops), 0, None), either(exits)])
+    return rewritten
+
+
+def _split_at_tail(node: Node, name: str) -> tuple[list[Node], list[Node]]:
+    """The alternatives that end in a reference to `name`, each without it, and the others."""
+    loops: list[Node] = []
+    exits: list[Node] = []
+    match node:
+        case Reference() if node.name == name:
+            loops = [EMPTY]
+        case Alternatives(parts):
+            for part in parts:
+                more_loops, more_exits = _split_at_tail(part, name)
+                loops += more_loops
+                exits += more_exits
+        case Sequence((*head, last)):
+            loops, exits = (
+                [sequence([*head, either(tails)])] if tails else [] for tails in _split_at_tail(last, name)
+            )
+        case Repeat(part, 0, 1):
+            loops, exits = _split_at_tail(part, name)
+            exits.append(EMPTY)
+    return (loops, exits) if loops else ([], [node])
+
+
+def _prune(node: Node, productive: Container[str]) -> Node | None:
+    """`None` if it matches nothing. An engine that enters such a part has no token left to allow."""
+    match node:
+        case Characters():
+            return node if node.ranges else None
+        case Reference(name):
+            return node if name in productive else None
+        case Sequence(parts) | Alternatives(parts):
+            kept = [one for part in parts if (one := _prune(part, productive)) is not None]
+            if isinstance(node, Sequence):
+                return sequence(kept) if len(kept) == len(parts) else None
+            return either(kept) if kept else None
+        case Repeat(part, low, high):
+            repeated = _prune(part, productive)
+            if repeated is None:
+                return None if low else EMPTY
+            return EMPTY if high == 0 or repeated is EMPTY else Repeat(repeated, low, high)
+    return node
