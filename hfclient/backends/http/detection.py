@@ -17,8 +17,9 @@ from hfclient.backends.http.urls import Endpoint
 from hfclient.types.json import Json, objects_in
 from hfclient.types.request import Request
 
-# Every server reads these alike in a chat, so they need no detection.
-_PORTABLE = {"max_tokens", "temperature", "seed", "frequency_penalty", "logprobs", "top_logprobs"}
+# Every server reads these alike in a chat. Even `temperature` is not one: `transformers serve` needs more to
+# sample, and old TGI refuses 0. Nor are `seed`, `logprobs` and the penalties, which some servers ignore.
+_PORTABLE = {"max_tokens"}
 
 
 class ServerDetector:
@@ -42,10 +43,7 @@ class ServerDetector:
         if self._named is not None:
             enough = self._model is not None or not self._named.needs_model
         else:
-            portable = (
-                request.task == "chat" and request.constraint is None and request.params.keys() <= _PORTABLE
-            )
-            enough = self._model is not None and portable
+            enough = self._model is not None and _is_portable(request)
         if enough and not request.continues:
             return assumed
         try:
@@ -169,6 +167,14 @@ class ServerDetector:
         finally:
             await exchange.close()
         return value if isinstance(value, dict) else {}
+
+
+def _is_portable(request: Request) -> bool:
+    """Whether no dialect would mend the request, or warn of it."""
+    if request.task != "chat" or request.constraint is not None or request.params.keys() - _PORTABLE:
+        return False
+    # Of a past turn with both text and calls, TGI loses the calls and `transformers serve` the text.
+    return not any("tool_calls" in message for message in request.messages or ())
 
 
 def _string(value: Any) -> str | None:
