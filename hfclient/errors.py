@@ -83,6 +83,8 @@ class RequestTimeout(HFClientError):
 class APIError(HFClientError):
     """The server said no. `message` is its own text; `str()` adds the status and the next step."""
 
+    _should_retry: bool | None = None  # the server's X-Should-Retry, which overrides its status
+
     def __init__(
         self,
         text: str,

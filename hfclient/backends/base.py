@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from hfclient.errors import RequestTimeout
+from hfclient.errors import BadRequest, RequestTimeout
 from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo, Status, StatusKind, Token
 from hfclient.types.settings import LocalOptions, Settings
@@ -133,6 +133,16 @@ class Event:
             c.delta.content or c.delta.reasoning or c.delta.tool_calls or c.delta.refusal or c.finish_reason
             for c in self.chunk.choices
         )
+
+
+class AnswerRejected(BadRequest):
+    """The server validated its model's answer, and sent an error in its place.
+
+    Only the client has what it takes to build a result, so it turns this into an `OutputError`.
+    """
+
+    answer: str = ""
+    is_truncated: bool = False
 
 
 class BackendReply(Protocol):

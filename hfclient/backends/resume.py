@@ -1,6 +1,7 @@
 """Continue a plain-text stream that was cut, on a new request."""
 
 import dataclasses
+import math
 import os.path
 
 from hfclient import errors
@@ -9,7 +10,7 @@ from hfclient.types.request import Request
 from hfclient.types.wire import ChatCompletionChunk, ChunkChoice, Delta, FinishReason
 
 _MIN_ECHO = 24
-_RESTART_SECONDS = 30.0  # how long a server that cut a stream may refuse connections
+_QUICK_RESTART = 30.0  # seconds for which refused connections are waited out under wait_for_model=False
 
 
 class ResumeBackend(WrapperBackend):
@@ -56,7 +57,9 @@ class _ResumingReply:
         self._reply = reply
         self.meta = reply.meta
         self._request = request
-        self._context = dataclasses.replace(context, connect_grace=_RESTART_SECONDS)
+        # A server that cut a stream and now refuses connections is restarting, which is a cold start.
+        grace = math.inf if context.settings.wait_for_model else _QUICK_RESTART
+        self._context = dataclasses.replace(context, connect_grace=grace)
         self._pieces: list[str] = []
         self._tokens = 0
         """Servers send a token to a chunk, so this is a close lower bound."""

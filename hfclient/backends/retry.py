@@ -130,12 +130,17 @@ class _RetryLoop:
             gate.open()  # the endpoint is no longer cold, and each caller should get its own error
 
     def _classify(self, error: errors.HFClientError) -> StatusKind | None:
+        should_retry = error._should_retry if isinstance(error, errors.APIError) else None
+        if should_retry is False:
+            return None
         if isinstance(error, errors.ModelLoading):
             return "cold" if self._context.settings.wait_for_model else None
         if isinstance(error, errors.RateLimited):
             return "rate_limited"
         if isinstance(error, errors.ConnectionFailed) and error.code != "tls_failed":
             return "cold" if self._context.elapsed < self._grace_ends else "passing"
+        if should_retry:
+            return "passing"
         if isinstance(error, errors.ServerError):
             return None if error.status in (501, 505) else "passing"
         return "passing" if isinstance(error, errors.StreamInterrupted) else None

@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from hfclient.backends.base import Backend, BackendReply, CallContext, Event
+from hfclient.backends.base import AnswerRejected, Backend, BackendReply, CallContext, Event
 from hfclient.client.accumulator import ChunkAccumulator, total_usage
 from hfclient.client.parameters import Arguments
+from hfclient.client.rejection import output_error
 from hfclient.client.validation import correction_turns, validate_result
 from hfclient.errors import HFClientError, OutputInvalid, StreamInterrupted
-from hfclient.types.results import Result
+from hfclient.types.results import ChatCompletion, Meta, Result
 from hfclient.types.wire import Usage
 
 
@@ -41,7 +42,7 @@ class Call:
         if self._context is None:
             self._context = self._new_context()
             try:
-                self._reply = await self._backend.run(self._request, self._context)
+                await self._send()
                 if self._error is not None:  # closed meanwhile, by another thread or task
                     raise self._error
             except BaseException as error:
@@ -54,7 +55,14 @@ class Call:
             await self.open()
         try:
             while self._reply is not None and self._result is None:
-                if (event := await self._reply.read()) is not None:
+                try:
+                    event = await self._reply.read()
+                except AnswerRejected as rejected:
+                    await self._reply.close()
+                    self._handle_rejection(rejected, self._reply.meta)
+                    await self._send()
+                    continue
+                if event is not None:
                     if event.only_text is not None:
                         self.accumulator.add_text(event.only_text)
                     else:
@@ -99,27 +107,56 @@ class Call:
             self._error = error
         await self.close()
 
+    async def _send(self) -> None:
+        assert self._context is not None
+        while True:
+            try:
+                self._reply = await self._backend.run(self._request, self._context)
+                return
+            except AnswerRejected as rejected:
+                self._handle_rejection(rejected, Meta(self._backend.info.name, rejected.request_id))
+
     async def _finish(self, reply: BackendReply) -> Event | None:
         """Set the result, or ask again. Returns a chunk with any finish reasons that the server left out."""
-        assert self._context is not None
         await reply.close()
-        stats = self._context.stats
-        chat = self.accumulator.build(
-            dataclasses.replace(reply.meta, attempts=stats.attempts, waited=stats.waited)
-        )
-        chat.usage = total_usage(self._earlier_usage, chat.usage)
+        chat = self._build(reply.meta)
         try:
             self._result = validate_result(self.arguments, chat, self._unknown_finish_reason)
         except OutputInvalid as invalid:
             if not self._retries_left:
                 raise
-            turns = correction_turns(chat, invalid)
+            self._prepare_retry(chat, invalid)
         else:
             closing = self.accumulator.closing_chunk()
             return Event(closing) if closing else None
-        self._request = dataclasses.replace(self._request, messages=[*(self._request.messages or ()), *turns])
+        await self._send()
+        return None
+
+    def _handle_rejection(self, rejected: AnswerRejected, meta: Meta) -> None:
+        """Treat an answer that the server found invalid like one that we did: raise, or prepare a retry."""
+        if not self.accumulator.length:
+            self.accumulator.add_text(rejected.answer)
+        chat = self._build(meta)
+        error = output_error(self.arguments, chat, rejected)
+        if not (isinstance(error, OutputInvalid) and self._retries_left):
+            raise error from rejected
+        self._prepare_retry(chat, error)
+
+    def _build(self, meta: Meta) -> ChatCompletion[Any]:
+        assert self._context is not None
+        stats = self._context.stats
+        chat = self.accumulator.build(dataclasses.replace(meta, attempts=stats.attempts, waited=stats.waited))
+        chat.usage = total_usage(self._earlier_usage, chat.usage)
+        return chat
+
+    def _prepare_retry(self, chat: ChatCompletion[Any], invalid: OutputInvalid) -> None:
+        answer, complaint = correction_turns(chat, invalid)
+        answer["content"] = answer["content"] or "(no answer)"  # some servers refuse an empty turn
+        messages = list(self._request.messages or ())
+        # A message that is to be continued stays last.
+        position = len(messages) - 1 if self._request.continues else len(messages)
+        messages[position:position] = [answer, complaint]
+        self._request = dataclasses.replace(self._request, messages=messages)
         self._retries_left -= 1
         self._earlier_usage = chat.usage
         self.accumulator, self._unknown_finish_reason = ChunkAccumulator(self._request.n), None
-        self._reply = await self._backend.run(self._request, self._context)
-        return None

@@ -3,7 +3,6 @@ import contextlib
 import pytest
 
 from hfclient import Regex, StreamInterrupted
-from hfclient.backends import resume
 from tests.support.fake import CUT, DONE, USAGE, chunk, document, events, native_stream, streams
 from tests.support.servers import free_port, llama_server, wait_for
 
@@ -101,12 +100,10 @@ def test_killing_and_restarting_a_real_llama_server(connect, tmp_path, method, p
 
 @pytest.mark.servers
 @pytest.mark.all_modes
-def test_a_server_that_stays_dead(connect, tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "_RESTART_SECONDS", 0.2)
+def test_a_server_that_stays_dead(connect, tmp_path):
     with llama_server(tmp_path / "server.log") as url:
-        stream = connect(wait_for(url), resume=True, max_retries=0).text_generation_stream(
-            "1, 2,", temperature=0
-        )
+        client = connect(wait_for(url), resume=True, max_retries=0, cold_start_timeout=0.2)
+        stream = client.text_generation_stream("1, 2,", temperature=0)
         assert next(stream) == " "
     with pytest.raises(StreamInterrupted, match="could not be resumed") as caught:
         stream.final()

@@ -2,19 +2,25 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable
 
 from hfclient import errors
-from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Runtime
+from hfclient.backends.base import AnswerRejected, Backend, BackendInfo, BackendReply, CallContext, Runtime
 from hfclient.backends.http.detection import ServerDetector
 from hfclient.backends.http.exchange import send
-from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.protocols.base import DEFAULT_MAX_TOKENS, PreparedRequest
+from hfclient.backends.http.protocols.concessions import ConcessionMemory, Concessions
+from hfclient.backends.http.protocols.overflow import smaller_limit
 from hfclient.backends.http.reply import HttpReply
 from hfclient.backends.http.transport.transports import Transport
 from hfclient.backends.http.urls import Endpoint
 from hfclient.types.constraints import Guide
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
+
+_MAX_RESENDS = 8
+_LIMIT_FIELDS = {"max_tokens", "max_new_tokens"}
 
 
 class HttpBackend(Backend):
@@ -24,6 +30,8 @@ class HttpBackend(Backend):
         self._endpoint = endpoint
         self._transport = transport
         self._detector = ServerDetector(transport, endpoint, dialect)
+        # Azure's reasoning models refuse max_tokens, and its old API versions the newer name.
+        self._memory = ConcessionMemory({"max_tokens"} if endpoint.is_azure_openai else ())
         self._info = BackendInfo(
             f"{endpoint.model} at {endpoint}" if endpoint.model else str(endpoint), endpoint.model
         )
@@ -62,17 +70,42 @@ class HttpBackend(Backend):
         return other
 
     async def _run(self, request: Request, context: CallContext) -> BackendReply:
+        """Sends the request, and again while a refusal names something that it can do without."""
         server = await self._detector.server_for(request, context)
-        prepared = server.encode(request)
-        try:
-            return await self._open(prepared, request, context)
-        except errors.ContextOverflow as error:
-            # A token limit that we chose ourselves must not be what overflows.
-            room = (error.context_length or 0) - (error.prompt_tokens or error.context_length or 0)
-            if not prepared.uses_default_limit or room <= 0:
-                raise
-        fitted = dataclasses.replace(request, params={**request.params, "max_tokens": room})
-        return await self._open(server.encode(fitted), request, context)
+        recalled = concessions = self._memory.recall(request)
+        prepared = concessions.encode(request, server)
+        # A token limit that we chose ourselves must not be what overflows.
+        is_own_limit = prepared.uses_default_limit and not request.extra_body.keys() & _LIMIT_FIELDS
+        resends = 0
+        while True:
+            try:
+                reply = await self._open(prepared, request, context)
+                break
+            except errors.BadRequest as error:
+                if resends == _MAX_RESENDS or isinstance(error, AnswerRejected):
+                    raise
+                limit = request.params.get("max_tokens", DEFAULT_MAX_TOKENS)
+                if is_own_limit and (smaller := smaller_limit(limit, error)):
+                    request = dataclasses.replace(request, params={**request.params, "max_tokens": smaller})
+                elif not isinstance(error, errors.ContextOverflow):
+                    concessions = concessions.after(error, prepared.body, recalled)
+                refused, prepared = prepared, concessions.encode(request, server)
+                if prepared.body == refused.body:
+                    raise
+                resends += 1
+        if concessions != recalled:
+            self._memory.keep(request, concessions)
+            self._log(concessions, recalled, context)
+        return reply
+
+    def _log(self, concessions: Concessions, recalled: Concessions, context: CallContext) -> None:
+        if names := sorted(concessions.fields - recalled.fields | concessions.keywords - recalled.keywords):
+            logging.getLogger("hfclient").log(
+                min(logging.WARNING, context.max_log_level),
+                "%s refused %s, so the request was sent again in a form that it takes.",
+                self._info.name,
+                ", ".join(names),
+            )
 
     async def _open(self, prepared: PreparedRequest, request: Request, context: CallContext) -> BackendReply:
         constrained = request.constraint is not None

@@ -109,9 +109,8 @@ async def send(
 ) -> Exchange:
     """GET `path`, or POST `json` to it. Any status but success raises."""
     url = endpoint.route(path)
-    request = transport.build(
-        "GET" if json is None else "POST", url, request_headers(url, context.settings), json
-    )
+    headers = await request_headers(endpoint, context)
+    request = transport.build("GET" if json is None else "POST", url, headers, json)
     request.headers["Accept-Encoding"] = ACCEPTED
     if context.proxy_hold >= 1 and not endpoint.is_hosted:
         request.headers.setdefault("X-Scale-Up-Timeout", str(int(context.proxy_hold)))

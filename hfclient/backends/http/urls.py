@@ -7,12 +7,23 @@ from dataclasses import dataclass
 import httpx
 
 from hfclient.backends.http import servers
+from hfclient.backends.http.servers.router import COMPLETIONS_PATH
 from hfclient.backends.http.servers.router import HOST as ROUTER_HOST
 from hfclient.errors import UsageError
 
 _RETIRED_HOST = "api-inference.huggingface.co"
 _ROUTE = re.compile(r"/(chat/completions|completions)$")
-_VERSIONED = re.compile(r"/v\d+[a-z0-9]*(/openai)?$")
+_AZURE_DEPLOYMENT = r"/openai/deployments/[^/]+$"
+# The ends of a host and path under which OpenAI's routes stand without a further /v1.
+_COMPLETE_PREFIXES = (
+    r"/v\d+[a-z0-9]*(/openai)?$",
+    _AZURE_DEPLOYMENT,
+    r"\.services\.ai\.azure\.com/models$",
+    r"/endpoints/openapi$",  # Vertex AI
+    r"/serving-endpoints$",  # Databricks
+    r"^models\.github\.ai(/.+)?/inference$",
+    r"^gateway\.ai\.cloudflare\.com/v1/[^/]+/[^/]+/(openai|compat|groq|azure-openai/[^/]+/[^/]+)$",
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +37,9 @@ class Endpoint:
 
     def route(self, path: str) -> httpx.URL:
         """A path with a leading slash starts at the server's root, and one without at `prefix`."""
+        names_provider = self.url.host == ROUTER_HOST and self.prefix != "/v1"
+        if path == COMPLETIONS_PATH and (names_provider or f"{self.prefix}/completions".endswith(path)):
+            path = "completions"
         full = self.prefix.removesuffix("/v1") + path if path.startswith("/") else f"{self.prefix}/{path}"
         query = b"?" + self.url.query if self.url.query else b""
         return self.url.copy_with(raw_path=full.encode() + query)
@@ -34,6 +48,11 @@ class Endpoint:
     def is_hosted(self) -> bool:
         """Whether this is a service that never sleeps as a whole, so that a bare 503 is an outage."""
         return any(dialect.host == self.url.host for dialect in servers.DIALECTS)
+
+    @property
+    def is_azure_openai(self) -> bool:
+        is_azure = self.url.host.endswith((".openai.azure.com", ".cognitiveservices.azure.com"))
+        return is_azure or re.search(_AZURE_DEPLOYMENT, self.prefix) is not None
 
     def __str__(self) -> str:
         # Without the user name and the query, which may hold keys.
@@ -69,4 +88,5 @@ def resolve_endpoint(model: str | None, base_url: str | httpx.URL | None) -> End
             hint='Name a model, as in Client("meta-llama/Llama-3.1-8B-Instruct"), or pass base_url=.',
         )
     prefix, had_route = _ROUTE.subn("", re.sub(r"/generate(_stream)?$", "", path))
-    return Endpoint(url, prefix if had_route or _VERSIONED.search(prefix) else f"{prefix}/v1", model)
+    is_complete = had_route or any(re.search(end, url.host + prefix) for end in _COMPLETE_PREFIXES)
+    return Endpoint(url, prefix if is_complete else f"{prefix}/v1", model)

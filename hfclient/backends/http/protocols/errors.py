@@ -9,21 +9,28 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hfclient import errors
-from hfclient.backends.http.protocols import tgi
+from hfclient.backends.base import AnswerRejected
+from hfclient.backends.http.protocols import overflow, tgi
+from hfclient.backends.http.protocols.error_body import ErrorBody, parse_error_body
 
-_OVERFLOW = re.compile(
-    r"exceed_context_size|context_length_exceeded|maximum context length"
-    r"|(exceeds?|longer than) the .{0,30}(context|maximum allowed length)"
-    r"|context size has been exceeded|`inputs` (tokens \+|must have less than)",
+# Groq's, and that of `hfclient serve`.
+_REJECTED_CODES = {
+    *("tool_use_failed", "json_validate_failed", "output_parse_failed"),
+    *("output_invalid", "output_truncated"),
+}
+_GROQ_TRUNCATED = "max completion tokens reached"  # it stands in place of the failed answer
+_NO_MODEL_CODES = {
+    *("model_not_found", "model_not_supported", "model_not_available", "model_decommissioned"),
+    *("invalid_model", "unknown_model", "DeploymentNotFound"),
+}
+# Some providers answer 400 to these too.
+_NO_MODEL = re.compile(
+    r"\bmodel:? (\S+ )?(is |was |does )?not (found|exist)|not a valid model|no such model"
+    r"|(invalid|unknown) model( name\b|:)",
     re.IGNORECASE,
 )
-_OVERFLOW_COUNTS = [
-    re.compile(r"must be <= (?P<limit>\d+)\. Given: (?P<prompt>\d+)"),
-    re.compile(r"less than (?P<limit>\d+) tokens\. Given: (?P<prompt>\d+)"),
-    re.compile(
-        r"context length is (?P<limit>\d+)(.*?(?P<prompt>\d+) (in |input tokens|tokens\. ))?", re.DOTALL
-    ),
-]
+_BAD_KEY = re.compile(r"API key (not valid|expired)|(incorrect|invalid) API key", re.IGNORECASE)
+_NO_CREDIT = re.compile(r"credit balance is too low|insufficient (balance|credits)", re.IGNORECASE)
 _LOADING = re.compile(
     r"model_pending_deploy|estimated_time|is currently loading|(^|\x22)loading model", re.IGNORECASE
 )
@@ -31,7 +38,9 @@ _BUSY = re.compile(r"overloaded|queue is full|server busy|waiting timeout", re.I
 _PAUSED = re.compile(r"endpoint is paused|Bad Request: Invalid state", re.IGNORECASE)
 
 _HINTS: dict[type[errors.APIError], str] = {
-    errors.AuthError: "Pass a valid api_key=. For Hugging Face's hosts, setting HF_TOKEN also works.",
+    errors.AuthError: (
+        "Pass a valid api_key=. For Hugging Face's hosts, you can also set HF_TOKEN, or log in again."
+    ),
     errors.PaymentRequired: "Add credit to the account, or use another endpoint.",
     errors.NotFound: "Check the model's name and base_url.",
     errors.EndpointPaused: "Resume the endpoint in its settings; requests do not wake a paused one.",
@@ -50,7 +59,11 @@ def request_id(headers: Mapping[str, str]) -> str | None:
 
 
 def is_error(payload: Any) -> bool:
-    return isinstance(payload, dict) and (bool(payload.get("error")) or payload.get("object") == "error")
+    if not isinstance(payload, dict):
+        return False
+    if isinstance(groq := payload.get("x_groq"), dict) and groq.get("error"):  # why it stopped a stream
+        return True
+    return bool(payload.get("error")) or "error" in (payload.get("object"), payload.get("type"))
 
 
 def decode_error(
@@ -63,26 +76,13 @@ def decode_error(
     constrained: bool,
 ) -> errors.APIError:
     """`text` is the body, or an error event in a 200. With `can_sleep`, a bare 502 or 503 is a cold start."""
-    text = redact(text)
-    try:
-        # Redacted again once decoded, because JSON escapes can hide a key.
-        body: Any = json.loads(
-            text,
-            object_hook=lambda node: {k: redact(v) if isinstance(v, str) else v for k, v in node.items()},
-        )
-    except (ValueError, RecursionError):
-        body = text
-    fields: dict[str, Any] = body if isinstance(body, dict) else {}
-    if isinstance(fields.get("error"), dict):
-        fields = fields["error"]
-    said = (
-        fields.get("message") or fields.get("error") or fields.get("detail") or headers.get("x-error-message")
-    )
-    message = said if isinstance(said, str) else text.strip()
+    body = parse_error_body(text, redact)
+    message = redact(body.message or headers.get("x-error-message") or text.strip())
+    message = message.encode(errors="replace").decode()
     in_band = status < 300
     if in_band:
-        status = _status_of_event(fields, message)
-    kind = _classify(status, text, fields, can_sleep=can_sleep and not in_band)
+        status = _status_of_event(body.fields, message)
+    kind = _classify(status, text, body, can_sleep=can_sleep and not in_band)
     code, hint = None, _HINTS.get(kind)
     if 300 <= status < 400:
         code = "redirect"
@@ -100,15 +100,28 @@ def decode_error(
         hint=hint,
         status=status,
         message=message,
-        body=body,
+        body=body.data,
         request_id=request_id(headers),
         retry_after=retry_after,
     )
+    if not in_band:
+        error._should_retry = {"true": True, "false": False}.get(headers.get("x-should-retry", "").lower())
     if isinstance(error, errors.ContextOverflow):
-        counts = next((m.groupdict() for pattern in _OVERFLOW_COUNTS if (m := pattern.search(message))), {})
-        error.prompt_tokens = _count(fields.get("n_prompt_tokens", counts.get("prompt")))
-        error.context_length = _count(fields.get("n_ctx", counts.get("limit")))
+        prompt_tokens, context_length = overflow.read_counts(message[:4000])
+        error.prompt_tokens = _count(body.fields.get("n_prompt_tokens", prompt_tokens))
+        error.context_length = _count(body.fields.get("n_ctx", context_length))
+    if isinstance(error, AnswerRejected):
+        answer = _failed_generation(body)
+        error.is_truncated = answer.startswith(_GROQ_TRUNCATED) or "output_truncated" in body.words
+        error.answer = "" if answer.startswith(_GROQ_TRUNCATED) else answer
     return error
+
+
+def _failed_generation(body: ErrorBody) -> str:
+    """Groq puts it inside `error`, and `hfclient serve` beside it."""
+    outer = body.data if isinstance(body.data, dict) else {}
+    answer = body.fields.get("failed_generation") or outer.get("failed_generation") or ""
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
 def _count(value: object) -> int | None:
@@ -118,30 +131,41 @@ def _count(value: object) -> int | None:
 def _status_of_event(fields: dict[str, Any], message: str) -> int:
     codes = [
         tgi.event_status(fields.get("error_type"), message),
-        *(_count(fields.get(key)) for key in ("code", "http_status_code", "status")),
+        *(_count(fields.get(key)) for key in ("code", "http_status_code", "status_code", "status")),
         400 if fields.get("type") == "invalid_request_error" else None,
         429 if fields.get("code") == "rate_limit_exceeded" else None,
     ]
     return next((code for code in codes if code and 400 <= code < 600), 500)
 
 
-def _classify(status: int, text: str, fields: dict[str, Any], *, can_sleep: bool) -> type[errors.APIError]:
-    text = text[:4000]
+def _classify(status: int, text: str, body: ErrorBody, *, can_sleep: bool) -> type[errors.APIError]:
+    fields, words, said = body.fields, set(body.words), "\n".join(body.words)[:4000]
     if status in (401, 403):
         return errors.AuthError
-    if status == 402 or "insufficient_quota" in (fields.get("code"), fields.get("type")):
+    if status == 402 or "insufficient_quota" in words:
         return errors.PaymentRequired
     if status == 429:
         return errors.RateLimited
-    if _OVERFLOW.search(text):
+    if words & _REJECTED_CODES or "failed_generation" in fields:
+        return AnswerRejected
+    if overflow.is_overflow(said):
         return errors.ContextOverflow
-    if _PAUSED.search(text):
+    if status == 400 and _BAD_KEY.search(said):
+        return errors.AuthError
+    if status == 400 and _NO_CREDIT.search(said):
+        return errors.PaymentRequired
+    text = text[:4000]
+    if _PAUSED.search(said):
         return errors.EndpointPaused
     if fields.get("code") == "model_pending_deploy" or (status >= 500 and _LOADING.search(text)):
         return errors.ModelLoading
+    if status in (400, 422) and (words & _NO_MODEL_CODES or _NO_MODEL.search(said)):
+        return errors.NotFound
+    if words & {"model_not_found", "model_not_supported"}:  # proxies send these with a 500 or a 503
+        return errors.NotFound
     if status in (502, 503) and can_sleep and not _BUSY.search(text):
         return errors.ModelLoading
-    if status in (404, 410) or fields.get("code") == "model_not_supported":
+    if status in (404, 410):
         return errors.NotFound
     if status >= 500 or status in (408, 409, 424) or fields.get("error_type") == "generation":
         return errors.ServerError

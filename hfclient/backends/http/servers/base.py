@@ -1,5 +1,6 @@
 """A dialect: the ways in which one kind of server departs from OpenAI's protocol."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -45,6 +46,8 @@ class Dialect:
     unsupported: Mapping[str, str] = field(default_factory=dict)
     """The settings that it would ignore, each with the code of the error to raise instead."""
     top_k_off: int = 0
+    reasoning_effort_only: bool = False
+    """It takes OpenAI's `reasoning_effort`, and may refuse the chat template's switch of that name."""
     completions_need_limit: bool = True
     continuation: Json | None = None
     """The fields that make it continue a final assistant message, from version `continuation_since`."""
@@ -62,8 +65,12 @@ class DetectedServer(NamedTuple):
     dialect: Dialect
     model: str | None
     version: str | None = None
+    about: Mapping[str, object] = {}
+    """What its dialect's `about_route` gave."""
 
     def encode(self, request: Request) -> PreparedRequest:
+        if self.dialect.reasoning_effort_only and "reasoning_effort" in request.params:
+            request = _without_effort_switch(request)
         return self.dialect.native.get(request.task, openai.encode)(request, self)
 
     def gbnf(self, grammar: Grammar) -> str:
@@ -86,3 +93,14 @@ class DetectedServer(NamedTuple):
     def _numbers(self) -> tuple[int, ...]:
         release = re.match(r"v?([0-9]{1,6})\.([0-9]{1,6})\.([0-9]{1,6})", self.version or "")
         return tuple(map(int, release.groups())) if release else ()
+
+
+def _without_effort_switch(request: Request) -> Request:
+    """`hfclient serve` asks for an effort in both spellings, since it cannot tell which backend answers."""
+    params = dict(request.params)
+    switches = dict(params.pop("chat_template_kwargs", {}))
+    if switches.get("reasoning_effort") == params["reasoning_effort"]:
+        del switches["reasoning_effort"]
+    if switches:
+        params["chat_template_kwargs"] = switches
+    return dataclasses.replace(request, params=params)

@@ -7,6 +7,7 @@ from hfclient.types.request import Request
 
 HOST = "router.huggingface.co"
 _COMPLETIONS_PROVIDER = "featherless-ai"
+COMPLETIONS_PATH = f"/{_COMPLETIONS_PROVIDER}/v1/completions"
 _POLICIES = ("", "fastest", "cheapest", "preferred")
 
 
@@ -26,7 +27,13 @@ def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) 
     prepared.if_not_found = unavailable
     if provider not in (*_POLICIES, _COMPLETIONS_PROVIDER):
         unavailable()
-    prepared.path, prepared.body["model"] = f"/{_COMPLETIONS_PROVIDER}/v1/completions", model
+    prepared.path, prepared.body["model"] = COMPLETIONS_PATH, model
 
 
-DIALECT = Dialect(name="router", host=HOST, matches=lambda model: "providers" in model, adapt=_adapt)
+DIALECT = Dialect(
+    name="router",
+    host=HOST,
+    matches=lambda model: "providers" in model,
+    reasoning_effort_only=True,
+    adapt=_adapt,
+)
