@@ -67,7 +67,8 @@ class _PartialChoice:
                 call.arguments.append(part.function.arguments or "")
         if choice.logprobs:
             self.logprobs += choice.logprobs.content or ()
-        self.finish_reason = self.finish_reason or choice.finish_reason
+        # A backend gives a second reason only where the answer went on after the first.
+        self.finish_reason = choice.finish_reason or self.finish_reason
 
     @property
     def reason(self) -> FinishReason:

@@ -123,7 +123,7 @@ class Delta(ExtensibleModel):
     tool_calls: Omittable[list[ToolCallDelta]] = None
 
 
-class ChunkChoice(WireModel):
+class ChunkChoice(ExtensibleModel):
     """One choice's part of a chunk."""
 
     index: int

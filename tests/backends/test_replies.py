@@ -38,6 +38,10 @@ ANA = '{"name": "Ana", "age": 31}'
         ("COMPLETE", "stop"),
         ("MAX_TOKENS", "length"),
         ("repetition", "length"),
+        ("model_length", "length"),
+        ("model_context_window_exceeded", "length"),
+        ("sensitive", "content_filter"),
+        ("SAFETY", "content_filter"),
     ],
 )
 def test_finish_reasons(client, server, raw, reason):
@@ -46,7 +50,9 @@ def test_finish_reasons(client, server, raw, reason):
     assert (result.text, result.finish_reason, result.meta.raw_finish_reason) == ("ab", reason, raw)
 
 
-@pytest.mark.parametrize("raw", ["abort", "error", "server_interrupted", "gone_fishing"])
+@pytest.mark.parametrize(
+    "raw", ["abort", "error", "server_interrupted", "insufficient_system_resource", "gone_fishing"]
+)
 def test_an_abort_or_unknown_reason_is_no_answer(client, server, raw):
     server.script(events(chunk("a"), chunk("b", raw), DONE), says("ab", raw))
     for call in (lambda: client.chat_stream("Hi").final(), lambda: client.chat("Hi")):

@@ -1,8 +1,10 @@
 """Read a successful response, streamed or not, as events."""
 
+import json
 import re
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 import pydantic_core
 
@@ -11,11 +13,15 @@ from hfclient.backends.http.exchange import Exchange
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.protocols.decoder import ChunkDecoder
 from hfclient.backends.http.protocols.errors import is_error, request_id
+from hfclient.backends.http.protocols.unread import is_status_event
 from hfclient.backends.http.transport.sse import ServerSentEvent, SSEDecoder
 from hfclient.errors import HFClientError, ProtocolError, RequestTimeout, StreamInterrupted, summary
+from hfclient.types.json import Json, objects_in
 from hfclient.types.results import Meta
 
+_ERROR_EVENT = re.compile(r"error|fail|exception", re.IGNORECASE)
 _KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _PING = re.compile(r'\{\s*"type":\s*"ping"\s*\}')
 _MAX_PREAMBLE = 16  # chunks with only a role, or with text that is being held back
 
@@ -28,6 +34,7 @@ class HttpReply:
     ) -> None:
         self.meta = Meta(name, request_id(exchange.headers), exchange.headers, unenforced=prepared.unenforced)
         self._exchange = exchange
+        self._repair = repair
         self._decoder = ChunkDecoder(prepared, choices, self.meta, repair=repair)
         self._json_lines = prepared.json_lines
         self._sse = SSEDecoder(json_lines=prepared.json_lines)
@@ -43,7 +50,8 @@ class HttpReply:
             start = start[-1:] + more
         is_document = not streamed if self._json_lines else start.lstrip()[:1] in (b"{", b"[", b"<")
         if is_document or not (streamed or "event-stream" in self._exchange.headers.get("content-type", "")):
-            self._opening.append(self._decode(await self._exchange.read_all(start), whole=True))
+            if body := self._decode(await self._exchange.read_all(start), whole=True):
+                self._opening.append(body)
             self._end(marked=True)
             return
         self._pending = self._sse.feed(start)
@@ -62,15 +70,18 @@ class HttpReply:
             raise decoder.aborted
         while not self._ended:
             for name, data in self._pending:
-                if name == "error":
+                if name != "message" and _ERROR_EVENT.search(name):
                     raise exchange.error_from(data)
                 data = data.strip()
                 if data == "[DONE]":
                     await exchange.drain()
                     return self._end(marked=True)
-                if data and name not in _KEEP_ALIVES and not _PING.fullmatch(data):
-                    fast = decoder.decode_fast(data.encode())
-                    event = fast or self._decode(data, whole=False)
+                if not data or name in _KEEP_ALIVES or _PING.fullmatch(data):
+                    continue
+                if name != "message" and self._repair and is_status_event(name, data):
+                    continue
+                fast = decoder.decode_fast(data.encode())
+                if event := fast or self._decode(data, whole=False):
                     if fast or decoder.made_progress:
                         exchange.idle = 0.0
                     return event
@@ -93,11 +104,15 @@ class HttpReply:
 
     def _end(self, *, marked: bool) -> Event | None:
         self._ended = True
-        return self._decoder.end(marked=marked)
-
-    def _decode(self, data: str | bytearray, *, whole: bool) -> Event:
         try:
-            payload = pydantic_core.from_json(data)
+            return self._decoder.end(marked=marked)
+        except ProtocolError as error:
+            redacted = self._redacted(error)
+        raise redacted
+
+    def _decode(self, data: str | bytearray, *, whole: bool) -> Event | None:
+        try:
+            payload, has_surrogates = _parse(data)
         except ValueError as error:
             start = self._exchange.redact(_text(data[:1000]))[:80]
             kind: type[HFClientError] = StreamInterrupted if whole and "EOF" in str(error) else ProtocolError
@@ -113,12 +128,42 @@ class HttpReply:
             raise ProtocolError(
                 f"The server's reply should be a JSON object, and is a {type(payload).__name__}."
             )
+        if self._repair and not whole and is_status_event(str(payload.get("type", "")), _text(data)):
+            return None
+        if failure := _error_in_choices(payload):
+            raise self._exchange.error_from(json.dumps({"error": failure}))
         try:
-            return self._decoder.decode(payload, whole=whole)
+            return self._decoder.decode(payload, whole=whole, has_surrogates=has_surrogates)
         except ProtocolError as error:
-            # It quotes the server, which may echo a key. Raised outside, so that the original is not chained.
-            redacted = ProtocolError(self._exchange.redact(summary(error)), code=error.code, hint=error.hint)
+            redacted = self._redacted(error)
         raise redacted
+
+    def _redacted(self, error: ProtocolError) -> ProtocolError:
+        """It quotes the server, which may echo a key. Raise it outside `except`, so as not to chain it."""
+        return ProtocolError(self._exchange.redact(summary(error)), code=error.code, hint=error.hint)
+
+
+def _parse(data: str | bytearray) -> tuple[Any, bool]:
+    """The JSON, and whether it has a lone surrogate, which only the standard library's parser takes."""
+    try:
+        return pydantic_core.from_json(data), False
+    except ValueError:
+        text = _text(data)
+        if not _SURROGATE_ESCAPE.search(text):
+            raise
+        # With other escapes in their place, the strict parser finds any other fault, such as deep nesting.
+        pydantic_core.from_json(_SURROGATE_ESCAPE.sub(r"\\u00", text))
+        return json.loads(data if isinstance(data, str) else data.decode()), True
+
+
+def _error_in_choices(payload: Json) -> object:
+    """OpenRouter reports a provider's failure inside the choice, which may have no finish reason."""
+    for choice in objects_in(payload.get("choices")):
+        for holder in (choice, *objects_in([choice.get("delta"), choice.get("message")])):
+            error = holder.get("error")
+            if any(error.values()) if isinstance(error, dict) else error:
+                return error
+    return None
 
 
 def _text(data: str | bytearray) -> str:

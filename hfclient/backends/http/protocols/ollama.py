@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hfclient.backends.http.servers.base import DetectedServer
 
 _RENAMED = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
+_METADATA = {"created_at", "remote_model", "remote_host"}
 UNSUPPORTED = dict.fromkeys(("n", "logit_bias", "chat_template_kwargs"), "needs_local")
 
 
@@ -51,7 +52,9 @@ def _read(
     # An unstreamed answer that is not done lost its runner.
     unfinished = "error" if whole else None
     reason = (line.done_reason or "stop") if line.done else unfinished
-    choice = {
+    # Whatever else it holds, such as `thinking` or an `image`, is judged like any field that we do not read.
+    choice = {key: payload[key] for key in payload.keys() - _OllamaResponse.model_fields.keys() - _METADATA}
+    choice |= {
         "delta": {"content": line.response},
         "finish_reason": reason,
         "logprobs": {"content": line.logprobs} if line.logprobs else None,

@@ -10,10 +10,11 @@ from hfclient.backends.http.protocols.base import (
     DEFAULT_MAX_TOKENS,
     SCHEMA_MISMATCH,
     PreparedRequest,
-    logprob_entry,
     refuse_settings,
     validate,
 )
+from hfclient.backends.http.protocols.logprobs import use_chat_layout
+from hfclient.backends.http.protocols.unread import holds_text, unread_error
 from hfclient.errors import ProtocolError, Unsupported
 from hfclient.structured.streaming.reasoning import THINK_TAGS, mentions_reasoning_tag
 from hfclient.types.json import Json, objects_in
@@ -114,7 +115,8 @@ def read_chat(
     for position, choice in enumerate(objects_in(payload.get("choices"))):
         if not isinstance(choice.get("message"), dict):
             raise ProtocolError(f"{SCHEMA_MISMATCH} choices.{position}.message: not an object.")
-        choice["delta"] = choice["message"]
+        # Swapped, so that an answer that is only in a stray `delta` is not lost.
+        choice["delta"], choice["message"] = choice["message"], choice.get("delta")
         for index, call in enumerate(objects_in(choice["delta"].get("tool_calls"))):
             call["index"] = index
     return payload, None
@@ -136,14 +138,6 @@ class _Completion(Envelope):
     choices: list[_CompletionChoice]
 
 
-class _LegacyLogprobs(WireModel):
-    """Log-probabilities as /v1/completions lays them out."""
-
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None] | None = None
-
-
 def read_completion(
     payload: Json, headers: Mapping[str, str], *, whole: bool, repair: bool
 ) -> tuple[Json, Token | None]:
@@ -152,20 +146,13 @@ def read_completion(
         payload["object"] = "chat.completion.chunk"
     for position, choice in enumerate(objects_in(payload.get("choices"))):
         # An event may bring only a finish reason.
-        text = choice.get("text", None if whole or "delta" in choice else "")
+        text = choice.pop("text", None if whole else "")
         if not isinstance(text, str):
             raise ProtocolError(f"{SCHEMA_MISMATCH} choices.{position}.text: not a string.")
+        for key in ("delta", "message"):  # Together repeats the text in a chat's delta
+            other = choice.pop(key, None)
+            if not text and holds_text(other | {"role": None} if isinstance(other, dict) else other):
+                raise unread_error(f"choices.{key} in place of a completion's text", other)
         choice["delta"] = {"content": text}
-        # llama.cpp already uses the chat layout.
-        if isinstance(choice.get("logprobs"), dict) and "tokens" in choice["logprobs"]:
-            choice["logprobs"] = _chat_logprobs(validate(_LegacyLogprobs, choice["logprobs"]))
+        use_chat_layout(choice)
     return payload, None
-
-
-def _chat_logprobs(legacy: _LegacyLogprobs) -> Json:
-    alternatives = legacy.top_logprobs or [None] * len(legacy.tokens)
-    content = [
-        logprob_entry(token, logprob, list((top or {}).items()))
-        for token, logprob, top in zip(legacy.tokens, legacy.token_logprobs, alternatives, strict=False)
-    ]
-    return {"content": content, "refusal": None}
