@@ -91,12 +91,18 @@ def _version_1_turn(turn: Any) -> dict[str, Any]:
         fields = {"role": True, "content": True, "refusal": True}
         turn = turn.model_dump(include={**fields, "tool_calls": {"__all__": {"id", "type", "function"}}})
     elif isinstance(turn, pydantic.BaseModel):
-        turn = turn.model_dump(mode="json", exclude={"reasoning"})
+        turn = turn.model_dump(mode="json", exclude={"reasoning"}, warnings=False)
     if not isinstance(turn, Mapping):
         raise TypeError("not a message of version 1")
-    message = {key: value for key, value in turn.items() if value is not None and value != []}
+    message = {
+        key: value
+        for key, value in turn.items()
+        if value is not None and not (isinstance(value, list) and not value)
+    }
     if message["role"] == "assistant" and "tool_calls" not in message:
         message.setdefault("content", "")
+    if "content" not in message and "tool_calls" not in message:
+        raise TypeError("not a message of version 1")
     return message
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import pydantic
@@ -43,6 +43,8 @@ class ResultStore:
             self._checkpoint.scan()
             stored = itertools.islice(conversations, self._checkpoint.last_index + 1)
             for index, conversation in enumerate(stored):
+                if isinstance(conversation, Iterator):  # it can be read only once, and is checked then
+                    continue
                 try:
                     arguments = self._job.arguments(conversation)
                 except UsageError:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection
 
 from hfclient.types.request import Params
+from hfclient.types.settings import Options
 
 _ON_THE_CLIENT = "It is a setting of the client: use client.with_options({}=...)."
 _IN_EXTRA_BODY = 'For a server that reads it, pass extra_body={{"{}": ...}}.'
@@ -40,8 +41,6 @@ _SERVER_FIELDS = """
     best_of echo suffix typical_p truncate watermark min_tokens ignore_eos stop_token_ids length_penalty
     skip_special_tokens keep_alive
 """
-_OPTIONS = {"api_key", "headers", "repair", "resume", "timeout", "deadline", "max_retries"}
-_OPTIONS |= {"wait_for_model", "cold_start_timeout", "on_status"}
 _CONSTRUCTOR_ONLY = {"model", "base_url", "backend", "dialect", "local", "fallbacks", "http_client"}
 _CALL_ADVICE = {
     "stream_options": "Drop it: a stream's usage is always asked for, and is in .final().usage.",
@@ -79,7 +78,7 @@ def _advice(method: str, name: str, known: Collection[str]) -> str:
     ours = _RENAMED.get(name, name)
     if ours in known:
         return f"Did you mean {ours!r}?"
-    if ours in _OPTIONS:
+    if ours in Options.__annotations__:
         return _ON_THE_CLIENT.format(ours)
     if ours in _CONSTRUCTOR_ONLY:
         return f"It is a setting of the client: pass {ours}= to its constructor."

@@ -1,36 +1,39 @@
 """Turn the caller's conversation into the plain messages of a request."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, cast
 
 import pydantic
+import pydantic_core
 
 from hfclient.errors import UsageError
-from hfclient.types.json import Json
+from hfclient.types.json import Json, objects_in
 from hfclient.types.provider_fields import PROVIDER_FIELDS, REASONING_ALIASES
 from hfclient.types.request import PREFIX_KEYS
 
 _MESSAGE_KEYS = {"role", "content", "name", "refusal", "tool_calls", "tool_call_id", "function_call", "audio"}
 _MESSAGE_KEYS |= {*PREFIX_KEYS, "cache_control"}  # providers' extensions
+_REASONING_KEYS = PROVIDER_FIELDS | {"reasoning"}
 _CALL_KEYS = {"id", "type", "function", "custom", "cache_control"} | PROVIDER_FIELDS
 # What SDKs add to an answer. A dict may hold any other key, since chat templates read keys of their own.
 _SDK_KEYS = {"parsed", "annotations", "provider_specific_fields"}
+_SDK_FUNCTION_KEYS = {"parsed_arguments", "description"}
+_TEXT_PART_KEYS = {"type", "text", "cache_control", "annotations"}
+_MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio", "file", "document")
 
 
-def list_messages(source: object) -> list[Any]:
+def list_messages(source: Any) -> list[Any]:
     """A conversation's turns, from a string or any ordered iterable, such as a data frame's array."""
     if isinstance(source, str):
         return [{"role": "user", "content": source}]
-    turns = []
-    if isinstance(source, Iterable) and not isinstance(source, Mapping | Set | bytes | pydantic.BaseModel):
-        try:
+    rows: Iterable[Any] = ()
+    if not isinstance(source, Mapping | Set | bytes | pydantic.BaseModel):
+        with contextlib.suppress(TypeError):
             rows = iter(source)
-        except TypeError:  # an array of no dimensions
-            rows = iter(())
-        turns = list(rows)
-    if not turns:
+    if not (turns := list(rows)):
         raise UsageError(
             'messages must be a string, or a non-empty list of {"role": ..., "content": ...} dicts.'
         )
@@ -46,42 +49,48 @@ def plain_json(name: str, value: Any) -> Any:
     """A private copy, so that the caller may change the original while a stream waits to be read."""
     try:
         return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False, default=_dump).encode())
-    except UnicodeEncodeError:
-        raise UsageError(
-            f"{name} holds a lone surrogate, which is not text.", hint="Check how it was decoded."
-        ) from None
     except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"{name} must be plain JSON data: {error}.") from None
+        raise _not_json(name, error) from None
+
+
+def _not_json(name: str, error: Exception) -> UsageError:
+    if isinstance(error, UnicodeEncodeError):
+        return UsageError(
+            f"{name} holds a lone surrogate, {error.object[error.start]!a}, which is not text.",
+            hint="Check how it was decoded.",
+        )
+    if isinstance(error, UnicodeDecodeError):
+        return UsageError(
+            f"{name} holds bytes that are not text.", hint="Encode them, as base64 for example."
+        )
+    return UsageError(f"{name} must be plain JSON data: {error}.")
 
 
 def _message(name: str, item: Any) -> Json:
-    fields = _fields(item)
+    fields = _dump_message(name, item) if isinstance(item, pydantic.BaseModel) else _fields(item)
     if not isinstance(role := fields.get("role"), str):
         raise UsageError(
             f'{name} must be a dict with a "role".',
             code="invalid_message",
             hint="A result's .message will do too.",
         )
-    if fields.get("images") and _is_object(item):
-        raise UsageError(
-            f"{name} has images, which OpenAI's protocol takes only as parts of the content.",
-            code="invalid_message",
-            hint='Pass each as {"type": "image_url", "image_url": {"url": ...}}.',
-        )
     # Servers answer 400 to `tool_calls: []` and to most nulls.
     message = {key: value for key, value in fields.items() if not _is_empty(value) and key not in _SDK_KEYS}
     if isinstance(calls := _as_list(message.get("tool_calls")), list):
         message["tool_calls"] = [_call(call) for call in calls]
+        if _is_object(item):
+            for call in objects_in(message["tool_calls"]):
+                _complete_call(name, call)
+        thought = message.get("reasoning")
+        if isinstance(thought, str) and any(message.get(alias) == thought for alias in REASONING_ALIASES):
+            del message["reasoning"]  # our copy of it
     # Only the dump of an answer has a null `refusal`.
     if _is_object(item) or fields.get("refusal", "") is None:
-        message = _protocol_fields(message)
-    if any(message[alias] == message.get("reasoning") for alias in REASONING_ALIASES if alias in message):
-        del message["reasoning"]  # our copy of it
-    content = _as_list(fields.get("content"))
-    if role in ("tool", "function") and not (
-        content is None or isinstance(content, str) or _is_parts(content)
-    ):
-        message["content"] = json.dumps(plain_json(f"{name}'s content", content), ensure_ascii=False)
+        message = _protocol_fields(name, message)
+    if role in ("tool", "function") and "content" in fields:
+        # A model's dump has no nulls, which in a tool's data mean something.
+        result = _fields(item).get("content", fields["content"])
+        message["content"] = _tool_result(f"{name}'s content", _as_list(result))
     elif role == "assistant" and "tool_calls" not in message:
         message.setdefault("content", "")
     if not isinstance(_as_list(message.get("content", "" if "tool_calls" in message else None)), str | list):
@@ -89,45 +98,75 @@ def _message(name: str, item: Any) -> Json:
     return message
 
 
-def _protocol_fields(message: Json) -> Json:
+def _dump_message(name: str, item: pydantic.BaseModel) -> Json:
+    """Only the fields that may be sent, so that the others need not be JSON."""
+    try:
+        return item.model_dump(
+            mode="json",
+            include=_MESSAGE_KEYS | _REASONING_KEYS | {"images", "tool_name"},
+            exclude={"tool_calls": {"__all__": {"function": _SDK_FUNCTION_KEYS}}},
+            exclude_none=True,
+            warnings=False,
+        )
+    except (TypeError, ValueError, RecursionError) as error:
+        raise _not_json(name, error) from None
+
+
+def _protocol_fields(name: str, message: Json) -> Json:
     """Reasoning goes back only with tool calls, where the model is still in the middle of its thought."""
-    known = _MESSAGE_KEYS | PROVIDER_FIELDS | {"reasoning"} if "tool_calls" in message else _MESSAGE_KEYS
-    kept = {key: value for key, value in message.items() if key in known}
+    if "images" in message:
+        raise UsageError(
+            f"{name} has images, which OpenAI's protocol takes only as parts of the content.",
+            code="invalid_message",
+            hint='Pass each as {"type": "image_url", "image_url": {"url": ...}}.',
+        )
+    known = _MESSAGE_KEYS | _REASONING_KEYS if "tool_calls" in message else _MESSAGE_KEYS
+    kept = {key: value for key, value in message.items() if key in known and value is not False}
+    if "tool_name" in message:  # Ollama's
+        kept.setdefault("name", message["tool_name"])
     if audio := _fields(kept.get("audio")):
         kept["audio"] = {"id": audio.get("id")}
     return kept
 
 
 def _call(item: object) -> object:
-    if not (fields := _fields(item)):
-        return item
+    fields = _fields(item)
+    if not fields.keys() & {"function", "custom"}:
+        return item  # a chat template may read calls of another shape
     call = {key: value for key, value in fields.items() if key in _CALL_KEYS and value is not None}
     if function := _fields(call.get("function")):
-        call["function"] = {
-            key: value for key, value in function.items() if key not in ("parsed_arguments", "description")
-        }
+        call["function"] = {key: value for key, value in function.items() if key not in _SDK_FUNCTION_KEYS}
     return call
 
 
-def _is_parts(content: object) -> bool:
-    """Whether a tool's result is content parts, and not data that happens to have a "type" or a "text"."""
-    if not isinstance(content, list) or not content:
-        return False
-    return all(_is_part(_fields(item)) for item in content)
+def _complete_call(name: str, call: Json) -> None:
+    """Ollama's and Mistral's objects may lack the type, and hold the arguments as a dict."""
+    if isinstance(function := call.get("function"), dict):
+        call.setdefault("type", "function")
+        if isinstance(arguments := function.get("arguments"), dict):
+            function["arguments"] = json.dumps(plain_json(name, arguments), ensure_ascii=False)
+
+
+def _tool_result(name: str, content: object) -> object:
+    """Text and content parts go as they are, and any other value as JSON."""
+    if isinstance(content, str | bytes | bytearray):
+        return content
+    if isinstance(content, list) and content and all(_is_part(_fields(item)) for item in content):
+        return content
+    try:
+        data = pydantic_core.to_jsonable_python(content, fallback=_dump)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise _not_json(name, error) from None
+    return json.dumps(plain_json(name, data), ensure_ascii=False)
 
 
 def _is_part(fields: Json) -> bool:
+    """Data may happen to have a "type" or a "text", and servers would show the model only the text."""
     kind = fields.get("type")
     if kind == "text":
         given = {key for key, value in fields.items() if value is not None}
-        return isinstance(fields.get("text"), str) and given <= {
-            "type",
-            "text",
-            "cache_control",
-            "annotations",
-        }
-    media = ("image_url", "video_url", "audio_url", "input_audio", "file", "document")
-    return kind in media and kind in fields
+        return isinstance(fields.get("text"), str) and given <= _TEXT_PART_KEYS
+    return kind in _MEDIA_PARTS and kind in fields
 
 
 def _is_object(item: object) -> bool:
@@ -136,9 +175,9 @@ def _is_object(item: object) -> bool:
 
 
 def _fields(item: Any) -> Json:
-    """One level of a dict or of an SDK's object, so that a field that is left out need not be JSON."""
+    """One level of a dict or of an SDK's object."""
     if isinstance(item, pydantic.BaseModel):
-        return {**dict(item), **{name: getattr(item, name) for name in type(item).model_computed_fields}}
+        return dict(item)
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         given = dict(item) if isinstance(item, Mapping) else {}
         return given | {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
@@ -161,4 +200,6 @@ def _dump(value: Any) -> object:
         return value.model_dump(mode="json", exclude_none=True)
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
     raise TypeError(f"it holds a {type(value).__name__}")

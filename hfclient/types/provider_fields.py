@@ -50,16 +50,6 @@ class FieldAccumulator:
         return self._others | {name: "".join(pieces) for name, pieces in self._texts.items()}
 
 
-def without_provider_fields(message: Json) -> Json:
-    """A copy of a request's message, for a server that refuses these fields or `reasoning`."""
-    plain = {key: value for key, value in message.items() if key not in PROVIDER_FIELDS | {"reasoning"}}
-    if isinstance(calls := message.get("tool_calls"), list):
-        plain["tool_calls"] = [
-            without_provider_fields(one) if isinstance(one, dict) else one for one in calls
-        ]
-    return plain
-
-
 def _merge(earlier: Json, later: Json) -> Json:
     merged = earlier | later
     for key in earlier.keys() & later.keys():

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from hfclient import BadRequest, Choice, Client, HFClientError, Regex, UsageError
 from hfclient.batch import checkpoint as checkpoints
 from hfclient.structured import formats
+from hfclient.types.wire import Message
 from tests.batch.parts import BAD, Echo, asked, echo, echo_but, prompt_of, prompts, run, said, until
 from tests.support.fake import HOLD, Answer, document, says
 from tests.support.parts import ROOT
@@ -86,6 +87,62 @@ def test_a_withheld_answer_is_asked_again(plain, server, path):
     run(plain, prompts(3), checkpoint=path)
     server.script(echo)
     assert [item.resumed for item in run(plain, prompts(3), checkpoint=path)] == [False, False, True]
+
+
+class ForeignMessage(pydantic.BaseModel, extra="allow"):
+    role: str = "assistant"
+
+
+def test_rows_keep_the_digests_of_the_first_release(plain, server, path):
+    """These were recorded from that release. What is sent for most of these rows has changed since."""
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    turn = {"role": "assistant", "content": None, "refusal": None, "tool_calls": [call]}
+    thought = {"reasoning": "Hm.", "reasoning_content": "Hm."}
+    rows = {
+        "3e387cacb2b8010247feb144645c80ed": "Zoë",
+        "ec0519a68207400be3eb9717e2c121b4": [
+            {"role": "user", "content": ({"type": "text", "text": "Hi"},), "name": None, "weight": 0}
+        ],
+        "6cc0eb8cdce259c1abaa9ef37d1dc0b1": [Message(**turn, **thought)],
+        "30eaf0af2d012dde39b61a1109d95cfa": [Message(role="assistant", content=None, refusal="No.")],
+        "6e2b5e9e028ed11b803d0c52a4c26593": [
+            ForeignMessage(content="Hi", parsed={"a": 1}, annotations=[], reasoning="Hm.", prefix=False)
+        ],
+        "1c8eca9498aa6ffc1962da6065c668c6": [turn | {"tool_calls": [call | {"index": 0}]} | thought],
+        "d194383e628c1efd6013f9ec8ce2302e": [
+            {"role": "tool", "tool_call_id": "a", "content": [{"text": "hit", "price": 3}]}
+        ],
+        "e34e9e5d3c00243ebb6d507fb29fd582": [{"role": "assistant", "content": "It is", "prefix": True}],
+    }
+    server.script(says("ok"))
+    run(plain, rows.values(), checkpoint=path)
+    assert {record["index"]: record["input"] for record in lines(path)[1:]} == dict(enumerate(rows))
+
+
+def test_rows_that_the_first_release_refused_are_told_apart(plain, server, path):
+    def rows():
+        results = ([], None, {}, {"a": None}, Echo(said="a"))
+        return [iter([{"role": "tool", "content": result}]) for result in results]
+
+    run(plain, rows(), checkpoint=path)
+    assert len({record["input"] for record in lines(path)[1:]}) == 5
+    assert [item.resumed for item in run(plain, rows(), checkpoint=path)] == [True] * 5
+
+
+def test_a_stored_call_keeps_its_providers_fields(plain, server, path):
+    call = {
+        "id": "a",
+        "function": {"name": "Echo", "arguments": '{"said": "a"}'},
+        "extra_content": {"a": "b"},
+    }
+    server.script(says(None, tool_calls=[call], reasoning_content="Hm."))
+    run(plain, ["Hi"], checkpoint=path, tools=[Echo])
+    (item,) = run(plain, ["Hi"], checkpoint=path, tools=[Echo])
+    assert item.resumed
+    assert (item.result.message.reasoning_content, item.result.tool_calls[0].extra_content) == (
+        "Hm.",
+        {"a": "b"},
+    )
 
 
 def test_a_wrong_lazy_input_does_not_lock_the_right_one_out(plain, server, path):
