@@ -1,6 +1,8 @@
 """Resolve and check schemas, and validate answers. Imported late, as jsonschema is slow to load."""
 
+import copy
 import functools
+import graphlib
 import json
 import math
 from collections.abc import Iterator
@@ -10,26 +12,33 @@ from urllib.parse import urljoin
 
 import jsonschema
 import referencing
-import referencing.exceptions
 from jsonschema import ValidationError
 
 from hfclient.errors import UsageError, Violation
 from hfclient.structured.regex.matching import matches
 from hfclient.structured.regex.string_formats import ACCEPTED, conforms
 from hfclient.structured.regex.syntax import is_valid_pattern, to_python
-from hfclient.structured.schema.traversal import Schema, children, resolve, shallow
+from hfclient.structured.schema.traversal import MAX_PARTS, Schema, children, resolve, shallow
 
 _ANNOTATIONS = {
     *("title", "description", "default", "examples"),
     *("$schema", "$id", "$comment", "$defs", "definitions"),
 }
-# Keywords without a validator of their own. `dependencies` is applied in the drafts that dropped it too.
+# Keywords without a validator of their own. `dependencies` and dynamic references apply in every draft.
 _ALWAYS_APPLIED = {
     *("then", "else", "minContains", "maxContains", "exclusiveMinimum", "exclusiveMaximum"),
     *("additionalItems", "dependencies", "formatMinimum", "formatMaximum", "$comment"),
+    *("$dynamicRef", "$recursiveRef"),
 }
 _REF_HIDES_SIBLINGS = {getattr(jsonschema, f"Draft{number}Validator") for number in (3, 4, 6, 7)}
 _TARGETS = "$targets"
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_RECURSIVE_ANCHOR = "$recursive"  # the one, nameless dynamic anchor of draft 2019-09
+# Keywords whose subschemas apply to the same value, and not to a part of it.
+_IN_PLACE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies"}
+
+_Scope = frozenset[tuple[str, int]]
+"""The dynamic scope: for each dynamic anchor, the `id()` of the outermost subschema that has declared it."""
 
 # jsonschema's own format checks depend on which further packages are installed.
 _FORMAT_CHECKER = jsonschema.FormatChecker(formats=["idn-email"])
@@ -56,10 +65,17 @@ class ResolvedSchema:
         self._keywords = {*self.draft.VALIDATORS, *_ALWAYS_APPLIED}
         self._root = schema
         self._by_uri: dict[str, Schema] = {}
+        self._bases: dict[int, str] = {}
+        self._dynamic_anchors: dict[str, dict[str, int]] = {}  # by the resource's URI, and then by name
+        self._dynamic_targets: dict[tuple[int, str], Any] = {}
         self._references: list[tuple[str, Schema, str]] = []
         self._index("#", schema, "")
-        for pointer, node, base in self._references:  # grows as targets are indexed
-            self._resolve(pointer, node, base)
+        for pointer, node, keyword in self._references:  # grows as targets are indexed
+            target = self._resolve(pointer, node[keyword], self._bases[id(node)])
+            if keyword == "$ref":
+                self.targets[id(node)] = target
+            else:
+                self._dynamic_targets[id(node), keyword] = target
         self._check_cycles()
 
     def pointer(self, node: object) -> str | None:
@@ -74,6 +90,23 @@ class ResolvedSchema:
             return applied
         return ({} if self.draft in _REF_HIDES_SIBLINGS else applied) | {"$ref": self.targets[id(node)]}
 
+    def enter(self, node: Schema, scope: _Scope) -> _Scope:
+        """`scope`, with the anchors that are first declared by the resource that holds `node`."""
+        if not self._dynamic_targets:
+            return scope
+        return frozenset((self._dynamic_anchors.get(self._bases[id(node)], {}) | dict(scope)).items())
+
+    def target(self, node: Schema, keyword: str, scope: _Scope) -> Any:
+        """Where a reference of any kind leads. It is dynamic only if its plain target has that anchor."""
+        if keyword == "$ref":
+            return self.targets[id(node)]
+        target = self._dynamic_targets[id(node), keyword]
+        name = node[keyword].partition("#")[2] if keyword == "$dynamicRef" else _RECURSIVE_ANCHOR
+        declared = self._dynamic_anchors.get(self._bases.get(id(target), ""), {})
+        if declared.get(name) != id(target):
+            return target
+        return self.nodes[dict(scope).get(name, id(target))][1]
+
     def _index(self, pointer: str, node: Schema, base: str) -> None:
         pending = [(pointer, node, base)]
         while pending:
@@ -81,6 +114,7 @@ class ResolvedSchema:
             if id(node) in self.nodes:
                 continue
             self.nodes[id(node)] = pointer, node
+            outer = base
             if isinstance(name := node.get("$id", node.get("id")), str):
                 base, _, anchor = _join(base, name).partition("#")
                 self._by_uri.setdefault(f"{base}#{anchor}", node)
@@ -88,12 +122,19 @@ class ResolvedSchema:
                 self._by_uri.setdefault(f"{base}#{node[keyword]}", node)
             if node is self._root:
                 self._by_uri[f"{base}#"] = node
-            if isinstance(node.get("$ref"), str):
-                self._references.append((pointer, node, base))
+            # Before 2019-09, the id beside a `$ref` is hidden like any other keyword.
+            is_hidden = self.draft in _REF_HIDES_SIBLINGS and not str(node.get("$ref", "#")).startswith("#")
+            self._bases[id(node)] = outer if is_hidden and node is not self._root else base
+            if isinstance(name := node.get("$dynamicAnchor"), str):
+                self._dynamic_anchors.setdefault(base, {}).setdefault(name, id(node))
+            if node.get("$recursiveAnchor") is True and self._by_uri.get(f"{base}#") is node:
+                self._dynamic_anchors.setdefault(base, {})[_RECURSIVE_ANCHOR] = id(node)
+            self._references += [
+                (pointer, node, key) for key in _REFERENCES if isinstance(node.get(key), str)
+            ]
             pending += [(f"{pointer}/{step}", child, base) for step, child in children(node)]
 
-    def _resolve(self, pointer: str, node: Schema, base: str) -> None:
-        reference = node["$ref"]
+    def _resolve(self, pointer: str, reference: str, base: str) -> Any:
         uri, _, fragment = _join(base, reference).partition("#")
         target = self._by_uri.get(f"{uri}#{fragment}")
         if target is None and f"{uri}#" in self._by_uri:
@@ -107,9 +148,9 @@ class ResolvedSchema:
             target = resolve(self._root, reference)
         if not isinstance(target, dict | bool):
             raise UsageError(f"The schema refers to {reference!r} at {pointer}, which it does not define.")
-        self.targets[id(node)] = target
         if isinstance(target, dict):  # it may be under an unknown keyword, and so not yet indexed
             self._index(reference, target, uri)
+        return target
 
     def _check_cycles(self) -> None:
         acyclic: set[int] = set()
@@ -149,7 +190,7 @@ class SchemaValidator:
         schema = json.loads(source)
         resolved = ResolvedSchema(schema)
         _check_schema(schema, resolved)
-        _pin_references(schema, resolved)
+        schema = _Linker(resolved).link(schema)
         dependencies = jsonschema.Draft7Validator.VALIDATORS["dependencies"]
         keywords = {"multipleOf": _multiple_of, "pattern": _pattern, "dependencies": dependencies}
         extended = jsonschema.validators.extend(resolved.draft, keywords)  # type: ignore[no-untyped-call]
@@ -164,14 +205,23 @@ class SchemaValidator:
             return None, [Violation(loc=(), msg=f"Invalid JSON: {error}", type="json_invalid")]
         except TimeoutError as error:
             return None, [Violation(loc=(), msg=str(error), type="pattern")]
-        except referencing.exceptions.Unresolvable as error:
-            raise UsageError(f"The schema refers to {error.ref!r}, which it does not define.") from None
+        except BaseException as error:
+            # jsonschema's tables are in Rust, where a RecursionError becomes a panic. It cannot be imported.
+            if type(error).__name__ != "PanicException":
+                raise
+            return None, [Violation(loc=(), msg="Invalid JSON: it is nested too deeply", type="json_invalid")]
         return value, [Violation(loc=tuple(e.path), msg=e.message, type=str(e.validator)) for e in errors]
 
 
 def _check_schema(schema: Schema, resolved: ResolvedSchema) -> None:
     draft = resolved.draft
-    if schema and not schema.keys() & {*draft.VALIDATORS, *_ANNOTATIONS, "required", "dependencies"}:
+    if schema and not schema.keys() & {
+        *draft.VALIDATORS,
+        *_ANNOTATIONS,
+        *_REFERENCES,
+        "required",
+        "dependencies",
+    }:
         raise UsageError(
             f"The dict has no JSON Schema keyword, only {', '.join(list(schema)[:5])}, "
             "so it would constrain nothing.",
@@ -180,6 +230,9 @@ def _check_schema(schema: Schema, resolved: ResolvedSchema) -> None:
     # Node by node, because checking a deep schema whole overflows the stack.
     checked = set()
     for pointer, node in resolved.nodes.values():
+        for keyword in _REFERENCES[1:]:
+            if not isinstance(node.get(keyword, ""), str):
+                raise UsageError(f"The schema is not valid at {pointer}/{keyword}: it is not a string.")
         _modernise(node, draft)
         bare = {key: value for key, value in shallow(node).items() if not _is_trivially_valid(key, value)}
         if (signature := repr(bare)) in checked:
@@ -211,7 +264,7 @@ def _is_trivially_valid(keyword: str, value: Any) -> bool:
 
 def _modernise(node: Schema, draft: Any) -> None:
     """Many schemas name no draft, or the wrong one, and use an older form of a keyword."""
-    for keyword in ("$schema", "$id", "id"):  # these are already resolved
+    for keyword in ("$schema", "$id", "id", "$recursiveAnchor"):  # these are already resolved
         node.pop(keyword, None)
     if isinstance(node.get("pattern"), str):
         node["pattern"] = to_python(node["pattern"])
@@ -225,13 +278,78 @@ def _modernise(node: Schema, draft: Any) -> None:
             node[exclusive] = node.pop(inclusive)
 
 
-def _pin_references(schema: Schema, resolved: ResolvedSchema) -> None:
-    """Point each `$ref` straight at its resolved target, so that jsonschema cannot find another."""
-    schema[_TARGETS] = targets = {}
-    for number, target in resolved.targets.items():
-        if target is not schema:
-            targets[str(id(target))] = target
-        resolved.nodes[number][1]["$ref"] = "#" if target is schema else f"#/{_TARGETS}/{id(target)}"
+class _Link(str):
+    """A `$ref` into the table of targets. Messages quote schemas, and show it as it was written."""
+
+    written: str
+
+    def __repr__(self) -> str:
+        return repr(self.written)
+
+
+class _Linker:
+    """Copies a schema with every reference as a `$ref` straight to its target, for jsonschema to follow.
+
+    Where a dynamic reference leads depends on the path to it, so a subschema is copied once for each scope.
+    """
+
+    def __init__(self, resolved: ResolvedSchema) -> None:
+        self._resolved = resolved
+        self._copies: dict[tuple[int, _Scope], Schema] = {}
+        self._pending: list[tuple[Any, _Scope]] = []
+        self._in_place: dict[tuple[int, _Scope], list[tuple[int, _Scope]]] = {}
+
+    def link(self, schema: Schema) -> Schema:
+        root: Schema = self._copy(schema, frozenset())
+        # `_pending` grows as the targets are copied.
+        table = {str(number): self._copy(*target) for number, target in enumerate(self._pending)}
+        self._check_cycles()
+        return root | {_TARGETS: table}
+
+    def _copy(self, node: Any, outer: _Scope) -> Any:
+        if id(node) not in self._resolved.nodes:  # `true` or `false`
+            return node
+        key = _, scope = self._key(node, outer)
+        if key in self._copies:
+            return self._copies[key]
+        if len(self._copies) > 2 * MAX_PARTS:
+            message = "The schema's dynamic references can be reached along too many paths."
+            raise UsageError(message, hint="Replace them with $ref.")
+        inner: dict[int, Any] = {}
+        same_value = self._in_place[key] = []
+        for step, child in children(node):
+            keyword = step.partition("/")[0]
+            inner[id(child)] = {} if keyword in ("$defs", "definitions") else self._copy(child, scope)
+            if keyword in _IN_PLACE:
+                same_value.append(self._key(child, scope))
+        copied = self._copies[key] = copy.deepcopy(node, inner)
+        for keyword in _REFERENCES:
+            if isinstance(node.get(keyword), str):
+                target = self._resolved.target(node, keyword, scope)
+                link = _Link(f"#/{_TARGETS}/{len(self._pending)}")
+                link.written = copied.pop(keyword)
+                self._pending.append((target, scope))
+                if isinstance(target, dict):
+                    same_value.append(self._key(target, scope))
+                if keyword == "$ref":
+                    copied["$ref"] = link
+                else:
+                    copied["allOf"] = [*copied.get("allOf", ()), {"$ref": link}]
+        return copied
+
+    def _key(self, node: Schema, outer: _Scope) -> tuple[int, _Scope]:
+        return id(node), self._resolved.enter(node, outer) if id(node) in self._resolved.nodes else outer
+
+    def _check_cycles(self) -> None:
+        """A schema that applies itself to the same value, as `{"not": {"$ref": "#"}}` does, never ends."""
+        try:
+            graphlib.TopologicalSorter(self._in_place).prepare()
+        except graphlib.CycleError as error:
+            pointer = max((self._resolved.nodes[number][0] for number, _ in error.args[1]), key=len)
+            raise UsageError(
+                f"The reference at {pointer} leads back to itself and describes no value.",
+                hint="A schema may refer to itself only for a part of the value, under properties or items.",
+            ) from None
 
 
 def _finite_float(text: str) -> float:
