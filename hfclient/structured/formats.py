@@ -14,6 +14,7 @@ import pydantic_core
 from hfclient.errors import UsageError, Violation
 from hfclient.structured.grammar.gbnf import normalise
 from hfclient.structured.regex.matching import matches
+from hfclient.structured.schema.adapter import adapter_for, validator_for, violations
 from hfclient.structured.schema.from_type import schema_of
 from hfclient.structured.schema.traversal import Schema, check_nesting
 from hfclient.structured.streaming.json_text import ends_in_number, extract_json
@@ -81,6 +82,20 @@ def reject(kind: str, message: str) -> ConstraintViolation:
     return ConstraintViolation([Violation(loc=(), msg=message, type=kind)])
 
 
+def first_reason(error: BaseException) -> str:
+    """One line of an error of Pydantic's. A `SchemaError` begins with the path to its cause."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1].strip() if isinstance(error, pydantic_core.SchemaError) else lines[0]
+
+
+def _check_text(source: str) -> str:
+    if re.search("[\ud800-\udfff]", source):
+        raise UsageError(
+            "The schema holds a lone surrogate, which is not text.", hint="Check how it was decoded."
+        )
+    return source
+
+
 def _parse_regex(pattern: str, text: str) -> str:
     try:
         if not matches(pattern, text, whole=True):
@@ -112,20 +127,15 @@ def _from_json(schema: Schema, name: object, parse: Callable[[str], Any]) -> For
 @functools.lru_cache(maxsize=256)
 def _from_type(kind: Any, _repr: str) -> Format:
     try:
-        adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
-        schema = schema_of(adapter)
-    except (
-        pydantic.PydanticUserError,
-        pydantic.PydanticUndefinedAnnotation,
-        pydantic_core.PydanticOmit,
-        KeyError,
-        TypeError,
-        RecursionError,
-    ) as error:
-        reason = str(error).partition("\n")[0]
+        adapter = adapter_for(kind)
+        validate, schema = validator_for(adapter), schema_of(adapter)
+    except UsageError:
+        raise
+    except Exception as error:  # Pydantic has no one class for these, and runs the type's own hooks
         hint = f"response_format takes {_ACCEPTED}."
-        raise UsageError(f"{kind!r} has no JSON schema: {reason}", hint=hint) from None
-    check_nesting(schema)
+        message = f"{kind!r:.200} has no JSON schema: {first_reason(error)}"
+        raise UsageError(message, code="no_schema", hint=hint) from error
+    _check_text(json.dumps(schema, ensure_ascii=False))
 
     def parse(text: str) -> Any:
         if "NaN" in text or "Infinity" in text:  # Pydantic reads these, and JSON has neither
@@ -134,10 +144,14 @@ def _from_type(kind: Any, _repr: str) -> Format:
             except ValueError as error:
                 raise reject("json_invalid", f"Invalid JSON: {error}") from None
         try:
-            return adapter.validate_json(text)
+            return validate(text)
         except pydantic.ValidationError as error:
-            found = [Violation(loc=e["loc"], msg=e["msg"], type=e["type"]) for e in error.errors()]
-            raise ConstraintViolation(found) from None
+            raise ConstraintViolation(violations(error)) from None
+        except (TypeError, pydantic_core.SchemaError) as error:
+            # Pydantic's own, as for a string under `Annotated[int | str, Field(gt=0)]`, and not a user's bug.
+            if isinstance(error, TypeError) and not str(error).startswith("Unable to apply constraint"):
+                raise
+            raise reject("constraint", first_reason(error)) from None
 
     return _from_json(schema, schema.get("title"), parse)
 
@@ -162,7 +176,8 @@ def _from_dict(value: dict[str, Any]) -> Format | None:
             message = f"The response_format of type {kind!r} holds no schema."
             raise UsageError(message, hint="Pass the schema itself.")
         check_nesting(schema)
-        return _from_schema(json.dumps(schema, allow_nan=False), str(name or schema.get("title", "")))
+        source = _check_text(json.dumps(schema, allow_nan=False, ensure_ascii=False))
+        return _from_schema(source, str(name or schema.get("title", "")))
     except (TypeError, ValueError) as error:
         raise UsageError(f"The schema is not JSON: {error}.") from None
     except RecursionError:
@@ -182,9 +197,9 @@ def _from_schema(source: str, name: str) -> Format:
     validator = SchemaValidator(source)
 
     def parse(text: str) -> Any:
-        value, violations = validator.validate(text)
-        if violations:
-            raise ConstraintViolation(violations)
+        value, found = validator.validate(text)
+        if found:
+            raise ConstraintViolation(found)
         return value
 
     return _from_json(json.loads(source), name, parse)

@@ -5,16 +5,25 @@ follows the schema, so what it omits would fail validation without warning. What
 keyword that no grammar enforces, and so shows in `unenforced`.
 """
 
+import contextlib
 import json
+import math
 import re
+from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from fractions import Fraction
+from types import UnionType
+from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin, get_type_hints
 
 import pydantic
+import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
 
+from hfclient.errors import UsageError
 from hfclient.structured.regex.string_formats import FORMAT_COMMENT
-from hfclient.structured.schema.traversal import Schema, resolve, walk
+from hfclient.structured.schema.adapter import adapter_for, first_keys
+from hfclient.structured.schema.traversal import Schema, check_nesting, resolve, shallow, walk
 
 _NATURAL = "(0|[1-9][0-9]*)"
 _DECIMAL = rf"^-?{_NATURAL}(\.[0-9]+)?$"
@@ -24,25 +33,116 @@ _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "ex
 _TIME_BOUNDS = {"ge": "formatMinimum", "gt": "formatMinimum", "le": "formatMaximum", "lt": "formatMaximum"}
 _MAX_PLACES = 8
 _MAX_KEYS = 128
+_JSON_TYPES = ("null", "boolean", "string", "integer", "number", "array", "object")
+_COUNTS = {f"{end}{noun}" for end in ("min", "max") for noun in ("Length", "Items", "Properties", "Contains")}
 
 
 def schema_of(adapter: pydantic.TypeAdapter[Any]) -> Schema:
     schema = adapter.json_schema(schema_generator=_SchemaGenerator)
+    check_nesting(schema)
+    _make_json(schema)
+    schema = dict(json.loads(json.dumps(schema)))  # tuples become lists, and keys strings
     for _, node in walk(schema):
         _translate_limits(node)
-        _drop_non_finite(node)
+        for keyword in [keyword for keyword, value in node.items() if not _is_well_formed(keyword, value)]:
+            del node[keyword]  # Pydantic does not validate by it either
+    for _, node in walk(schema):
         if isinstance(rule := node.get("discriminator"), dict) and "propertyName" in rule:
             _require_tag(schema, node, rule["propertyName"])
     return schema
 
 
-def _drop_non_finite(node: Schema) -> None:
-    """A default may be `math.inf`, which JSON cannot represent."""
-    for keyword in node.keys() & {"default", "examples"}:
-        try:
-            json.dumps(node[keyword], allow_nan=False)
-        except ValueError:
-            del node[keyword]
+def plain_schema(kind: Any) -> Schema:
+    """Pydantic's own schema, which does not change with hfclient's version."""
+    schema = adapter_for(kind).json_schema()
+    try:
+        json.dumps(schema, sort_keys=True)
+    except TypeError:
+        _make_json(schema)
+    return schema
+
+
+def annotated_description(hint: Any) -> str | None:
+    """The text in `Annotated[int, "text"]` or `Annotated[int, Doc("text")]`, which Pydantic ignores."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        notes = [
+            one.documentation if isinstance(one, typing_extensions.Doc) else one for one in arguments[1:]
+        ]
+        texts = [note for note in notes if type(note) is str]
+        return texts[-1] if texts else annotated_description(arguments[0])
+    if origin in (Union, UnionType, Required, NotRequired, typing_extensions.ReadOnly):
+        inner = [argument for argument in arguments if argument is not type(None)]
+        return annotated_description(inner[0]) if len(inner) == 1 else None
+    return None
+
+
+def _make_json(schema: Schema) -> None:
+    """Defaults and `json_schema_extra` may hold anything, such as `math.inf` or a `Decimal`."""
+    for pointer, node in walk(schema):
+        for keyword, value in shallow(node).items():
+            try:
+                json.dumps({keyword: value}, allow_nan=False)
+            except (TypeError, ValueError):
+                _make_keyword_json(pointer, node, keyword)
+
+
+def _make_keyword_json(pointer: str, node: Schema, keyword: str) -> None:
+    value = node.pop(keyword)
+    try:
+        node.update(json.loads(json.dumps({keyword: value}, allow_nan=False, default=_to_json)))
+    except (TypeError, ValueError, OverflowError) as error:
+        if keyword in ("enum", "const", "properties"):  # the others can be done without
+            raise UsageError(
+                f"The schema's {keyword} at {pointer} is not JSON: {error}.",
+                hint="Use only strings, finite numbers, booleans, lists and dicts there.",
+            ) from None
+
+
+def _to_json(value: object) -> Any:
+    if isinstance(value, Decimal | Fraction):
+        return int(value) if value == int(value) else float(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return dict(value) if isinstance(value, Mapping) else to_jsonable_python(value)
+
+
+def _is_well_formed(keyword: str, value: Any) -> bool:
+    """A light check of what `json_schema_extra` may have set, as jsonschema is slow to load."""
+    is_number = type(value) in (int, float) and -math.inf < value < math.inf
+    match keyword:
+        case "type":
+            return all(name in _JSON_TYPES for name in (value if isinstance(value, list) else [value]))
+        case "pattern" | "format" | "title" | "description" | "$ref" | "$id" | "$schema":
+            return isinstance(value, str)
+        case "minimum" | "maximum":
+            return is_number
+        case "exclusiveMinimum" | "exclusiveMaximum":
+            return is_number or isinstance(value, bool)
+        case "multipleOf":
+            return is_number and value > 0
+        case "enum":
+            return isinstance(value, list)
+        case "required":
+            return isinstance(value, list) and all(isinstance(name, str) for name in value)
+        case "allOf" | "anyOf" | "oneOf" | "prefixItems":
+            return isinstance(value, list) and all(isinstance(one, dict | bool) for one in value)
+        case "items":
+            return all(
+                isinstance(one, dict | bool) for one in (value if isinstance(value, list) else [value])
+            )
+        case "not" | "if" | "then" | "else" | "contains" | "additionalProperties" | "propertyNames":
+            return isinstance(value, dict | bool)
+        case "properties" | "patternProperties" | "dependentSchemas" | "$defs":
+            return isinstance(value, dict) and all(isinstance(one, dict | bool) for one in value.values())
+        case "dependentRequired" | "dependencies":
+            lists = (
+                [one for one in value.values() if not isinstance(one, dict)]
+                if isinstance(value, dict)
+                else [0]
+            )
+            return all(_is_well_formed("required", one) for one in lists)
+    return keyword not in _COUNTS or (is_number and value >= 0)
 
 
 def _translate_limits(node: Schema) -> None:
@@ -75,9 +175,14 @@ def _require_tag(root: Schema, node: Schema, tag: str) -> None:
 class _SchemaGenerator(GenerateJsonSchema):
     """Pydantic's generator, with the constraints that it leaves out."""
 
+    # A default that is not JSON, such as a sentinel, is left out, and still applies.
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
     def generate_inner(self, schema: Any) -> Schema:
         result = super().generate_inner(schema)
         kind = schema["type"]
+        if kind in ("model", "typed-dict", "dataclass") and "cls" in schema:
+            _describe_fields(self.resolve_ref_schema(result), schema)
         if "keys_schema" in schema:
             self._constrain_keys(self.resolve_ref_schema(result), schema["keys_schema"])
         elif kind in ("model-fields", "typed-dict", "dataclass-args"):
@@ -158,6 +263,26 @@ class _SchemaGenerator(GenerateJsonSchema):
             case "integer" | "number":
                 return _numeric_key(node)
         return {"enum": []}
+
+
+def _describe_fields(node: Schema, schema: Any) -> None:
+    hints = {}
+    if hasattr(schema["cls"], "__pydantic_fields__"):
+        hints = {
+            name: field.rebuild_annotation() for name, field in schema["cls"].__pydantic_fields__.items()
+        }
+    else:
+        with contextlib.suppress(NameError, TypeError):  # Pydantic can see the names in more scopes
+            hints = get_type_hints(schema["cls"], include_extras=True)
+    while "fields" not in schema or schema["type"] == "dataclass":
+        if (schema := schema.get("schema")) is None:
+            return
+    fields, properties = schema["fields"], node.get("properties")
+    for name, field in fields.items() if isinstance(fields, dict) else ((f["name"], f) for f in fields):
+        if isinstance(properties, dict) and (text := annotated_description(hints.get(name))):
+            shown = [properties[key] for key in (*first_keys(field), name) if key in properties]
+            if shown:
+                shown[0].setdefault("description", text)
 
 
 def _decimal(schema: Any) -> Schema:
