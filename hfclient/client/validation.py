@@ -6,7 +6,11 @@ from typing import Any
 
 from hfclient import errors
 from hfclient.client.parameters import Arguments
-from hfclient.structured.formats import ConstraintViolation
+from hfclient.structured.formats import ConstraintViolation, reject
+from hfclient.structured.grammar.gbnf import parse
+from hfclient.structured.grammar.gbnf.matching import can_match, matches
+from hfclient.types.constraints import Grammar
+from hfclient.types.request import Request
 from hfclient.types.results import ChatCompletion, Result, TextChoice, TextGeneration
 from hfclient.types.wire import ChatChoice
 
@@ -56,7 +60,28 @@ def _parse_choice(arguments: Arguments, chat: ChatCompletion[Any], choice: ChatC
     if choice.finish_reason == "length" and (message.tool_calls or (form and not form.is_whole(text))):
         raise _truncated(arguments, chat, choice)
     arguments.tools.check(message.tool_calls or [])
+    if form and isinstance(form.constraint, Grammar) and not chat.meta.validated:
+        _check_grammar(form.constraint, arguments.request, choice)
     message._parsed = form.parse(text) if form else None
+
+
+def _check_grammar(grammar: Grammar, request: Request, choice: ChatChoice) -> None:
+    """A server is trusted to follow a grammar, but not to reach its end if something can cut the answer."""
+    is_refused = choice.finish_reason == "content_filter" or bool(choice.message.refusal)
+    if not can_match(grammar):  # then the server was not given the stop strings
+        if is_refused:
+            raise reject("grammar", "it may stop short of the grammar's end")
+    elif is_refused or _has_stops(request):
+        try:
+            if not matches(parse(grammar.source), choice.message.content or ""):
+                raise reject("grammar", "it does not match the grammar in full")
+        except TimeoutError as error:
+            raise reject("grammar", str(error)) from None
+
+
+def _has_stops(request: Request) -> bool:
+    """Servers have kinds of their own, such as `stop_token_ids` and `stop_regex`."""
+    return any(name.startswith("stop") for name in (*request.params, *request.extra_body))
 
 
 def _as_result(arguments: Arguments, chat: ChatCompletion[Any]) -> Result:
@@ -103,6 +128,8 @@ def _invalid(
         cause = "The server's content filter cut it short"
     elif unenforced := chat.meta.unenforced:
         cause = f"Generation could not enforce {', '.join(unenforced)}"
+    elif _has_stops(arguments.request) and not choice.message.tool_calls:
+        cause = "A stop string may have cut it short"
     else:
         cause = "The server may have ignored the constraint, or a validator refused the value"
     error = errors.OutputInvalid(

@@ -62,7 +62,10 @@ class Grammar(ParsesTo[str]):
 
     @property
     def is_lark(self) -> bool:
-        return re.search(r"(?m)^[ \t]*(%llguidance|[?!]?start[ \t]*:(?!:=))", self.source) is not None
+        if re.match(r"(\s|#[^\r\n]*+)*+[\w-]+[ \t]*::=", self.source):  # its strings may hold anything
+            return False
+        start = r"[?!]{0,2}start(\.-?\d+|\[[^\]\n]*\])?[ \t]*:(?!:=)"
+        return re.search(rf"(?m)^[ \t]*(%llguidance|{start})", self.source) is not None
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,26 @@ import numpy as np
 
 from hfclient.errors import BadRequest, ServerError, Unsupported
 from hfclient.structured.grammar.compiler import compile_schema
-from hfclient.structured.grammar.gbnf import normalise
+from hfclient.structured.grammar.gbnf import parse
+from hfclient.structured.grammar.gbnf.lark import to_lark
+from hfclient.structured.grammar.gbnf.syntax import Token
 from hfclient.structured.regex.translation import alternation, translate
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema
 from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
 from local_backend.tensors import Bitmask, BoolMask
 from local_backend.tokenizer.vocabulary import Vocabulary
 
-# Above llguidance's defaults, which real schemas with thousands of keys or constants pass.
+# Above llguidance's defaults, which real schemas with thousands of keys or constants pass, as does
+# GBNF that is matched a character at a time.
 _LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=10_000, initial_lexer_fuel=10_000_000, step_lexer_fuel=1_000_000, verbose_errors=False
+    max_items_in_row=10_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=1_000_000,
+    step_max_items=1_000_000,
+    verbose_errors=False,
 )
-_NOT_REWINDABLE = re.compile(r"\b(stop|max_tokens|suffix)\s*=")  # llguidance cannot roll these back
+# llguidance cannot roll back these options, or a token that was matched by its id.
+_NOT_REWINDABLE = re.compile(r"\b(stop|max_tokens|suffix)\s*=|<\[")
 _SUBJECT = "The response_format"
 
 
@@ -45,7 +53,8 @@ class MatcherCache:
     """Compiles constraints for one vocabulary, and keeps the most recent matchers."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocab_size = len(vocabulary)
+        self._vocabulary = vocabulary
+        self._gbnf_to_lark = functools.lru_cache(maxsize=64)(functools.partial(_gbnf_to_lark, vocabulary))
         self.tokenizer = None
         if vocabulary.end_tokens:
             table = llguidance.TokenizerWrapper(_TokenizerAdapter(vocabulary))
@@ -57,14 +66,47 @@ class MatcherCache:
         if isinstance(constraint, JsonSchema):
             kind, source = "schema", json.dumps(constraint.schema)
         elif isinstance(constraint, Grammar):
-            kind = "grammar"
-            source = constraint.source if constraint.is_lark else normalise(constraint.source)
+            constraint = self._as_lark(constraint)
+            kind, source = "grammar", constraint.source
         elif isinstance(constraint, Choice):
             kind, source = "regex", alternation(constraint.options)
         else:
             kind, source = "regex", constraint.pattern
         matcher, unenforced = self._compile(source, kind, subject)
-        return functools.partial(GrammarConstraint, matcher, self._vocab_size, constraint), list(unenforced)
+        factory = functools.partial(GrammarConstraint, matcher, len(self._vocabulary), constraint)
+        return factory, list(unenforced)
+
+    def is_complete(self, grammar: Grammar, text: str) -> bool:
+        matcher = self._compile(self._as_lark(grammar).source, "grammar", _SUBJECT)[0].deep_copy()
+        return matcher.consume_tokens(self._vocabulary.encode_exact(text.encode())) and matcher.is_accepting()
+
+    def _as_lark(self, grammar: Grammar) -> Grammar:
+        return grammar if grammar.is_lark else Grammar(self._gbnf_to_lark(grammar.source))
+
+
+def _gbnf_to_lark(vocabulary: Vocabulary, source: str) -> str:
+    return to_lark(parse(source), functools.partial(_token_ids, vocabulary))
+
+
+def _token_ids(vocabulary: Vocabulary, token: Token) -> set[int]:
+    """Never an end token, which may come only where the grammar is complete."""
+    if token.ids is None:
+        named = set(tokens) if len(tokens := vocabulary.encode_continuation(token.source)) == 1 else set()
+    else:
+        named = {one for low, high in token.ids for one in range(low, min(high + 1, len(vocabulary)))}
+    if not named:
+        raise BadRequest(
+            f"The grammar refers to {token.source}, which is not one token of this model.",
+            hint="Put text in quotes.",
+            status=400,
+        )
+    if ids := (set(range(len(vocabulary))) - named if token.negated else named) - vocabulary.end_tokens:
+        return ids
+    raise BadRequest(
+        f"The grammar's {token.source} allows no token but the one that ends the answer.",
+        hint="Leave it out: the answer ends where the grammar does.",
+        status=400,
+    )
 
 
 def compile_matcher(
@@ -83,7 +125,7 @@ def compile_matcher(
         if kind == "schema":
             grammar, unenforced = compile_schema(json.loads(source), close_objects=close_objects)
         elif kind == "grammar":
-            grammar, unenforced = llguidance.grammar_from("grammar", source), []
+            grammar, unenforced = llguidance.LLMatcher.grammar_from_lark(source), []
         else:
             expression, exact = translate(source)
             grammar = llguidance.LLMatcher.grammar_from_regex(expression)

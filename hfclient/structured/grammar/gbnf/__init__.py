@@ -2,6 +2,6 @@
 
 from hfclient.structured.grammar.gbnf.analysis import parse
 from hfclient.structured.grammar.gbnf.syntax import ESCAPE, tokenize
-from hfclient.structured.grammar.gbnf.writing import for_xgrammar, normalise
+from hfclient.structured.grammar.gbnf.writing import normalise
 
-__all__ = ["ESCAPE", "for_xgrammar", "normalise", "parse", "tokenize"]
+__all__ = ["ESCAPE", "normalise", "parse", "tokenize"]

@@ -1,6 +1,7 @@
 """Facts about a grammar's rules, and rewritings that keep its language."""
 
 import functools
+import graphlib
 from collections import defaultdict
 from collections.abc import Callable, Container
 
@@ -15,11 +16,14 @@ from hfclient.structured.grammar.gbnf.syntax import (
     Rules,
     Sequence,
     Text,
+    Token,
     children,
     either,
     read_rules,
     references,
+    repeat,
     sequence,
+    walk,
 )
 
 _MAX_DEPTH = 200  # so that a recursive walk of one rule stays within Python's stack
@@ -33,7 +37,7 @@ def parse(source: str) -> Rules:
     for _ in range(_MAX_DEPTH):
         level = [child for node in level for child in children(node)]
     if level:
-        raise UsageError("The grammar is nested too deeply.", hint="Name its inner parts as rules.")
+        raise nested_too_deeply()
     productive = rules_where(rules, lambda body, found: _prune(body, found) is not None)
     pruned = {name: _prune(body, productive) for name, body in rules.items()}
     if pruned["root"] is None:
@@ -42,7 +46,19 @@ def parse(source: str) -> Rules:
             hint="Look for a rule that always recurses, a range that runs backwards, "
             r"or a surrogate pair, which GBNF writes as one escape: \U0001F44D.",
         )
-    return reachable({name: body for name, body in pruned.items() if body is not None})
+    rules = {name: body for name, body in pruned.items() if body is not None}
+    # xgrammar crashes on a rule that holds nothing but itself, such as `x ::= x{0,2}`.
+    with_text = rules_where(rules, _has_text)
+    return reachable({name: body if name in with_text else EMPTY for name, body in rules.items()})
+
+
+def nested_too_deeply() -> UsageError:
+    return UsageError("The grammar is nested too deeply.", hint="Name its inner parts as rules.")
+
+
+def _has_text(body: Node, found: Container[str]) -> bool:
+    leaves = [node for node in walk(body) if node is not EMPTY and not children(node)]
+    return any(not isinstance(leaf, Reference) or leaf.name in found for leaf in leaves)
 
 
 def rules_where(rules: Rules, test: Callable[[Node, Container[str]], bool]) -> set[str]:
@@ -84,6 +100,33 @@ def is_nullable(node: Node, nullable_rules: Container[str]) -> bool:
         case Repeat(part, low):
             return low == 0 or is_nullable(part, nullable_rules)
     return False
+
+
+def tokens_in(rules: Rules) -> list[Token]:
+    return [node for node in walk(*rules.values()) if isinstance(node, Token)]
+
+
+def left_recursive_rule(rules: Rules) -> str | None:
+    """A rule that can begin with itself, if there is one."""
+    nullable = rules_where(rules, is_nullable)
+    return _on_a_cycle({name: _first_rules(body, nullable) for name, body in rules.items()})
+
+
+def _first_rules(node: Node, nullable: Container[str]) -> set[str]:
+    found = {node.name} if isinstance(node, Reference) else set()
+    for part in children(node):
+        found |= _first_rules(part, nullable)
+        if isinstance(node, Sequence) and not is_nullable(part, nullable):
+            break
+    return found
+
+
+def _on_a_cycle(graph: dict[str, set[str]]) -> str | None:
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return str(min(error.args[1]))
+    return None
 
 
 def without_tail_recursion(rules: Rules) -> Rules:
@@ -134,5 +177,5 @@ def _prune(node: Node, productive: Container[str]) -> Node | None:
             repeated = _prune(part, productive)
             if repeated is None:
                 return None if low else EMPTY
-            return EMPTY if high == 0 or repeated is EMPTY else Repeat(repeated, low, high)
+            return repeat(repeated, low, high)
     return node

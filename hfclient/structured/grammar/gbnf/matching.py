@@ -3,7 +3,13 @@
 import time
 from collections import defaultdict
 
-from hfclient.structured.grammar.gbnf.analysis import is_nullable, rules_where, without_tail_recursion
+from hfclient.structured.grammar.gbnf.analysis import (
+    is_nullable,
+    parse,
+    rules_where,
+    tokens_in,
+    without_tail_recursion,
+)
 from hfclient.structured.grammar.gbnf.syntax import (
     Alternatives,
     Characters,
@@ -15,6 +21,7 @@ from hfclient.structured.grammar.gbnf.syntax import (
     Text,
     walk,
 )
+from hfclient.types.constraints import Grammar
 
 _MAX_SECONDS = 5.0
 
@@ -22,8 +29,13 @@ _Item = tuple[Node, int, int]
 """A node, how many of its parts or repetitions are matched, and where in the text it began."""
 
 
+def can_match(grammar: Grammar) -> bool:
+    """Lark needs a grammar engine, and a text does not show its tokens."""
+    return not grammar.is_lark and not tokens_in(parse(grammar.source))
+
+
 def matches(rules: Rules, text: str) -> bool:
-    """A token matches no text. Raises `TimeoutError` for a long text under a very ambiguous grammar."""
+    """Raises `TimeoutError` for a long text under a very ambiguous grammar."""
     rules = without_tail_recursion(rules)
     nodes, nullable_rules = set(walk(*rules.values())), rules_where(rules, is_nullable)
     nullable = {node for node in nodes if is_nullable(node, nullable_rules)}

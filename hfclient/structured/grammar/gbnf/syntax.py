@@ -145,6 +145,12 @@ def either(parts: list[Node]) -> Node:
     return parts[0] if len(parts) == 1 else Alternatives(tuple(parts))
 
 
+def repeat(part: Node, low: int, high: int | None) -> Node:
+    if high == 0 or part is EMPTY:
+        return EMPTY
+    return part if low == high == 1 else Repeat(part, low, high)
+
+
 def children(node: Node) -> tuple[Node, ...]:
     if isinstance(node, Sequence | Alternatives):
         return node.parts

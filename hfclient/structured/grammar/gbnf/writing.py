@@ -1,90 +1,163 @@
-"""Write a GBNF grammar so that a server's engine reads the language that it has here."""
+"""Write a grammar in the part of GBNF that llama.cpp and xgrammar both read, and read alike."""
 
-from collections.abc import Mapping
+import functools
+import re
+from collections import deque
+from collections.abc import Collection
 
-from hfclient.errors import Unsupported
-from hfclient.structured.grammar.gbnf.analysis import parse
+from hfclient.structured.grammar.gbnf.analysis import nested_too_deeply, parse
 from hfclient.structured.grammar.gbnf.syntax import (
     Alternatives,
     Characters,
     Node,
     Reference,
     Repeat,
+    Rules,
     Sequence,
     Text,
     Token,
+    children,
+    either,
+    repeat,
+    sequence,
     walk,
 )
-from hfclient.structured.regex.syntax import Ranges
 
 _SHORT_COUNTS = {(0, None): "*", (1, None): "+", (0, 1): "?"}
 _SHORT_ESCAPES = {"\t": r"\t", "\r": r"\r", "\n": r"\n", "\\": r"\\"}
+# llama.cpp unrolls a count, and gives up once the count times the rules of its group comes to this.
+_MAX_UNROLLED = 2000
+_BLOCK = 1000
 
 
+@functools.lru_cache(maxsize=32)
 def normalise(source: str) -> str:
-    """The grammar for llama.cpp, which needs a rule to a line and no underscore in a name."""
-    rules = parse(source)
-    hyphen = "-"
-    while len({name.replace("_", hyphen) for name in rules}) < len(rules):
-        hyphen += "u-"
-    writer = _Writer({name: name.replace("_", hyphen) for name in rules})
-    return "\n".join(writer.rule(name, body) for name, body in rules.items())
-
-
-def for_xgrammar(source: str) -> str:
-    """The grammar in the EBNF of xgrammar, which vLLM and SGLang use."""
-    rules = parse(source)
-    if token := next((node for node in walk(*rules.values()) if isinstance(node, Token)), None):
-        raise Unsupported(
-            f"This server's grammars cannot refer to a token, such as {token.source}.",
-            code="unsupported_grammar",
-            hint='Write its text in quotes, or use llama.cpp or backend="local".',
-        )
-    names = {name: f"rule{number}" for number, name in enumerate(rules)} | {"root": "root"}
-    writer = _Writer(names)
-    return "\n".join(writer.rule(name, body) for name, body in rules.items())
+    """The same language, with a rule to a line, plain names and escapes, and small counts."""
+    try:
+        return _Writer(parse(source)).source()
+    except RecursionError:
+        raise nested_too_deeply() from None
 
 
 class _Writer:
-    def __init__(self, names: Mapping[str, str]) -> None:
-        self._names = names
+    def __init__(self, rules: Rules) -> None:
+        self._names = _portable_names(rules)
+        self._taken = set(self._names.values())
+        self._bodies = dict(rules)
+        self._unwritten = deque(rules)
 
-    def rule(self, name: str, body: Node) -> str:
-        return f"{self._names[name]} ::= {self.write(body)}"
+    def source(self) -> str:
+        lines = []
+        while self._unwritten:
+            name = self._unwritten.popleft()
+            lines.append(f"{self._names[name]} ::= {self._write(self._bodies[name])}")
+        return "\n".join(lines)
 
-    def write(self, node: Node) -> str:
+    def _write(self, node: Node) -> str:
         match node:
             case Text(text):
-                return '"' + "".join(self.escape(one, '"') for one in text) + '"'
-            case Characters(listed, negated):
-                return self.characters(listed, negated) if listed else "."
+                return '"' + "".join(r"\"" if one == '"' else _escape(one) for one in text) + '"'
+            case Characters():
+                return _class(node)
             case Token(source, negated):
                 return f"!{source}" if negated else source
             case Reference(name):
                 return self._names[name]
             case Alternatives(parts):
-                return " | ".join(map(self.write, parts))
+                return " | ".join(map(self._write, parts))
             case Sequence(parts):
-                return " ".join(self.operand(part, Alternatives) for part in parts)
-            case Repeat(part, low, high):
-                count = f"{{{low}}}" if low == high else f"{{{low},{high or ''}}}"
-                return self.operand(part, Alternatives, Sequence, Repeat) + _SHORT_COUNTS.get(
-                    (low, high), count
-                )
+                return " ".join(self._operand(part, Alternatives) for part in parts)
+            case Repeat():
+                return self._write_repeat(node)
 
-    def operand(self, node: Node, *grouped: type) -> str:
-        return f"({self.write(node)})" if isinstance(node, grouped) else self.write(node)
+    def _write_repeat(self, node: Repeat) -> str:
+        part, low, high = node.part, node.low, node.high
+        if (times := high or low or 1) >= _MAX_UNROLLED:
+            return f"({self._write(self._in_blocks(self._as_rule(part), low, high))})"
+        if (count := _SHORT_COUNTS.get((low, high))) is None:
+            count = f"{{{low}}}" if low == high else f"{{{low},{high or ''}}}"
+            part = self._not_a_count(part)
+        if children(part) and times * _unrolled_rules(part) >= _MAX_UNROLLED:
+            part = self._as_rule(part)
+        return self._operand(part, Alternatives, Sequence, Repeat) + count
 
-    def characters(self, ranges: Ranges, negated: bool) -> str:
-        listed = ["-".join(self.escape(chr(code), "[]^-") for code in dict.fromkeys(pair)) for pair in ranges]
-        return f"[{'^' if negated else ''}{''.join(listed)}]"
+    def _operand(self, node: Node, *grouped: type) -> str:
+        return f"({self._write(node)})" if isinstance(node, grouped) else self._write(node)
 
-    def escape(self, character: str, special: str) -> str:
-        if character in _SHORT_ESCAPES:
-            return _SHORT_ESCAPES[character]
-        if character == special == '"':
-            return r"\""
-        if character.isprintable() and character not in special:
-            return character
-        code = ord(character)
-        return f"\\u{code:04X}" if code <= 0xFFFF else f"\\U{code:08X}"
+    def _as_rule(self, body: Node) -> Node:
+        if not children(body):
+            return body
+        key = f"#{id(body)}"  # which no rule of the source can be called
+        if key not in self._bodies:
+            self._names[key] = _unused(f"part{len(self._bodies)}", self._taken)
+            self._bodies[key] = body
+            self._unwritten.append(key)
+        return Reference(key)
+
+    def _not_a_count(self, node: Node) -> Node:
+        """Write `x{2,3}` as `x x{1,2}`. xgrammar 0.2.7 miscounts a count of nothing but another count."""
+        inner = node
+        while isinstance(inner, Reference):
+            inner = self._bodies[inner.name]
+        if not isinstance(inner, Repeat) or (inner.low, inner.high) in _SHORT_COUNTS:
+            return node
+        part = self._as_rule(inner.part)
+        peeled = sequence([part, repeat(part, max(inner.low - 1, 0), inner.high and inner.high - 1)])
+        return peeled if inner.low else Repeat(peeled, 0, 1)
+
+    def _in_blocks(self, part: Node, low: int, high: int | None) -> Node:
+        """A large count as whole blocks and a remainder. Each length has one parse, which keeps it quick."""
+        block = self._as_rule(self._not_a_count(Repeat(part, _BLOCK, _BLOCK)))
+        blocks, rest = divmod(low, _BLOCK)
+        required = [repeat(block, blocks, blocks), repeat(part, rest, rest)]
+        if high is None:
+            return sequence([*required, Repeat(part, 0, None)])
+        blocks, rest = divmod(high - low, _BLOCK)
+        options = [sequence([repeat(block, blocks, blocks), repeat(part, 0, rest)])]
+        if blocks:
+            options.append(sequence([repeat(block, 0, blocks - 1), Repeat(part, 0, _BLOCK - 1)]))
+        return sequence([*required, either(options)])
+
+
+def _unrolled_rules(node: Node) -> int:
+    """At least as many as llama.cpp makes of it."""
+    return sum(2 + (one.high or 0) if isinstance(one, Repeat) else 1 for one in walk(node) if children(one))
+
+
+def _portable_names(names: Collection[str]) -> dict[str, str]:
+    """llama.cpp takes no underscore. xgrammar has booleans, numbers, and macros such as `Token`."""
+    hyphen = "-"
+    while len({name.replace("_", hyphen) for name in names}) < len(names):
+        hyphen += "u-"
+    written = {name: name.replace("_", hyphen) for name in names}
+    taken = set(written.values())
+    for name, text in written.items():
+        if text in ("true", "false") or not re.match("[a-z]", text):
+            written[name] = _unused(f"rule-{text}", taken)
+    return written
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "x"
+    taken.add(name)
+    return name
+
+
+def _class(node: Characters) -> str:
+    ranges, negated = node.listed, node.negated
+    # xgrammar has no `.`, and before 0.2.8 it excludes only ASCII from a negated class.
+    if not ranges or any(high > 0x7F for _, high in ranges):
+        ranges, negated = node.ranges, False
+    listed = ["-".join(_escape(chr(code), "[]^-") for code in dict.fromkeys(pair)) for pair in ranges]
+    return f"[{'^' if negated else ''}{''.join(listed)}]"
+
+
+def _escape(character: str, special: str = "") -> str:
+    r"""Never `\x`, after which xgrammar takes as many hexadecimal digits as follow."""
+    if character in _SHORT_ESCAPES:
+        return _SHORT_ESCAPES[character]
+    if character.isprintable() and character not in special:
+        return character
+    code = ord(character)
+    return f"\\u{code:04X}" if code <= 0xFFFF else f"\\U{code:08X}"
