@@ -14,25 +14,36 @@ import threading
 import time
 import uuid
 import weakref
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Event, Runtime
+from hfclient.backends.base import (
+    AnswerRejected,
+    Backend,
+    BackendInfo,
+    BackendReply,
+    CallContext,
+    Event,
+    Runtime,
+)
 from hfclient.errors import ColdStartTimeout, ModelLoading, Unsupported, UsageError
 from hfclient.types import wire
 from hfclient.types.constraints import Grammar
 from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo
 from hfclient.types.settings import LocalOptions
-from local_backend.engine.outputs import FinishOutput, OutputQueue, TokenOutput
+from local_backend.engine.outputs import FinishOutput, OutputQueue, RestartOutput, TokenOutput
 from local_backend.engine.thread import EngineThread
 
 if TYPE_CHECKING:
     from local_backend.chat.parser import ParsedDelta, ToolCallFragment
     from local_backend.engine.loaded_model import LoadedModel, RequestGroup
+    from local_backend.engine.request import RequestState
 
 _STATUS_SECONDS = 2.0
+_CONTINUATION = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class LocalBackend(Backend):
@@ -63,7 +74,7 @@ class LocalBackend(Backend):
         return ServerInfo("local", self._name, importlib.metadata.version("transformers"))
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
-        if request.extra_body:
+        if request.extra_body and not _only_continues(request):
             raise Unsupported(
                 "extra_body is for servers.", hint="Locally, pass settings by their own keywords."
             )
@@ -72,7 +83,7 @@ class LocalBackend(Backend):
         group = await context.runtime.compute(functools.partial(model.prepare, request, outputs.put))
         validated = isinstance(request.constraint, Grammar)  # by the masks, token by token
         meta = Meta(self.info.name, unenforced=group.unenforced, validated=validated)
-        reply = LocalReply(self._name, group, outputs, context, meta)
+        reply = LocalReply(self._name, group, outputs, context, meta, thread.submit)
         try:
             thread.submit(group.requests)
             await reply.open()
@@ -132,6 +143,17 @@ class LocalBackend(Backend):
         return thread, model
 
 
+def _only_continues(request: Request) -> bool:
+    """Whether `extra_body` holds nothing but vLLM's way to say what `request.continues` does."""
+    extra = dict(request.extra_body)
+    nested = extra.pop("chat_template_kwargs", {})
+    places = [extra, nested]
+    return request.continues and all(
+        isinstance(place, dict) and place == {key: _CONTINUATION.get(key) for key in place}
+        for place in places
+    )
+
+
 def _is_installed(name: str) -> bool:
     try:
         return find_spec(name) is not None
@@ -143,8 +165,17 @@ class LocalReply:
     """Reads a call's engine outputs as the chunks that a server would send."""
 
     def __init__(
-        self, model: str, group: RequestGroup, outputs: OutputQueue, context: CallContext, meta: Meta
+        self,
+        model: str,
+        group: RequestGroup,
+        outputs: OutputQueue,
+        context: CallContext,
+        meta: Meta,
+        submit: Callable[[list[RequestState]], None] | None = None,
     ) -> None:
+        self._submit = submit
+        self._is_closed = False
+        self._texts: dict[int, list[str]] = defaultdict(list)
         self.meta = meta
         self._name = model
         self._group = group
@@ -166,15 +197,55 @@ class LocalReply:
             return self._pending.popleft()
         if len(self._finishes) == len(self._group.requests):
             return None
-        await self._wait_for_output()
-        output = self._outputs.items.popleft()
-        if isinstance(output, BaseException):
-            raise output
-        return self._token_event(output) if isinstance(output, TokenOutput) else self._finish_event(output)
+        while True:
+            await self._wait_for_output()
+            output = self._outputs.items.popleft()
+            if isinstance(output, BaseException):
+                raise output
+            if not isinstance(output, RestartOutput):
+                break
+            await self._restart(output.choice)
+        self._texts[output.choice].append(output.delta.content)
+        if isinstance(output, TokenOutput):
+            return self._token_event(output)
+        await self._check_cut(output)
+        return self._finish_event(output)
 
     async def close(self) -> None:
+        self._is_closed = True
         for request in self._group.requests:
             request.finished = True
+
+    async def _restart(self, choice: int) -> None:
+        assert self._group.restart is not None
+        assert self._submit is not None
+        request = await self._context.runtime.compute(functools.partial(self._group.restart, choice))
+        self._group.requests[choice] = request
+        if not self._is_closed:
+            self._submit([request])
+
+    async def _check_cut(self, output: FinishOutput) -> None:
+        """Raise if the choice ended where it was cut, and is not whole there."""
+        text, is_complete = "".join(self._texts[output.choice]), self._group.is_complete
+        if output.hit_markup:
+            error = AnswerRejected(
+                "It goes on with the markup in which the prompt shows tool calls and their results",
+                code="tool_markup",
+                hint="chat(..., validation_retries=1) asks again. A larger model does this less.",
+            )
+        elif output.hit_stop_string and is_complete is not None:
+            if await self._context.runtime.compute(functools.partial(is_complete, text)):
+                return
+            error = AnswerRejected(
+                "A stop string cut it short of the grammar's end",
+                code="cut_by_stop",
+                hint="Drop stop: a grammar ends the answer by itself.",
+            )
+        else:
+            return
+        self.meta.validated = False
+        error.answer = text
+        raise error
 
     async def _wait_for_output(self) -> None:
         """Any step of the engine counts as progress, so that queueing and prefill are not a timeout."""
@@ -195,8 +266,6 @@ class LocalReply:
         self._finishes.append(output)
         if output.choice == 0:
             self.meta.raw_finish_reason = output.raw_reason
-        if output.hit_stop_string:  # the grammar was not followed to its end
-            self.meta.validated = False
         if len(self._finishes) == len(self._group.requests):
             if all(one.reason == "tool_calls" for one in self._finishes):
                 self.meta.validated = False

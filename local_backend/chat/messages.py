@@ -9,10 +9,17 @@ from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
 from hfclient.structured.schema.traversal import walk
+from hfclient.types.request import PREFIX_KEYS
 from local_backend.chat.template import ChatMessage, Tool
 from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax
 
+RESULT_TAGS = ("<tool_response", "</tool_response")
+CALL_TAGS = ("<tool_call", "</tool_call")
 _EXAMPLES = 2
+_NEWER_ROLES = {"developer": "system", "function": "tool"}
+# As LangChain, ShareGPT's data sets, Gemini and Cohere name them.
+_FOREIGN_ROLES = {"human": "user"} | dict.fromkeys(("ai", "gpt", "model", "bot", "chatbot"), "assistant")
+_TEXT_PART_KEYS = {"type", "text", "cache_control", "annotations"}
 
 
 def normalise_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
@@ -27,14 +34,18 @@ def normalise_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 
 def _normalise_message(message: ChatMessage) -> ChatMessage:
-    turn = {**message, "role": "system" if message["role"] == "developer" else message["role"]}
-    content = turn.get("content") or ""
-    if not isinstance(content, str):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise Unsupported(
-                "The local backend reads only text parts.", hint="Send images and audio to a server."
-            )
-        content = "\n".join(part["text"] for part in content)
+    turn = {key: value for key, value in message.items() if key not in PREFIX_KEYS}
+    turn["role"] = _NEWER_ROLES.get(turn["role"], turn["role"])
+    content = turn.get("content") or turn.get("refusal") or ""
+    parts = content if isinstance(content, list) else [{"text": content}]
+    if not all(map(_is_text_part, parts)) or turn.get("audio") or turn.get("images"):
+        raise Unsupported(
+            "The local backend reads only text parts.",
+            hint="Send images and audio to a server, and other data as a JSON string.",
+        )
+    content = "\n".join(part["text"] for part in parts)
+    if call := turn.pop("function_call", None):
+        turn.setdefault("tool_calls", [{"function": call}])
     if "tool_calls" in turn:
         try:
             turn["tool_calls"] = [_normalise_call(call) for call in turn["tool_calls"]]
@@ -47,12 +58,23 @@ def _normalise_message(message: ChatMessage) -> ChatMessage:
     return {**turn, "content": content}
 
 
+def _is_text_part(part: object) -> bool:
+    """Whether its text is all that it has to say."""
+    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+        return False
+    return all(key in _TEXT_PART_KEYS or value in (None, []) for key, value in part.items())
+
+
 def _normalise_call(call: dict[str, Any]) -> dict[str, Any]:
     arguments: Any = call["function"].get("arguments") or {}
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         arguments = json.loads(arguments)
     function = {"name": str(call["function"]["name"]), "arguments": arguments}
     return {"type": "function", **call, "function": function}
+
+
+def has_tool_turns(turns: list[ChatMessage]) -> bool:
+    return any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
 
 
 def with_short_ids(turns: list[ChatMessage]) -> list[ChatMessage]:
@@ -114,9 +136,25 @@ def with_schema(turns: list[ChatMessage], schema: dict[str, Any]) -> list[ChatMe
     return _with_instruction(turns, f"Answer with JSON that follows this schema:\n{shown}")
 
 
-def without_system_role(turns: list[ChatMessage]) -> list[ChatMessage]:
-    system, first, *rest = turns
-    return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+def with_plain_roles(turns: list[ChatMessage], *, keep_system: bool) -> list[ChatMessage]:
+    """Only the roles that most templates know. A system turn is kept at most at the start.
+
+    Any other becomes user text, joined to the user turns beside it so that the roles still alternate.
+    """
+    written: list[ChatMessage] = []
+    after_system = False
+    for turn in turns:
+        role = _FOREIGN_ROLES.get(turn["role"].lower(), turn["role"].lower())
+        is_system = role == "system"
+        if is_system and not (keep_system and all(one["role"] == "system" for one in written)):
+            role = "user"
+        turn = {**turn, "role": role}
+        if written and written[-1]["role"] == role and (is_system or after_system):
+            earlier = written.pop()
+            turn = {**earlier, **turn, "content": f"{earlier['content']}\n\n{turn['content']}"}
+        written.append(turn)
+        after_system = is_system
+    return written
 
 
 def _with_instruction(turns: list[ChatMessage], instruction: str) -> list[ChatMessage]:

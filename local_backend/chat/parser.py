@@ -37,6 +37,8 @@ class ReplyLayout:
     tools: tuple[str, ...] = ()
     may_call: bool = False
     must_call: bool = False
+    markup: tuple[str, ...] = ()
+    """Tags of the prompt that the content must not hold."""
 
     def frames(self, calls: int) -> dict[str, str | None]:
         """The frames that may follow `calls` calls, less a trailing space, and the tool that each names."""
@@ -241,12 +243,13 @@ def _without_symbols(delta: ParsedDelta) -> ParsedDelta:
 
 
 class Detokenizer:
-    """Turns tokens into deltas of whole characters, and cuts the content, only, at a stop string."""
+    """Turns tokens into deltas of whole characters, and cuts only the content, at a stop string or markup."""
 
     def __init__(self, layout: ReplyLayout, symbols: Mapping[int, str], stops: Sequence[str] = ()) -> None:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._symbols = symbols
         self._stops = StopFilter(stops)
+        self._markup = StopFilter(layout.markup) if layout.markup else None
         self._num_tokens = 0
         self.parser = ReplyParser(layout)
         self.reasoning_tokens = 0
@@ -255,7 +258,11 @@ class Detokenizer:
 
     @property
     def stopped(self) -> bool:
-        return self._stops.stopped
+        return self._stops.stopped or self.hit_markup
+
+    @property
+    def hit_markup(self) -> bool:
+        return self._markup is not None and self._markup.stopped and not self._stops.stopped
 
     def feed(self, token: int, piece: bytes) -> ParsedDelta:
         was_reasoning = self.parser.stage == "reasoning"
@@ -270,7 +277,8 @@ class Detokenizer:
         return self._apply_stops(self.parser.finish(), content_ends=True)
 
     def _apply_stops(self, delta: ParsedDelta, *, content_ends: bool) -> ParsedDelta:
-        delta.content = self._stops.feed(delta.content) + (self._stops.flush() if content_ends else "")
+        for cut in filter(None, (self._markup, self._stops)):
+            delta.content = cut.feed(delta.content) + (cut.flush() if content_ends else "")
         if self.stopped:
             delta.calls = []
         self.has_tool_calls |= bool(delta.calls)

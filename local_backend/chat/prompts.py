@@ -1,8 +1,5 @@
 """Turn a request into the tokens that the model reads, and the layout that its reply will have."""
 
-import contextlib
-import functools
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
@@ -12,8 +9,9 @@ from hfclient.types.constraints import Compiled, JsonSchema
 from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
 from local_backend.chat import messages
+from local_backend.chat.conversation import ConversationRenderer
 from local_backend.chat.parser import ReplyLayout
-from local_backend.chat.template import ChatMessage, ChatTemplate, Tool
+from local_backend.chat.template import CONTINUATION_FLAGS, ChatMessage, ChatTemplate
 from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax, ToolOptions, detect_syntax
 from local_backend.tokenizer.markers import MarkerTable
 from local_backend.tokenizer.vocabulary import Vocabulary
@@ -46,14 +44,25 @@ class PromptBuilder:
                 hint="Use text_generation(), or pass LocalOptions(chat_template=...).",
             )
         history = template.escape(messages.normalise_messages(request.messages))
+        continues = request.continues
+        if continues and history[-1].get("tool_calls"):
+            raise BadRequest(
+                "A message that holds tool calls cannot be continued.",
+                hint="Follow it with the calls' results.",
+                status=400,
+            )
+        if continues and len(history) > 1 and not history[-1]["content"]:  # as any reply begins
+            history, continues = history[:-1], False
         if self._show_schema and isinstance(constraint, JsonSchema) and not tools.must_call:
             history = messages.with_schema(history, template.escape(constraint.schema))
         variables = {
             # A variable such as `bos_token` is meant to be a token. Others, such as `documents`, are text.
             name: value if name.endswith("_token") else template.escape(value)
             for name, value in request.params.get("chat_template_kwargs", {}).items()
+            if not (request.continues and name in CONTINUATION_FLAGS)
         }
-        text, syntax = self._render_chat(history, template.escape(tools.allowed), variables)
+        renderer = ConversationRenderer(template, self._syntax, variables, continues)
+        text, syntax = renderer.render(history, template.escape(tools.allowed))
 
         strict = constraint is not None or tools.must_call
         opened = reasoning.open_reasoning(text)
@@ -63,6 +72,8 @@ class PromptBuilder:
         is_guide = constraint is not None and not isinstance(constraint, Compiled)
         if not tools.must_call and (is_guide or reasoning.mentions_reasoning_tag(constraint, brackets=True)):
             opened, possible = None, []
+        elif continues:
+            opened, possible = _unclosed_reasoning(history[-1]["content"], self._free_text_tags), []
         elif is_switched_off or reasoning.closes_reasoning(text):
             if opened:  # some templates have no switch
                 text += opened.closing + opened.separator
@@ -70,6 +81,7 @@ class PromptBuilder:
         if tools.choice == "named":
             syntax = syntax._replace(between="")
         names = tuple(tool["function"]["name"] for tool in tools.tools)
+        is_free_text = constraint is None or isinstance(constraint, JsonSchema)  # whose strings are free
         mark = self.markers.to_symbols
         layout = ReplyLayout(
             strict=strict,
@@ -79,6 +91,7 @@ class PromptBuilder:
             tools=names if tools.allowed or not strict else (),
             may_call=bool(tools.allowed),
             must_call=tools.must_call,
+            markup=_markup(text, history, may_call=bool(tools.allowed)) if is_free_text else (),
         )
         return template.encode(text), layout
 
@@ -90,59 +103,17 @@ class PromptBuilder:
             raise BadRequest("The prompt is empty, and this model has no token to begin with.", status=400)
         return tokens
 
-    def _render_chat(
-        self, history: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]
-    ) -> tuple[str, ToolCallSyntax]:
-        failure = None
-        for turns, shown_tools, syntax in self._template_inputs(history, tools):
-            try:
-                return self._render(turns, shown_tools, variables), syntax
-            except Exception as error:  # a template is a program, and may raise anything
-                failure = error
-        raise BadRequest(
-            f"The model's chat template refused the messages: {failure}", status=400
-        ) from failure
 
-    def _template_inputs(
-        self, history: list[ChatMessage], tools: list[Tool]
-    ) -> Iterator[tuple[list[ChatMessage], list[Tool], ToolCallSyntax]]:
-        """Ways to pass a conversation and its tools: the model's own first, and the plainest last."""
-        if self._syntax or not tools:
-            syntax = self._syntax or DEFAULT_SYNTAX
-            # Some templates concatenate the description, and fail if it is missing.
-            shown = [{**tool, "function": _with_description(tool["function"])} for tool in tools]
-            yield history, shown, syntax
-            if any(turn["role"] == "tool" or "tool_calls" in turn for turn in history):
-                yield messages.with_short_ids(history), shown, syntax
-                yield messages.with_calls_as_text(history, syntax), shown, syntax
-        if tools:
-            as_text = messages.with_calls_as_text(history, DEFAULT_SYNTAX)
-            yield messages.with_tools(as_text, tools), [], DEFAULT_SYNTAX
-
-    def _render(self, history: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]) -> str:
-        """Raises where the template refuses a part of the conversation, or silently drops it."""
-        render, text = functools.partial(self._template.render, tools=tools, variables=variables), None
-        if len(history) > 1 and history[0]["role"] == "system":
-            with contextlib.suppress(Exception):
-                text = render(history)
-            if text is None or history[0]["content"].strip()[:20] not in text:
-                history, text = messages.without_system_role(history), None
-        text = render(history) if text is None else text
-        for altered in (list(map(_other_calls, history)), list(map(_other_result, history))):
-            if altered != history and render(altered) == text:
-                raise ValueError("it drops tool calls or their results")
-        return text
+def _markup(prompt: str, history: list[ChatMessage], *, may_call: bool) -> tuple[str, ...]:
+    """The tags that show tool turns in the prompt, unless the caller writes of them too."""
+    if not messages.has_tool_turns(history):
+        return ()
+    tags = [*messages.RESULT_TAGS] if may_call else [*messages.RESULT_TAGS, *messages.CALL_TAGS]
+    asked = [turn["content"] for turn in history if turn["role"] not in ("assistant", "tool")]
+    return tuple(tag for tag in tags if tag in prompt and not any(tag in text for text in asked))
 
 
-def _with_description(function: dict[str, Any]) -> dict[str, Any]:
-    return {"name": function["name"], "description": "", **function}
-
-
-def _other_calls(turn: ChatMessage) -> ChatMessage:
-    other = {"name": "other", "arguments": {"other": 0}}
-    calls = [{**call, "function": other} for call in turn.get("tool_calls", ())]
-    return {**turn, "tool_calls": calls} if calls else turn
-
-
-def _other_result(turn: ChatMessage) -> ChatMessage:
-    return {**turn, "content": turn["content"] + "0"} if turn["role"] == "tool" else turn
+def _unclosed_reasoning(beginning: str, possible: list[ReasoningTags]) -> ReasoningTags | None:
+    """The block that the beginning of a reply is still inside."""
+    begun = [tags for tags in possible if beginning.lstrip().startswith(tags.opening)]
+    return next((tags for tags in begun if tags.closing not in beginning), None)

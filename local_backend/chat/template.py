@@ -11,11 +11,16 @@ from local_backend.tokenizer.vocabulary import Vocabulary
 
 ChatMessage = dict[str, Any]
 Tool = dict[str, Any]
+CONTINUATION_FLAGS = ("continue_final_message", "add_generation_prompt")
 
 
 def _with_content_parts(message: ChatMessage) -> ChatMessage:
     text = message.get("content")
     return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+def _with_reasoning_content(message: ChatMessage) -> ChatMessage:
+    return {"reasoning_content": message["reasoning"]} | message if "reasoning" in message else message
 
 
 class ChatTemplate:
@@ -54,23 +59,38 @@ class ChatTemplate:
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
 
-    def render(self, messages: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]) -> str:
-        """Raises whatever the template does."""
+    def render(
+        self,
+        messages: list[ChatMessage],
+        tools: list[Tool],
+        variables: Mapping[str, Any],
+        *,
+        continues: bool = False,
+    ) -> str:
+        """If it `continues` the last message, no new turn is begun. Raises whatever the template does."""
+        if continues:
+            flag = {"add_generation_prompt": False} if self._jinja else {"continue_final_message": True}
+            variables = {**variables, **flag}
+        if "reasoning_content" in self._source:
+            messages = list(map(_with_reasoning_content, messages))
         if self._needs_content_parts:
             messages = list(map(_with_content_parts, messages))
         return self._render(messages, tools, variables)
 
     @functools.cached_property
+    def reads_messages(self) -> bool:
+        return self._needs_content_parts or self._shows({"role": "user", "content": self._sentinel})
+
+    @functools.cached_property
     def _needs_content_parts(self) -> bool:
         """Some vision models' templates drop a message that is a plain string."""
-
-        def shows(message: ChatMessage) -> bool:
-            with contextlib.suppress(Exception):
-                return self._sentinel in self._render([message], [], {})
-            return False
-
         message = {"role": "user", "content": self._sentinel}
-        return not shows(message) and shows(_with_content_parts(message))
+        return not self._shows(message) and self._shows(_with_content_parts(message))
+
+    def _shows(self, message: ChatMessage) -> bool:
+        with contextlib.suppress(Exception):
+            return self._sentinel in self._render([message], [], {})
+        return False
 
     def _render(self, messages: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]) -> str:
         options = {**variables, "tools": tools} if tools else dict(variables)

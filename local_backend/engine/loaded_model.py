@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hfclient.errors import BadRequest, ContextOverflow, UsageError, summary
-from hfclient.types.constraints import Compiled, Constraint, JsonSchema
+from hfclient.types.constraints import Compiled, Constraint, Grammar, JsonSchema
 from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
 from local_backend.chat.parser import Detokenizer, ReplyLayout
@@ -16,6 +16,7 @@ from local_backend.constraints.chat import ChatConstraint
 from local_backend.constraints.grammar import MatcherCache
 from local_backend.constraints.guide import GuideConstraint
 from local_backend.engine.engine import Engine
+from local_backend.engine.markup import HeldStart, first_tokens
 from local_backend.engine.outputs import EngineOutput
 from local_backend.engine.request import RequestState
 from local_backend.engine.sampling import SamplerState, SamplingParams
@@ -34,6 +35,10 @@ class RequestGroup(NamedTuple):
     unenforced: list[str]
     last_step_time: Callable[[], float]
     """When the engine last finished a step, for any request."""
+    restart: Callable[[int], RequestState] | None = None
+    """A new request for a choice that ended in a `RestartOutput`."""
+    is_complete: Callable[[str], bool] | None = None
+    """Under a `Grammar`, whether it allows the answer to end with this text."""
 
 
 class LoadedModel:
@@ -77,10 +82,11 @@ class LoadedModel:
         make_constraint, unenforced = self._compile(layout, constraint, tools)
         # A penalty on these would keep the model from ever closing a string or a list.
         exempt = vocabulary.json_structure if tools.allowed or isinstance(constraint, JsonSchema) else []
-        requests = []
-        for index in range(request.n):
+        is_new_text = request.task == "chat" and not request.continues
+
+        def new_request(index: int) -> RequestState:
             seed = f"{params['seed']}/{index}" if "seed" in params else None
-            state = RequestState(
+            return RequestState(
                 list(prompt),
                 index=index,
                 max_tokens=min(room, params.get("max_tokens") or self._defaults.max_new_tokens or room),
@@ -89,11 +95,22 @@ class LoadedModel:
                 sampler=SamplerState(sampling, seed, prompt, [*exempt, *vocabulary.end_tokens]),
                 detokenizer=Detokenizer(layout, self._prompts.markers.symbols, params.get("stop", ())),
                 vocabulary=vocabulary,
-                trim_space=request.task == "chat" and not isinstance(constraint, Compiled),
-                emit=emit,
+                trim_space=is_new_text and not isinstance(constraint, Compiled),
+                emit=HeldStart(emit) if layout.markup else emit,
             )
-            requests.append(state)
-        return RequestGroup(requests, len(prompt), unenforced, lambda: self.engine.last_step_time)
+
+        def restart(index: int) -> RequestState:
+            state = new_request(index)
+            state.first_tokens, state.emit = first_tokens(vocabulary, layout.markup), emit
+            return state
+
+        is_complete = None
+        if isinstance(constraint, Grammar):
+            is_complete = functools.partial(self._matchers.is_complete, constraint)
+        requests = [new_request(index) for index in range(request.n)]
+        return RequestGroup(
+            requests, len(prompt), unenforced, lambda: self.engine.last_step_time, restart, is_complete
+        )
 
     def _compile(
         self, layout: ReplyLayout, constraint: Constraint | None, tools: ToolOptions

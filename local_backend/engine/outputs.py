@@ -31,12 +31,19 @@ class FinishOutput(NamedTuple):
     reason: FinishReason
     raw_reason: str
     hit_stop_string: bool
+    hit_markup: bool
     completion_tokens: int
     reasoning_tokens: int
     cached_tokens: int
 
 
-EngineOutput = TokenOutput | FinishOutput | BaseException
+class RestartOutput(NamedTuple):
+    """A choice was discarded before any of it was sent, and is to be generated again."""
+
+    choice: int
+
+
+EngineOutput = TokenOutput | FinishOutput | RestartOutput | BaseException
 
 
 class OutputQueue:

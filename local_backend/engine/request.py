@@ -13,6 +13,7 @@ from local_backend.engine.outputs import EngineOutput, FinishOutput, TokenOutput
 from local_backend.engine.sampling import SampledToken, SamplerState, SamplingInput
 from local_backend.engine.scheduler import DraftTokens, Sequence
 from local_backend.engine.speculative import DraftProposer, PromptLookup
+from local_backend.tensors import BoolMask
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 # A small greedy model can repeat itself until its context is full, which takes many minutes on a CPU.
@@ -34,6 +35,8 @@ class RequestState(Sequence):
     trim_space: bool
     """Whether the reply begins a text, so that SentencePiece's leading space is dropped."""
     emit: Callable[[EngineOutput], None]
+    first_tokens: BoolMask | None = None
+    """If set, the first token that is not blank must be one of these."""
 
     def __post_init__(self) -> None:
         self._num_generated = 0
@@ -55,11 +58,17 @@ class RequestState(Sequence):
             elif self.stop_on_repetition and self._is_repeating():
                 self._finish("length", "repetition")
             else:
-                self._mask = step
+                self._mask = self._narrowed(step)
                 return
 
+    def _narrowed(self, mask: TokenMask) -> TokenMask:
+        if self.first_tokens is None:
+            return mask
+        allowed = self.first_tokens if mask.allowed is None else self.first_tokens & mask.allowed
+        return TokenMask(allowed, mask.instead_of_eos)
+
     def propose_drafts(self, proposer: DraftProposer, saving: float) -> tuple[DraftTokens, ...]:
-        if not self.constraint.can_rewind:
+        if not self.constraint.can_rewind or self.first_tokens is not None:
             return ()
         with self.constraint.lookahead():
             candidates = proposer.candidates(self.tokens, self._lookup, self.constraint)
@@ -132,6 +141,8 @@ class RequestState(Sequence):
         begins_text = not self._has_text and not self.detokenizer.parser.in_call
         trim = trim_space and self.vocabulary.adds_space and begins_text
         self._has_text |= bool(piece)
+        if piece.strip():
+            self.first_tokens = None
         delta = self.detokenizer.feed(token, piece.removeprefix(b" ") if trim else piece)
         described = Token(token, delta.content, sampled.logprob, not piece)
         logprob = self._token_logprob(sampled) if self.sampler.params.logprobs else None
@@ -146,7 +157,8 @@ class RequestState(Sequence):
         if reason == "stop" and text.has_tool_calls:
             reason = "tool_calls"
         usage = self._num_generated, text.reasoning_tokens, self.num_cached_tokens or 0
-        self.emit(FinishOutput(self.index, delta, reason, detail or reason, text.stopped, *usage))
+        cuts = text.stopped and not text.hit_markup, text.hit_markup
+        self.emit(FinishOutput(self.index, delta, reason, detail or reason, *cuts, *usage))
 
     def _is_repeating(self) -> bool:
         if self._num_generated < _REPETITION_TOKENS:

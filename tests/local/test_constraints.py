@@ -56,7 +56,8 @@ class TestGrammars:
     def test_a_cut_text_is_not_validated(self, small, source):
         with pytest.raises(hf.OutputTruncated):
             small.chat("Hi", response_format=Grammar(source), max_tokens=3)
-        assert not small.chat("Hi", response_format=Grammar(source), stop=" + ").meta.validated
+        with pytest.raises(hf.OutputInvalid, match="stop string"):
+            small.chat("Hi", response_format=Grammar(source), stop=" + ")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,118 @@
+"""Find a form of a conversation that a chat template shows in full.
+
+Templates refuse some turns, and leave out others in silence. So each form is rendered a second time with a
+label in every message and tool call, and is used only if all the labels come out.
+"""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hfclient.errors import BadRequest
+from local_backend.chat import messages
+from local_backend.chat.template import ChatMessage, ChatTemplate, Tool
+from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax
+
+_LABEL = str(10**14 + secrets.randbelow(10**14))  # digits, which no filter of a template changes
+
+
+@dataclass(frozen=True)
+class ConversationRenderer:
+    """Renders one request's conversation."""
+
+    template: ChatTemplate
+    syntax: ToolCallSyntax | None
+    """The template's own, if it has one."""
+    variables: Mapping[str, Any]
+    continues: bool
+    """The prompt ends inside the last message."""
+
+    def render(self, history: list[ChatMessage], tools: list[Tool]) -> tuple[str, ToolCallSyntax]:
+        """The prompt, and the syntax in which it shows tool calls."""
+        failure = None
+        for turns, shown_tools, syntax in self._tool_forms(history, tools):
+            for form in _role_forms(turns):
+                try:
+                    text = self._render(form, shown_tools)
+                    self._check_all_shown(form, shown_tools)
+                    return text, syntax
+                except Exception as error:  # a template is a program, and may raise anything
+                    failure = error
+        raise BadRequest(
+            f"The model's chat template refused the messages: {str(failure).rstrip('.')}.",
+            code="template_refused",
+            hint="Use the roles system, user, assistant and tool, or pass LocalOptions(chat_template=...).",
+            status=400,
+        ) from failure
+
+    def _tool_forms(
+        self, history: list[ChatMessage], tools: list[Tool]
+    ) -> Iterator[tuple[list[ChatMessage], list[Tool], ToolCallSyntax]]:
+        """Ways to pass a conversation and its tools: the model's own first, and the plainest last."""
+        if self.syntax or not tools:
+            syntax = self.syntax or DEFAULT_SYNTAX
+            # Some templates concatenate the description, and fail if it is missing.
+            shown = [{**tool, "function": _with_description(tool["function"])} for tool in tools]
+            yield history, shown, syntax
+            if messages.has_tool_turns(history):
+                yield messages.with_short_ids(history), shown, syntax
+                yield messages.with_calls_as_text(history, syntax), shown, syntax
+        if tools:
+            as_text = messages.with_calls_as_text(history, DEFAULT_SYNTAX)
+            yield messages.with_tools(as_text, tools), [], DEFAULT_SYNTAX
+
+    def _render(self, turns: list[ChatMessage], tools: list[Tool]) -> str:
+        if not self.continues:
+            return self.template.render(turns, tools, self.variables)
+        # Cutting at a label keeps the white space at the message's end, which many templates trim.
+        end = _label(0)
+        turns = [*turns[:-1], {**turns[-1], "content": turns[-1]["content"] + end}]
+        text, found, _ = self.template.render(turns, tools, self.variables, continues=True).partition(end)
+        if not found:
+            raise ValueError("it leaves out the message that is to be continued")
+        return text
+
+    def _check_all_shown(self, turns: list[ChatMessage], tools: list[Tool]) -> None:
+        labelled, parts = _with_labels(turns)
+        text = self._render(labelled, tools)
+        missing = [part for label, part in parts.items() if label not in text]
+        # A template may be written to work from its variables alone.
+        if missing and (len(missing) < len(parts) or self.template.reads_messages):
+            raise ValueError(f"it leaves out {missing[0]}")
+
+
+def _role_forms(turns: list[ChatMessage]) -> Iterator[list[ChatMessage]]:
+    yield turns
+    for keep_system in (True, False):
+        if (plainer := messages.with_plain_roles(turns, keep_system=keep_system)) != turns:
+            yield (turns := plainer)
+
+
+def _with_labels(turns: list[ChatMessage]) -> tuple[list[ChatMessage], dict[str, str]]:
+    """Also returns what each label stands for."""
+    parts: dict[str, str] = {}
+
+    def new_label(part: str) -> str:
+        parts[label := _label(len(parts) + 1)] = part
+        return label
+
+    labelled = [dict(turn) for turn in turns]
+    for turn in labelled:
+        if turn["content"].strip() or turn["role"] == "tool":
+            turn["content"] += new_label(f"the {turn['role']!r} message {turn['content'][:40]!r}")
+        if calls := turn.get("tool_calls"):
+            labels = [new_label(f"the call of {call['function']['name']}") for call in calls]
+            turn["tool_calls"] = [
+                {**call, "function": {"name": f"tool{label}", "arguments": {"label": label}}}
+                for call, label in zip(calls, labels, strict=True)
+            ]
+    return labelled, parts
+
+
+def _label(number: int) -> str:
+    return f"{_LABEL}{number:07d}"
+
+
+def _with_description(function: dict[str, Any]) -> dict[str, Any]:
+    return {"name": function["name"], "description": "", **function}
