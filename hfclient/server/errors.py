@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from hfclient import errors
 from hfclient.backends.http.protocols.tgi import ERROR_PREFIXES, ERROR_STATUSES
 from hfclient.types.json import Json
+from hfclient.types.results import ChatCompletion, Result
 
 logger = logging.getLogger("hfclient.server")
 
@@ -44,6 +45,8 @@ class HTTPError(Exception):
     message: str
     param: str | None = None
     headers: dict[str, str] | None = None
+    failed_generation: str = ""
+    """The answer that was found invalid, so that a client can show it to the model and ask again."""
 
     def render(self, path: str) -> tuple[int, Json]:
         """The status and the body, in the format of the route at `path`."""
@@ -51,7 +54,10 @@ class HTTPError(Exception):
         if path.startswith("/v1"):
             default = "invalid_request_error" if self.status < 500 else "server_error"
             error = {"message": message, "type": _OPENAI_TYPES.get(self.status, default)}
-            return self.status, {"error": {**error, "param": self.param, "code": self.code}}
+            body: Json = {"error": {**error, "param": self.param, "code": self.code}}
+            if self.failed_generation:
+                body["failed_generation"] = self.failed_generation
+            return self.status, body
         if error_type := _TGI_TYPES.get(self.code):
             # TGI's status for an incomplete generation is a 500, but retrying cannot fix a token limit.
             status = 424 if self.code == "output_truncated" else ERROR_STATUSES[error_type]
@@ -77,6 +83,8 @@ def report_error(error: Exception) -> HTTPError:
     if isinstance(error, HTTPError):
         return error
     http_error = to_http_error(error)
+    if isinstance(error, errors.APIError) and error._should_retry is False:
+        http_error.headers = {**(http_error.headers or {}), "X-Should-Retry": "false"}
     if not isinstance(error, errors.HFClientError):
         logger.error("A request failed.", exc_info=error)
     elif http_error.status >= 500:
@@ -98,7 +106,9 @@ def to_http_error(error: Exception) -> HTTPError:
         case errors.BadRequest():
             return invalid_request(error.message)
         case errors.OutputError():
-            return HTTPError(422, "output_invalid", errors.summary(error))  # its hint is for Python callers
+            code = "output_truncated" if isinstance(error, errors.OutputTruncated) else "output_invalid"
+            # Its hint is for Python callers.
+            return HTTPError(422, code, errors.summary(error), failed_generation=_answer(error.result))
         case errors.RateLimited():
             return retry_later(429, "rate_limit_exceeded", "The upstream is overloaded.", error.retry_after)
         case errors.ModelLoading():
@@ -114,6 +124,13 @@ def to_http_error(error: Exception) -> HTTPError:
         case errors.HFClientError():
             return HTTPError(500, "upstream_protocol", "The upstream's reply could not be understood.")
     return HTTPError(500, "internal_error", "The server failed. Its log says why.")
+
+
+def _answer(result: Result) -> str:
+    calls = result.choices[0].message.tool_calls if isinstance(result, ChatCompletion) else None
+    return (
+        "\n".join(f"{call.function.name}({call.function.arguments})" for call in calls or ()) or result.text
+    )
 
 
 def _overflow_message(error: errors.ContextOverflow) -> str:

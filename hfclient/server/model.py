@@ -9,7 +9,7 @@ from typing import Any
 import anyio.to_thread
 
 from hfclient import errors
-from hfclient.backends.base import Event
+from hfclient.backends.base import AnswerRejected, Event
 from hfclient.client.call import Call
 from hfclient.client.handle import ClientHandle
 from hfclient.client.validation import validate_result
@@ -113,6 +113,8 @@ class GenerationStream:
                 self.result = self._call.accumulator.build((await self._call.final()).meta)
             return event
         except errors.OutputError as error:
+            if isinstance(error.__cause__, AnswerRejected):  # by the upstream, whatever we would make of it
+                raise
             self.truncated = isinstance(error, errors.OutputTruncated)
             self.result = self._call.accumulator.build(error.result.meta)
         # OpenAI's format can report a cut or refused choice, and its clients look for that. Any other invalid

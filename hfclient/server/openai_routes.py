@@ -18,6 +18,7 @@ from hfclient.server.model import ServedModel
 from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest
 from hfclient.server.responses import EventStreamResponse, json_response
 from hfclient.types.json import Json
+from hfclient.types.provider_fields import REASONING_ALIASES
 from hfclient.types.wire import ChatChoice, ChunkChoice, Logprobs, ToolCallDelta, Usage
 
 _Request = ChatCompletionRequest | CompletionRequest
@@ -90,6 +91,7 @@ class _ChatChoiceEncoder:
         self._index = index
         self._parallel_tool_calls = parallel_tool_calls
         self._role_sent = False
+        self._sent_reasoning: set[str] = set()  # under the provider's own names
         self._sent_fields: dict[int, set[str]] = {}  # by the tool call's index
 
     def whole(self, choice: ChatChoice) -> Json:
@@ -101,12 +103,20 @@ class _ChatChoiceEncoder:
         texts = {name: getattr(choice.delta, name) for name in ("content", "reasoning", "refusal")}
         calls = [call for part in choice.delta.tool_calls or () if (call := self._tool_call(part))]
         delta = {name: value for name, value in {**texts, "tool_calls": calls}.items() if value}
+        for name, value in (choice.delta.model_extra or {}).items():
+            if name in REASONING_ALIASES and isinstance(value, str) and value:
+                delta[name] = value
+                self._sent_reasoning.add(name)
         logprobs = choice.logprobs.to_dict() if choice.logprobs and choice.logprobs.content else None
         return self._choice(delta, logprobs) if delta or logprobs else None
 
     def finish(self, choice: ChatChoice) -> Iterator[Json]:
         if not self._role_sent:
             yield self._choice({"content": ""})
+        # A provider's other fields go out whole: clients differ in how they join lists, and signatures break.
+        fields = choice.message.model_extra or {}
+        if unsent := {name: value for name, value in fields.items() if name not in self._sent_reasoning}:
+            yield self._choice(unsent)
         for index, sent in self._sent_fields.items():
             if "arguments" not in sent and choice.finish_reason != "length":
                 yield self._choice({"tool_calls": [{"index": index, "function": {"arguments": "{}"}}]})
@@ -128,6 +138,10 @@ class _ChatChoiceEncoder:
         if part.function and part.function.name and "name" not in sent:
             function["name"] = part.function.name
         sent.update(name for name, text in function.items() if text)
+        for name, value in (part.model_extra or {}).items():
+            if value and (marker := f"{name}={value!r}") not in sent:  # some upstreams repeat a signature
+                call[name] = value
+                sent.add(marker)
         return call | {"function": function}
 
 

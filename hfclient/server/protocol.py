@@ -4,18 +4,20 @@ A request reaches the model only through the fields that are declared here. An u
 files and run templates when asked to, so nothing else is passed on.
 """
 
-import difflib
+import dataclasses
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Self, cast
 
 import pydantic
 import pydantic_core
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from hfclient.client.parameters import Arguments, check_call, only_one
+from hfclient.server.advice import advise
 from hfclient.server.errors import HTTPError, invalid_request
+from hfclient.server.messages import FailFastList, MessageParam
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 from hfclient.types.json import Json
 from hfclient.types.request import Params
@@ -23,10 +25,9 @@ from hfclient.types.request import Params
 MAX_PROMPTS = 32
 MAX_STOP_SEQUENCES = 64
 
-_Item = TypeVar("_Item")
-# Validation stops at the first bad item, so that a million of them do not cost a million errors.
-_List = Annotated[list[_Item], Field(fail_fast=True)]
-_Strings = Annotated[_List[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_Strings = Annotated[
+    FailFastList[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
 _ReasoningEffort = Annotated[str, Field(pattern="^[a-z]{1,16}$")]
 
 _TGI_UNSUPPORTED: Mapping[str, object] = {
@@ -37,6 +38,7 @@ _TGI_UNSUPPORTED: Mapping[str, object] = {
     "typical_p": 1,
     "watermark": False,
 }
+_FUNCTION_FIELDS = {"name", "description", "parameters", "strict"}
 _EXTERNAL_IMPORT = re.compile(r"%import(?![ \t]+common\b)")
 
 
@@ -53,7 +55,7 @@ class RequestModel(pydantic.BaseModel, strict=True, allow_inf_nan=False):
         try:
             data = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
-            raise HTTPError(400, "invalid_json", f"The body is not JSON: {error}.") from None
+            raise HTTPError(400, "invalid_json", _why_unreadable(body, error)) from None
         if not isinstance(data, dict):
             raise invalid_request("The body must be a JSON object.")
         try:
@@ -75,10 +77,31 @@ class RequestModel(pydantic.BaseModel, strict=True, allow_inf_nan=False):
                 if value != cls.unsupported_fields[name]:
                     raise HTTPError(400, "unsupported", f"This server cannot honour {name}. Drop it.", name)
             elif name not in cls.model_fields and name not in cls.ignored_fields:
-                nearest = difflib.get_close_matches(name[:64], list(cls.model_fields), n=1, cutoff=0.8)
-                hint = f"Did you mean {nearest[0]!r}?" if nearest else "Drop it."
+                hint = advise(name[:64], cls._field_paths())
                 raise invalid_request(f"This server takes no field {name[:64]!r} here. {hint}", name[:64])
         return fields
+
+    @classmethod
+    def _field_paths(cls) -> list[str]:
+        paths = list(cls.model_fields)
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, RequestModel):
+                paths += [f"{name}.{inner}" for inner in field.default._field_paths()]
+        return paths
+
+
+def _why_unreadable(body: bytes, error: ValueError) -> str:
+    """JSON's grammar allows half of a surrogate pair, and JavaScript writes one after slicing an emoji."""
+    try:
+        json.dumps(json.loads(body.decode(errors="surrogatepass")), ensure_ascii=False).encode()
+    except UnicodeEncodeError as failure:
+        return (
+            f"A JSON string holds the lone surrogate \\u{ord(failure.object[failure.start]):04x}, which is "
+            "half of a character. Cut text only between characters, or remove it."
+        )
+    except (ValueError, RecursionError):
+        pass
+    return f"The body is not JSON: {error}."
 
 
 class SamplingFields(RequestModel):
@@ -106,99 +129,6 @@ class SamplingFields(RequestModel):
         return params
 
 
-# Messages and tools drop unknown fields, since clients send replies back with what their own types added.
-
-
-class _ImageURL(pydantic.BaseModel, strict=True):
-    """An image, which must be inline."""
-
-    url: str
-    detail: Literal["auto", "low", "high"] | None = None
-
-    @pydantic.field_validator("url")
-    @classmethod
-    def _check_inline(cls, url: str) -> str:
-        if not re.fullmatch(r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]*", url):
-            message = "This server fetches no URL or file. Send the image as data:image/png;base64,…"
-            raise pydantic_core.PydanticCustomError("not_inline", message)
-        return url
-
-
-class _TextPartParam(pydantic.BaseModel, strict=True):
-    """A text part of a message's content."""
-
-    type: Literal["text"]
-    text: str
-
-
-class _RefusalPartParam(pydantic.BaseModel, strict=True):
-    """An earlier refusal, which is passed on as text."""
-
-    type: Literal["refusal"]
-    refusal: str
-
-    @pydantic.model_serializer
-    def _as_text(self) -> Json:
-        return {"type": "text", "text": self.refusal}
-
-
-class _ImagePartParam(pydantic.BaseModel, strict=True):
-    """An image part of a message's content."""
-
-    type: Literal["image_url"]
-    image_url: _ImageURL
-
-
-class _FunctionCallParam(pydantic.BaseModel, strict=True):
-    """The function and arguments of an earlier tool call."""
-
-    name: str
-    arguments: str | Json = "{}"
-
-
-class _ToolCallParam(pydantic.BaseModel, strict=True):
-    """An earlier tool call."""
-
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: _FunctionCallParam
-
-
-_ContentPart = Annotated[_TextPartParam | _ImagePartParam | _RefusalPartParam, Field(discriminator="type")]
-
-
-class _MessageParam(pydantic.BaseModel, strict=True):
-    """One message of a conversation."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: pydantic.SerializeAsAny[_List[_ContentPart] | None] = None
-    name: str | None = None
-    tool_calls: _List[_ToolCallParam] | None = None
-    tool_call_id: str | None = None
-
-    @pydantic.field_validator("content", mode="wrap")
-    @classmethod
-    def _allow_string(cls, value: Any, validate_parts: pydantic.ValidatorFunctionWrapHandler) -> Any:
-        """With a union type, an error in a part would be reported as "not a string"."""
-        return value if isinstance(value, str) else validate_parts(value)
-
-
-class _FunctionParam(pydantic.BaseModel, strict=True):
-    """The definition of a tool's function."""
-
-    name: str
-    description: str | None = None
-    parameters: Json | None = Field(None, validation_alias=AliasChoices("parameters", "arguments"))  # TGI's
-    strict: bool | None = None
-
-
-class _ToolParam(pydantic.BaseModel, strict=True):
-    """A tool that the model may call."""
-
-    type: Literal["function"] = "function"
-    function: _FunctionParam
-
-
 class _StreamOptions(RequestModel):
     """OpenAI's `stream_options`."""
 
@@ -214,7 +144,7 @@ class _StructuredOutputs(RequestModel):
 
     json_schema: Json | str | None = Field(default=None, validation_alias=AliasChoices("json", "json_schema"))
     regex: str | None = None
-    choice: _List[str] | None = None
+    choice: FailFastList[str] | None = None
     grammar: str | None = None
 
 
@@ -224,6 +154,8 @@ class _ChatTemplateKwargs(RequestModel):
     enable_thinking: bool | None = None
     thinking: bool | None = None
     reasoning_effort: _ReasoningEffort | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
 
 class OpenAIRequest(SamplingFields):
@@ -272,14 +204,16 @@ class ChatCompletionRequest(OpenAIRequest):
     unsupported_fields: ClassVar[Mapping[str, object]] = {"modalities": ["text"], "verbosity": "medium"}
     client_method: ClassVar[str] = "chat"
 
-    messages: Annotated[_List[_MessageParam], Field(min_length=1)]
+    messages: Annotated[FailFastList[MessageParam], Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: _List[_ToolParam] = []
+    tools: FailFastList[Json] = []
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: _ReasoningEffort | None = None
     chat_template_kwargs: _ChatTemplateKwargs = _ChatTemplateKwargs()
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     def sources(self) -> list[list[Json]]:
         return [[message.model_dump(exclude_none=True) for message in self.messages]]
@@ -288,14 +222,30 @@ class ChatCompletionRequest(OpenAIRequest):
         params = super().params()
         if isinstance(self.tool_choice, dict) and self.tool_choice.get("type") == "allowed_tools":
             raise invalid_request("This server lacks allowed_tools. Send only those tools.", "tool_choice")
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return params | {
             "logprobs": self.logprobs or None,
             "top_logprobs": self.top_logprobs or None,
-            "tools": [tool.model_dump() for tool in self.tools],
+            "tools": self.tools,
             "tool_choice": self.tool_choice,
-            "chat_template_kwargs": effort | self.chat_template_kwargs.model_dump(exclude_none=True),
+            "chat_template_kwargs": self._template_switches(),
+            "reasoning_effort": self.reasoning_effort,
         }
+
+    def _template_switches(self) -> Json:
+        switches, last = self.chat_template_kwargs.model_dump(exclude_none=True), self.messages[-1]
+        if self.reasoning_effort:
+            switches.setdefault("reasoning_effort", self.reasoning_effort)
+        is_flagged = switches.pop("continue_final_message", False) or self.continue_final_message
+        opens_turn = switches.pop("add_generation_prompt", True) and self.add_generation_prompt
+        continues = is_flagged or last.prefix or last.partial
+        if continues and last.role != "assistant":
+            raise invalid_request("Only a last message of the assistant can be continued.", "messages")
+        if not (opens_turn or continues):
+            message = "This server takes add_generation_prompt: false only with continue_final_message: true."
+            raise HTTPError(400, "unsupported", message, "add_generation_prompt")
+        if is_flagged:
+            switches["continue_final_message"] = True
+        return switches
 
 
 class CompletionRequest(OpenAIRequest):
@@ -353,8 +303,15 @@ def check_arguments(method: str, source: object, params: Json) -> Arguments:
 
     Engines differ on where a reference may stand and how `$id` rebases it, so the whole schema is searched.
     """
-    arguments = check_call(method, source, None, cast(Params, params))
-    constraint, tools = arguments.request.constraint, arguments.request.params.get("tools")
+    keywords = {name: value for name, value in params.items() if name != "reasoning_effort"}
+    arguments = check_call(method, source, None, cast(Params, keywords))
+    checked = dict(arguments.request.params)
+    if effort := params.get("reasoning_effort"):
+        checked["reasoning_effort"] = effort
+    if "tools" in checked:
+        checked["tools"] = [_declared_tool(tool["function"]) for tool in checked["tools"]]
+    arguments = arguments._replace(request=dataclasses.replace(arguments.request, params=checked))
+    constraint, tools = arguments.request.constraint, checked.get("tools")
     if isinstance(constraint, Grammar) and _EXTERNAL_IMPORT.search(constraint.source):
         raise invalid_request("A grammar may import only from `common`. Copy the other rules into it.")
     if isinstance(constraint, Grammar) and "%json" in constraint.source:
@@ -362,6 +319,14 @@ def check_arguments(method: str, source: object, params: Json) -> Arguments:
     schemas = [tools, constraint.schema if isinstance(constraint, JsonSchema) else None]
     json.loads(json.dumps(schemas), object_hook=_check_references)  # visits every nested object
     return arguments
+
+
+def _declared_tool(function: Json) -> Json:
+    """The client has read the tool in whichever form it came, and would send a provider's own keys too."""
+    if not isinstance(function.get("strict", False), bool):
+        raise invalid_request(f"strict must be true or false, in the tool {function['name']}.", "tools")
+    declared = {key: value for key, value in function.items() if key in _FUNCTION_FIELDS}
+    return {"type": "function", "function": declared}
 
 
 def _check_references(node: Json) -> None:

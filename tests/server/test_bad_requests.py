@@ -223,7 +223,7 @@ def test_only_declared_fields_reach_the_upstream(url, upstream):
         "model": "org/m",
         "stream": False,
         "messages": [{"role": "user", "content": [image]}],
-        "tools": [tool],
+        "tools": [{"type": "function", "function": tool["function"] | {"strict": True}}],
         "chat_template_kwargs": {"enable_thinking": False},
     }
 

@@ -1,0 +1,120 @@
+"""The messages of a chat request.
+
+Unknown fields are dropped, since clients send replies back with what their own types added.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import pydantic
+import pydantic_core
+from pydantic import Field
+
+from hfclient.types.json import Json
+from hfclient.types.provider_fields import PROVIDER_FIELDS
+
+_Item = TypeVar("_Item")
+# Validation stops at the first bad item, so that a million of them do not cost a million errors.
+FailFastList = Annotated[list[_Item], Field(fail_fast=True)]
+
+
+class _ImageURL(pydantic.BaseModel, strict=True):
+    """An image, which must be inline."""
+
+    url: str
+    detail: Literal["auto", "low", "high"] | None = None
+
+    @pydantic.field_validator("url")
+    @classmethod
+    def _check_inline(cls, url: str) -> str:
+        if not re.fullmatch(r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]*", url):
+            message = "This server fetches no URL or file. Send the image as data:image/png;base64,…"
+            raise pydantic_core.PydanticCustomError("not_inline", message)
+        return url
+
+
+class _TextPartParam(pydantic.BaseModel, strict=True):
+    """A text part of a message's content."""
+
+    type: Literal["text"]
+    text: str
+
+
+class _RefusalPartParam(pydantic.BaseModel, strict=True):
+    """An earlier refusal, which is passed on as text."""
+
+    type: Literal["refusal"]
+    refusal: str
+
+    @pydantic.model_serializer
+    def _as_text(self) -> Json:
+        return {"type": "text", "text": self.refusal}
+
+
+class _ThinkingPartParam(pydantic.BaseModel, strict=True):
+    """Earlier reasoning, as Mistral writes it."""
+
+    type: Literal["thinking"]
+    thinking: FailFastList[_TextPartParam]
+
+
+class _ImagePartParam(pydantic.BaseModel, strict=True):
+    """An image part of a message's content."""
+
+    type: Literal["image_url"]
+    image_url: _ImageURL
+
+
+class _FunctionCallParam(pydantic.BaseModel, strict=True):
+    """The function and arguments of an earlier tool call."""
+
+    name: str
+    arguments: str | Json = "{}"
+
+
+class _ToolCallParam(pydantic.BaseModel, strict=True, extra="allow"):
+    """An earlier tool call."""
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _FunctionCallParam
+
+    @pydantic.model_validator(mode="after")
+    def _keep_provider_fields(self) -> Self:
+        _keep_extras(self, PROVIDER_FIELDS)
+        return self
+
+
+_ContentPart = Annotated[
+    _TextPartParam | _ImagePartParam | _RefusalPartParam | _ThinkingPartParam, Field(discriminator="type")
+]
+
+
+class MessageParam(pydantic.BaseModel, strict=True, extra="allow"):
+    """One message of a conversation."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: pydantic.SerializeAsAny[FailFastList[_ContentPart] | None] = None
+    name: str | None = None
+    tool_calls: FailFastList[_ToolCallParam] | None = None
+    tool_call_id: str | None = None
+    prefix: bool | None = None
+    partial: bool | None = None
+
+    @pydantic.field_validator("content", mode="wrap")
+    @classmethod
+    def _allow_string(cls, value: Any, validate_parts: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        """With a union type, an error in a part would be reported as "not a string"."""
+        return value if isinstance(value, str) else validate_parts(value)
+
+    @pydantic.model_validator(mode="after")
+    def _keep_provider_fields(self) -> Self:
+        """A thinking model wants its reasoning back only where it stopped to call a tool."""
+        _keep_extras(self, {*PROVIDER_FIELDS, "reasoning"} if self.tool_calls else ())
+        return self
+
+
+def _keep_extras(model: pydantic.BaseModel, names: Collection[str]) -> None:
+    extras = model.model_extra or {}
+    model.__pydantic_extra__ = {name: value for name, value in extras.items() if name in names}
