@@ -136,7 +136,7 @@ class Event:
 
 
 class AnswerRejected(BadRequest):
-    """The server validated its model's answer, and sent an error in its place.
+    """A server or the local engine judged its model's answer, and gave an error in its place.
 
     Only the client has what it takes to build a result, so it turns this into an `OutputError`.
     """

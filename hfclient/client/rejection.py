@@ -1,16 +1,18 @@
-"""The error for an answer that the server itself found invalid."""
+"""The error for an answer that the backend itself found invalid."""
+
+from __future__ import annotations
 
 from typing import Any
 
 from hfclient.backends.base import AnswerRejected
 from hfclient.client.parameters import Arguments
-from hfclient.errors import OutputError, OutputInvalid, OutputTruncated, Violation
+from hfclient.errors import OutputError, OutputInvalid, OutputTruncated, Violation, summary
 from hfclient.structured.formats import ConstraintViolation
 from hfclient.types.results import ChatCompletion, Result, TextChoice, TextGeneration
 
 
 def output_error(arguments: Arguments, chat: ChatCompletion[Any], rejected: AnswerRejected) -> OutputError:
-    """`chat` holds as much of the answer as the server showed."""
+    """`chat` holds as much of the answer as the backend showed."""
     choice = chat.choices[0]
     if rejected.is_truncated:
         choice.finish_reason = "length"
@@ -24,6 +26,11 @@ def output_error(arguments: Arguments, chat: ChatCompletion[Any], rejected: Answ
             result,
             hint="Raise max_tokens, or shorten the prompt.",
         )
+    if not rejected.status:  # the local engine, which has its own code and hint
+        reason = summary(rejected).rstrip(".")
+        violation: Violation = {"loc": (), "msg": reason, "type": rejected.code or "rejected"}
+        message = f"The model's answer was rejected. {reason}."
+        return OutputInvalid(message, result, [violation], code=rejected.code, hint=rejected.hint)
     reason = " ".join(rejected.message[:1000].split()).rstrip(".")
     return OutputInvalid(
         f"The server rejected its model's answer: {reason}.",

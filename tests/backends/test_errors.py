@@ -132,6 +132,26 @@ def test_a_key_echoed_in_another_spelling(server):
         assert caught.value.message in ("Bearer ***", "Basic ***")
 
 
+@pytest.mark.parametrize("escape", ["\\u{:04x}", "\\u{:04X}", "\\\\u{:04x}", "%{:02X}", "&#x{:x};", "&#{};"])
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ('{"error": {"message": "Bad KEY"}}', 401),
+        ('{"detail": ["KEY"], "KEY": 1}', 400),
+        ('{"error": "cut KEY', 400),
+        ('data: {"error": {"why": ["KEY"]}}\n\n', 200),
+        ("<html>KEY", 200),
+    ],
+)
+def test_a_key_echoed_with_escapes(connect, server, escape, body, status):
+    echo = KEY.replace("_", escape.format(ord("_")))
+    server.script(Answer([body.replace("KEY", echo).encode()], status))
+    with pytest.raises(hf.HFClientError) as caught:
+        connect("m", base_url=server.url, api_key=KEY, max_retries=0).chat_stream("Hi").final()
+    assert "***" in str(caught.value)
+    assert b"verysecret" not in pickle.dumps(caught.value)
+
+
 @pytest.mark.all_modes
 def test_an_environment_that_httpx_cannot_use(client, monkeypatch, tmp_path):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "gone.pem"))
@@ -146,6 +166,8 @@ class TestTokenLookUp:
     def home(self, monkeypatch, tmp_path):
         for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
             monkeypatch.delenv(name, raising=False)
+        # First, since huggingface_hub reads HF_HOME once, when it is imported.
+        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setenv("HF_HOME", str(tmp_path))
 
     def sent(self, **options):

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from hfclient import Regex, StreamInterrupted
-from tests.support.fake import CUT, DONE, USAGE, chunk, document, events, native_stream, streams
+from tests.support.fake import CUT, DONE, USAGE, Answer, chunk, document, events, native_stream, streams
 from tests.support.servers import free_port, llama_server, wait_for
 
 CUT_OFF = events(chunk("One", role="assistant"), chunk(" two "), CUT)
@@ -47,6 +47,21 @@ def test_an_echoed_prefix_is_not_repeated(resuming, server):
         events(chunk(begun), CUT), streams(begun[:9], begun[9:] + "and", " it rained")
     )
     assert resuming.chat_stream("Hi").final().text == "It was a dark and stormy night and it rained"
+
+
+@pytest.mark.all_modes
+@pytest.mark.parametrize(("limit", "resumes"), [(600, True), (100, False)])
+def test_a_restart_may_take_as_long_as_a_cold_start(connect, server, clock, limit, resumes):
+    """The server hangs up on each request, as a proxy does, and 40 s pass with each wait."""
+    server.play("vllm", {}).script(CUT_OFF, *[Answer([CUT], None)] * 6, streams(" three"))
+    options = {"cold_start_timeout": limit, "max_retries": 0, "on_status": lambda status: clock.skip(40)}
+    stream = connect("m", base_url=server.url, resume=True, timeout=None, **options).chat_stream("Count")
+    if resumes:
+        assert stream.final().text == "One two three"
+    else:
+        with pytest.raises(StreamInterrupted, match="cold_start_timeout") as caught:
+            stream.final()
+        assert caught.value.partial_text == "One two "
 
 
 def test_a_cut_at_the_token_limit_is_the_end(resuming, server):

@@ -26,7 +26,7 @@ _NO_MODEL_CODES = {
 # Some providers answer 400 to these too.
 _NO_MODEL = re.compile(
     r"\bmodel:? (\S+ )?(is |was |does )?not (found|exist)|not a valid model|no such model"
-    r"|(invalid|unknown) model( name\b|:)",
+    r"|(invalid|unknown) model( name\b|:)|server is pinned to",
     re.IGNORECASE,
 )
 _BAD_KEY = re.compile(r"API key (not valid|expired)|(incorrect|invalid) API key", re.IGNORECASE)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hfclient.backends.http.protocols import constraints, openai
 from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.servers.grammars import check_gbnf, without_unsafe_stops
 from hfclient.errors import Unsupported
 from hfclient.structured.grammar.gbnf import normalise
 from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
@@ -69,6 +70,8 @@ class DetectedServer(NamedTuple):
     """What its dialect's `about_route` gave."""
 
     def encode(self, request: Request) -> PreparedRequest:
+        if self.dialect.name != "hfclient":  # which judges its own answers
+            request = without_unsafe_stops(request)
         if self.dialect.reasoning_effort_only and "reasoning_effort" in request.params:
             request = _without_effort_switch(request)
         return self.dialect.native.get(request.task, openai.encode)(request, self)
@@ -80,6 +83,7 @@ class DetectedServer(NamedTuple):
                 code="unsupported_grammar",
                 hint='Rewrite it, or use backend="local".',
             )
+        check_gbnf(grammar.source, self.dialect.name)
         return normalise(grammar.source)
 
     def is_at_least(self, *version: int) -> bool:
