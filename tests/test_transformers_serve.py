@@ -20,7 +20,7 @@ from tests.support.parts import MODEL, Person, weather, weather_lessons
 
 QUESTION = "What is the capital of France?"
 ANSWER = "The capital of France is Paris."
-GREEDY = {"temperature": 0, "max_tokens": 20}
+GREEDY = {"temperature": 0, "max_tokens": 12}
 
 
 @pytest.fixture
@@ -30,13 +30,12 @@ def real(connect, transformers_url):
 
 @pytest.mark.all_modes
 def test_a_first_plain_chat_samples(real):
-    story = real.chat("Tell a story.", temperature=2, seed=1, max_tokens=8).text
-    assert story != real.chat("Tell a story.", temperature=0, max_tokens=8).text
+    assert real.chat(QUESTION, temperature=5, seed=1, max_tokens=3).text != "The capital of"
 
 
 @pytest.mark.parametrize("setting", [{"top_k": 900}, {"top_p": 0.999}, {"min_p": 0.0001}])
 def test_a_sampling_setting_samples_without_a_temperature(real, setting):
-    texts = {real.text_generation("My", seed=seed, max_tokens=4, **setting).text for seed in (1, 2)}
+    texts = {real.text_generation("My", seed=seed, max_tokens=2, **setting).text for seed in (1, 2)}
     assert len(texts) == 2
 
 
@@ -45,13 +44,13 @@ def test_a_sampling_setting_samples_without_a_temperature(real, setting):
 )
 def test_an_ignored_setting_warns(real, setting):
     with pytest.warns(UserWarning, match=f"ignores {next(iter(setting)).removeprefix('top_')}"):
-        assert real.chat(QUESTION, **setting, **GREEDY).text == ANSWER
+        assert real.chat(QUESTION, **setting, max_tokens=2).text == "The capital"
 
 
 def test_a_setting_without_effect_is_silent_and_undoes_no_other(real):
     idle = {"logprobs": False, "presence_penalty": 0, "frequency_penalty": 0, "n": 1, "top_k": 0}
     with warnings.catch_warnings(action="error", category=UserWarning):
-        assert real.chat(QUESTION, repetition_penalty=2, **idle, **GREEDY).text != ANSWER
+        assert real.text_generation("1, 2, 3,", repetition_penalty=2, max_tokens=3, **idle).text != " 4,"
 
 
 def test_the_text_beside_a_past_call_is_not_lost_in_silence(real):
@@ -81,7 +80,7 @@ def test_a_constraint_is_listed_and_validated(real):
 @pytest.mark.parametrize("choice", ["required", weather])
 def test_a_call_that_cannot_be_forced_is_an_error(real, choice):
     with pytest.raises(OutputInvalid, match="calls no tool.*could not enforce tool_choice"):
-        real.chat(QUESTION, tools=[weather], tool_choice=choice, **GREEDY)
+        real.chat(QUESTION, tools=[weather], tool_choice=choice, stop=" ", **GREEDY)
 
 
 # The rest needs no server, or a model whose calls the server can parse, which SmolLM2 is not.

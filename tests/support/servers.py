@@ -25,8 +25,15 @@ INSTALLED = ROOT / ".cache" / "real"
 SHARED = ("ollama", "vllm", "sglang", "transformers")
 """Servers that are slow to start. All tests of one run in the same process, so that it starts once."""
 
+_START_SECONDS = 480
+
 current_test = None
 """conftest.py sets it before each test."""
+
+
+def url_fixture(dialect):
+    """The name of the fixture that gives a real server's URL."""
+    return "llama_url" if dialect == "llamacpp" else f"{dialect}_url"
 
 
 @contextlib.contextmanager
@@ -48,7 +55,7 @@ def free_port():
 
 
 def wait_for(url):
-    with Client("any", base_url=url, cold_start_timeout=120) as client:
+    with Client("any", base_url=url, cold_start_timeout=_START_SECONDS) as client:
         client.wait_until_ready()
     return url
 
@@ -90,7 +97,7 @@ def _wait_until_healthy(process, health_url, log):
     """Fail with the log if the server ends or hangs, and fail if it listens anywhere but on loopback."""
     import psutil  # scripts/check-oldest has none
 
-    deadline = time.monotonic() + 480
+    deadline = time.monotonic() + _START_SECONDS
     while True:
         with contextlib.suppress(httpx.TransportError):
             if httpx.get(health_url, timeout=30, verify=False, trust_env=False).is_success:
@@ -174,7 +181,7 @@ def shared_server(name, folder, *options):
             f'fixture as an argument, or have the `servers` mark and a parameter "{name}".'
         )
     if url := os.environ.get(f"HFCLIENT_TEST_{name.upper()}_URL"):
-        yield url
+        yield wait_for(url)
         return
     with ollama_server(folder) if name == "ollama" else python_server(name, folder, *options) as url:
         yield url

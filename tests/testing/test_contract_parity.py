@@ -1,4 +1,4 @@
-"""One contract, and the same weights: the local engine, our own server, llama-server and Ollama."""
+"""One contract, and the same weights: the local engine, our own server, and five real servers."""
 
 import asyncio
 
@@ -8,6 +8,7 @@ from hfclient import AsyncClient, Client
 from hfclient.testing import FakeEndpoint, run_contract
 from tests.support.parts import MODEL
 from tests.support.served import served
+from tests.support.servers import url_fixture
 
 
 def not_passed(report):
@@ -33,12 +34,28 @@ def test_our_server():
     assert not_passed(report) == {}
 
 
+def failed(*names):
+    return dict.fromkeys(names, "failed")
+
+
+# The table in docs/servers.md gives these too.
+NOT_PASSED = {
+    "llamacpp": {},
+    "ollama": {"regex": "unsupported"},
+    "vllm": failed("reply_shape"),
+    "sglang": failed("reply_shape", "errors", "seeds", "tools"),
+    "transformers": failed("chunk_shape", "errors", "stop_strings", "schema", "tools", "text_schema")
+    | {"regex": "unsupported"},
+}
+
+
 @pytest.mark.servers
-@pytest.mark.parametrize(("dialect", "expected"), [("llamacpp", {}), ("ollama", {"regex": "unsupported"})])
-def test_other_servers(request, dialect, expected):
-    with Client(request.getfixturevalue(dialect)) as client:
-        report = run_contract(client)
-    assert (report.dialect, not_passed(report)) == (dialect, expected)
+@pytest.mark.parametrize("dialect", NOT_PASSED)
+def test_other_servers(request, dialect):
+    with Client(request.getfixturevalue(url_fixture(dialect))) as client:
+        # Where nothing is enforced, each answer would run to the limit.
+        report = run_contract(client, max_tokens=16 if dialect == "transformers" else 64)
+    assert (report.dialect, not_passed(report)) == (dialect, NOT_PASSED[dialect])
 
 
 def test_our_gateway_repairs_what_old_tgi_gets_wrong():

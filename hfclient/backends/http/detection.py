@@ -137,7 +137,7 @@ class ServerDetector:
                 hint="Name one as model=.",
             )
         model = self._model or next(iter(names), None) or _string(about.get("model_id"))
-        server = DetectedServer(dialect, model, _string(about.get(dialect.version_key)))
+        server = DetectedServer(dialect, model, _string(about.get(dialect.version_key)), about)
         self._learnt_nothing, self._cached = not (listed or about), server
         return server
 

@@ -28,6 +28,7 @@ DIALECT = Dialect(
     native={"completion": ollama.encode},
     unsupported=ollama.UNSUPPORTED
     | dict.fromkeys(("top_k", "min_p", "repetition_penalty"), "needs_modelfile"),
+    reasoning_effort_only=True,
     completions_need_limit=False,
     schemas=llamacpp.SCHEMAS,  # it builds grammars with llama.cpp's code
     adapt=_adapt,

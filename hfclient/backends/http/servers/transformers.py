@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from hfclient.backends.http.protocols import openai
 from hfclient.backends.http.protocols.base import PreparedRequest, warn_ignored
-from hfclient.backends.http.protocols.constraints import schema_format
+from hfclient.backends.http.protocols.constraints import list_unenforced, schema_format
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import Unsupported, UsageError
 from hfclient.structured.schema.relax import SchemaSupport
@@ -101,7 +101,7 @@ def _adapt_tools(prepared: PreparedRequest, request: Request) -> None:
         name = choice["function"]["name"]
         body["tools"] = [tool for tool in body["tools"] if tool["function"]["name"] == name]
     if choice != "auto":
-        prepared.unenforced = sorted({*prepared.unenforced, "tool_choice"})
+        list_unenforced(prepared, ["tool_choice"])
     if "stream_options" not in request.extra_body:  # the reader needs the usage
         prepared.reader = _CallReader(body.get("max_tokens"))
 
@@ -151,7 +151,7 @@ def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServ
                 code="unsupported_constraint",
                 hint='Use backend="local", which runs the same models.',
             )
-    prepared.unenforced = sorted({*prepared.unenforced, *keywords})
+    list_unenforced(prepared, keywords)
 
 
 DIALECT = Dialect(
@@ -160,7 +160,7 @@ DIALECT = Dialect(
     native={"chat": _encode, "completion": _encode},
     unsupported={"n": "needs_local"},
     completions_need_limit=False,
-    schemas=SchemaSupport(),  # a tool's schema only goes into the prompt
+    schemas=SchemaSupport(fits_tools=False),  # a tool's schema only goes into the prompt
     adapt=_adapt,
     constrain=_constrain,
 )
