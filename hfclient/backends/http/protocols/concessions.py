@@ -6,6 +6,7 @@ holds the answer to the whole schema. A refusal of anything else, such as a seed
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import json
 import re
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hfclient.backends.http.protocols.base import NO_EFFECT, PreparedRequest
 from hfclient.errors import BadRequest
+from hfclient.structured.schema.references import cut_references, inline_references
 from hfclient.structured.schema.traversal import Schema, walk
 from hfclient.types.constraints import JsonSchema
 from hfclient.types.json import Json, objects_in
@@ -42,7 +44,9 @@ _MAX_REMEMBERED_SCHEMAS = 1024
 _REASONING_KEYS = PROVIDER_FIELDS | {"reasoning"}
 _LIMIT_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 # Without these the model would not know what to write.
-_ESSENTIAL = {"type", "properties", "required", "description", "$ref", "$defs", "definitions"}
+_ESSENTIAL = {"type", "properties", "required", "description"}
+_REFERENCES = frozenset({"$ref", "$defs", "definitions"})
+_INLINING_BUDGET = 100_000  # characters
 # These give the answer its shape, and often stand in the path of a fault. They go last.
 _STRUCTURAL = {"items", "prefixItems", "additionalProperties", "anyOf", "allOf", "enum", "const"}
 # The keywords that count without quotes although they are plain words, unlike "not" or "contains".
@@ -60,14 +64,28 @@ class Concessions(NamedTuple):
     def encode(self, request: Request, server: DetectedServer) -> PreparedRequest:
         if self.keywords:
             schemas = server.dialect.schemas
-            schemas = dataclasses.replace(schemas, lacks=schemas.lacks | (self.keywords - {"strict"}))
+            lacks = schemas.lacks | (self.keywords - {"strict"} - _REFERENCES)
+            schemas = dataclasses.replace(schemas, lacks=lacks)
             server = server._replace(dialect=dataclasses.replace(server.dialect, schemas=schemas))
         prepared = server.encode(request)
         if self.fields:
             prepared.body = _without_fields(prepared.body, self.fields - request.extra_body.keys())
-        if "strict" in self.keywords:
-            _drop_strict(prepared, request)
+        if self.keywords & {"strict", *_REFERENCES}:
+            for field in prepared.body.keys() & {"tools", "response_format"} - request.extra_body.keys():
+                prepared.body[field] = copy.deepcopy(prepared.body[field])  # it may be the request's own
+                for definition in _definitions({field: prepared.body[field]}):
+                    prepared.unenforced = sorted({*prepared.unenforced, *self._loosen(definition)})
         return prepared
+
+    def _loosen(self, definition: Json) -> list[str]:
+        """Make the concessions that `SchemaSupport.lacks` cannot, in place. Returns what is lost by them."""
+        lost = ["strict"] if "strict" in self.keywords and definition.pop("strict", False) else []
+        if self.keywords & _REFERENCES:
+            for key in definition.keys() & {"schema", "parameters"}:
+                definition[key] = inline_references(definition[key], budget=_INLINING_BUDGET)
+                if cut_references(definition[key]):
+                    lost.append("$ref")
+        return lost
 
     def after(self, error: BadRequest, sent: Json, recalled: Concessions) -> Concessions:
         """The concessions to try after the body `sent` was refused. `recalled` came from earlier requests."""
@@ -178,14 +196,6 @@ def _definitions(body: Json) -> list[Json]:
     return objects_in([*formats, *(tool.get("function") for tool in objects_in(body.get("tools")))])
 
 
-def _drop_strict(prepared: PreparedRequest, request: Request) -> None:
-    for field in prepared.body.keys() & {"tools", "response_format"} - request.extra_body.keys():
-        prepared.body[field] = json.loads(json.dumps(prepared.body[field]))  # it may be the request's own
-        for definition in _definitions({field: prepared.body[field]}):
-            if definition.pop("strict", False):
-                prepared.unenforced = sorted({*prepared.unenforced, "strict"})
-
-
 def _refused_keywords(error: BadRequest, text: str, body: Json) -> frozenset[str]:
     definitions = _definitions(body)
     if not (_REFUSES.search(text) or _FINDS_FAULT.search(text) or _DEMANDS.search(text)):
@@ -199,7 +209,7 @@ def _refused_keywords(error: BadRequest, text: str, body: Json) -> frozenset[str
     if not _REFUSES.search(text) and _DEMANDS.search(text):
         return strict if _FAULTS_SCHEMA.search(text) or _named(text, strict | sent) else frozenset()
     return (
-        _named(text, sent - _STRUCTURAL, plain_words=terms)
+        _named(text, sent - _STRUCTURAL - _REFERENCES, plain_words=terms)
         or _named(text, strict, plain_words=strict)
         or _named(text, sent)
         or (strict if _FAULTS_SCHEMA.search(text) else frozenset())
