@@ -28,7 +28,7 @@ def name_of(function: Any) -> Any:
 def docstring_of(function: Any) -> Docstring:
     if isinstance(function, functools.partial) and not vars(function).get("__doc__"):
         return docstring_of(function.func)
-    if hasattr(function, "__name__") or "__doc__" in getattr(function, "__dict__", ()):
+    if not _is_callable_object(function) or "__doc__" in getattr(function, "__dict__", ()):
         return parse_docstring(inspect.getdoc(function))
     # A callable object may be described by its class, by its `__call__`, or by both.
     kind = type(function)
@@ -43,7 +43,8 @@ def docstring_of(function: Any) -> Docstring:
 def arguments_type(function: Callable[..., Any], name: str, descriptions: dict[str, str]) -> Any:
     """The type of the dicts that can be passed as `function(**value)`. Raises if there is none."""
     parameters, source = _parameters(function)
-    if not hasattr(function, "__name__") and _only_forwards(parameters, source):
+    if _is_callable_object(function) and parameters and all(one.kind in _VARIADIC for one in parameters):
+        # The tools of agent frameworks are like this, and keep their schema elsewhere.
         raise TypeError("it takes only *args and **kwargs, which say nothing of its parameters")
     fields = {}
     for parameter in parameters:
@@ -79,9 +80,11 @@ def _parameters(function: Any) -> tuple[list[Parameter], Any]:
         return _bind(*_parameters(function.func), len(function.args), function.keywords)
     if isinstance(function, MethodType):
         return _bind(*_parameters(function.__func__), 1, {})
-    if not (isinstance(function, type) or hasattr(function, "__name__")):
+    wrapped, declared = getattr(function, "__wrapped__", None), getattr(function, "__signature__", None)
+    if isinstance(declared, Signature) and declared is not getattr(wrapped, "__signature__", None):
+        return list(_unpacked(declared, function)), function
+    if _is_callable_object(function):
         return _parameters(function.__call__)
-    wrapped = getattr(function, "__wrapped__", None)
     if wrapped is not None and not inspect.isfunction(function):  # such as `functools.cache`'s
         return _parameters(wrapped)
     own = list(_unpacked(inspect.signature(function, follow_wrapped=False), function))
@@ -166,10 +169,10 @@ def _resolve(annotation: Any, source: Any) -> Any:
     return get_type_hints(holder, getattr(source, "__globals__", {}), include_extras=True)["hint"]
 
 
-def _only_forwards(parameters: list[Parameter], source: Any) -> bool:
-    """Whether it is a `__call__` like those of agent frameworks' tools, which keep their schema elsewhere."""
-    is_call = getattr(source, "__name__", None) == "__call__"
-    return is_call and bool(parameters) and all(parameter.kind in _VARIADIC for parameter in parameters)
+def _is_callable_object(function: Any) -> bool:
+    """Whether it is an instance of a class with `__call__`, other than a wrapper of a function."""
+    is_wrapper = isinstance(function, functools.partial) or hasattr(function, "__wrapped__")
+    return not (is_wrapper or isinstance(function, type) or inspect.isroutine(function))
 
 
 def _is_in_class(function: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import json
 import random
 import threading
@@ -144,6 +145,21 @@ def widened(*args, tenant, **kwargs):
     return tenant, *search(*args, **kwargs)
 
 
+@functools.wraps(search)
+def declared(*args, **kwargs):
+    return search(*args, index="public", **kwargs)
+
+
+declared.__signature__ = inspect.signature(lambda query, **more: None)
+
+
+class Named:
+    __name__ = "named"
+
+    def __call__(self, numbers: "Iterable[int]"):
+        return sum(numbers)
+
+
 @dataclasses.dataclass
 class Index:
     name: str
@@ -211,6 +227,8 @@ def total(numbers: Iterable[int], code: Annotated[str, Field(pattern=r"^(?!0)\d+
         (functools.cache(search), "query index limit", {"query": "a"}, ("a", "private", 3)),
         (narrowed, "query", {"query": "a"}, ("a", "public", 3)),
         (widened, "query index limit tenant", {"query": "a", "tenant": 1}, (1, "a", "private", 3)),
+        (declared, "query", {"query": "a"}, ("a", "public", 3)),
+        (Named(), "numbers", {"numbers": [1, 2]}, 3),
         (Index("i"), "query", {"query": "a"}, ("i", "a")),
         (Index("i").find, "query", {"query": "a"}, ("i", "a")),
         (Index("i").find_a, "", {}, ("i", "a")),
