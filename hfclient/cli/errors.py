@@ -49,6 +49,7 @@ HINTS = {
     "not_found": "Check the model's name and --base-url.",
     "old_server": "Upgrade it, or use --local.",
     "output_truncated": "Raise --max-tokens, shorten the prompt, or bound the lengths of strings and lists.",
+    "pydantic_v1": "Import from pydantic instead of pydantic.v1, or give --schema a JSON file.",
     "rate_limited": "Send fewer requests at once, or raise --max-retries.",
     "repetition": "Set --repetition-penalty, or bound the lengths of strings and lists.",
     "timeout": "Raise --timeout, or stream a long answer so that each token counts as progress.",

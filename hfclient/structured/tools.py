@@ -110,8 +110,9 @@ def _resolve_tool(item: Any) -> _ResolvedTool:
 def _not_a_tool(item: object) -> UsageError:
     message = f"A tool is a function, a Pydantic model or OpenAI's function dict, not {item!r:.100}."
     if isinstance(item, pydantic.BaseModel):
-        return UsageError(message, hint="Pass its class or, if it describes a tool, its .model_dump().")
-    return UsageError(message)
+        hint = "Pass its class or, if it describes a tool, its .model_dump()."
+        return UsageError(message, code="invalid_tool", hint=hint)
+    return UsageError(message, code="invalid_tool")
 
 
 def _schema_of(source: object) -> tuple[Schema, _Parser]:
