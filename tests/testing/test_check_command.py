@@ -55,12 +55,12 @@ def test_json_and_a_choice_of_checks(old_tgi):
 
 def test_the_manuals_workflow_command():
     (line,) = re.findall(r"run: hfclient (.*) > contract.xml", MANUAL)
-    with FakeEndpoint("sglang", api_key="the-right-key") as fake:
+    with FakeEndpoint("vllm", api_key="the-right-key") as fake:
         arguments = shlex.split(line.replace("$URL", fake.url))
         result = CliRunner().invoke(main, arguments, env={"HFCLIENT_API_KEY": "the-right-key"})
     (suite,) = ElementTree.fromstring(result.stdout_bytes)
     assert (result.exit_code, suite.get("tests"), suite.get("failures")) == (1, str(len(CHECKS)), "1")
-    assert [case.get("name") for case in suite.iterfind("testcase[failure]")] == ["errors"]
+    assert [case.get("name") for case in suite.iterfind("testcase[failure]")] == ["reply_shape"]
 
 
 def test_an_endpoint_that_cannot_be_used_is_one_line():

@@ -15,7 +15,33 @@ import pytest
 import hfclient as hf
 from hfclient.testing import Failure, FakeEndpoint, Reply, run_contract
 from hfclient.testing.contract.run import CHECKS
+from hfclient.testing.fake.generation import parse_schema
+from hfclient.testing.fake.servers.openai import FakeOpenAI
 from tests.support.fake import CUT, Answer
+
+
+class FlawlessServer(FakeOpenAI):
+    """OpenAI's format to the letter, with vLLM's field for constraints. No real server is both."""
+
+    name = owner = "vllm"
+
+    def get_routes(self):
+        return {**super().get_routes(), "/version": {"version": "0.33.0"}}
+
+    def envelope(self, output):
+        return {**super().envelope(output), "system_fingerprint": "flawless"}
+
+    def constraint(self, body, *, chat):
+        given = body.get("structured_outputs", {})
+        if "regex" in given:
+            return hf.Regex(given["regex"])
+        return parse_schema(given["json"]) if given else super().constraint(body, chat=chat)
+
+
+class Flawless(FakeEndpoint):
+    def __init__(self, model=None):
+        super().__init__()
+        self._server = FlawlessServer(model, None, None)
 
 
 def contract(client, **options):
@@ -29,15 +55,15 @@ def having(report, status):
 
 
 def faulty(*, request=None, response=None, answer=None, **options):
-    """A client of a correct vLLM, behind a proxy that rewrites requests or responses, or answers."""
-    fake = FakeEndpoint("vllm")
+    """A client of a flawless server, behind a proxy that rewrites requests or responses, or answers."""
+    fake = Flawless()
 
     def proxy(sent):
         if sent.method == "GET":
             return fake.transport.handle_request(sent)
         body = json.loads(sent.content)
         if answer and (scripted := answer(body)) is not None:
-            own = FakeEndpoint("vllm").script(scripted)
+            own = Flawless().script(scripted)
             return own.transport.handle_request(sent)
         got = fake.transport.handle_request(httpx.Request("POST", sent.url, json=(request or dict)(body)))
         return httpx.Response(
@@ -61,7 +87,7 @@ def answers(key, reply):
 
 @pytest.mark.all_modes
 def test_a_correct_endpoint_passes_every_check(reach):
-    fake = FakeEndpoint("vllm").cold_start(20)
+    fake = Flawless().cold_start(20)
     report = contract(reach(fake))
     assert having(report, "passed") == set(CHECKS), str(report)
     assert (report.ok, report.dialect, report.model, report.uncounted) == (True, "vllm", "fake-model", 0)
@@ -228,13 +254,13 @@ def test_a_reply_that_is_unreadable_only_under_a_schema_fails_that_check():
 
 @pytest.mark.all_modes
 def test_a_stream_is_read_to_its_end_after_the_client_gives_up(reach):
-    class Fake(FakeEndpoint):
+    class Fake(Flawless):
         def _answer(self, request):
             answer = super()._answer(request)
             answer.parts = [re.sub(rb'"created": (\d+)', rb'"created": "\1"', part) for part in answer.parts]
             return answer
 
-    assert having(contract(reach(Fake("vllm"))), "failed") == {"reply_shape"}
+    assert having(contract(reach(Fake())), "failed") == {"reply_shape"}
 
 
 @pytest.mark.parametrize("status", [500, 502])
@@ -266,7 +292,9 @@ def test_a_grammar_that_fails_only_in_a_batch_is_not_hidden_by_a_retry(status):
     [
         ("openai", None, "", "regex text_schema"),
         ("router", None, "", "regex text_schema"),
-        ("sglang", None, "errors", ""),
+        ("vllm", None, "reply_shape", ""),
+        ("sglang", None, "reply_shape errors seeds tools", ""),
+        ("transformers", None, "chunk_shape errors stop_strings schema tools text_schema", "regex"),
         ("llamacpp", None, "", ""),
         ("ollama", None, "", "regex tools"),
         ("tgi", None, "errors stop_strings tools", ""),
@@ -278,12 +306,15 @@ def test_a_grammar_that_fails_only_in_a_batch_is_not_hidden_by_a_retry(status):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*ignores seed")
 def test_quirks_that_the_client_repairs_are_seen(dialect, version, failed, unsupported):
     report = run_contract(FakeEndpoint(dialect, version=version).client())
     assert (having(report, "failed"), having(report, "unsupported")) == (
         {*failed.split()},
         {*unsupported.split()},
     )
+    if dialect == "sglang":
+        assert "comes as text" in report["tools"].evidence
     if dialect == "tgi":
         assert "keeps the stop string (finish_reason 'stop_sequence')" in report["stop_strings"].evidence
 
@@ -306,14 +337,14 @@ def test_a_refusal_or_an_inconclusive_answer_is_unsupported(name, fault, evidenc
 
 
 def test_the_clients_own_settings_hide_nothing():
-    spare = FakeEndpoint("vllm")
+    spare = Flawless()
     fault = answers("response_format", Failure(500))
     report = run_contract(faulty(**fault, fallbacks=[spare.client()], repair=False, resume=True))
     assert (having(report, "failed"), spare.requests) == ({"schema"}, [])
 
 
 def test_rate_limits_are_waited_out_and_compression_is_undone():
-    fake = FakeEndpoint("vllm").script("Hi", Failure(429, retry_after=30), Failure(503, "The queue is full"))
+    fake = Flawless().script("Hi", Failure(429, retry_after=30), Failure(503, "The queue is full"))
 
     def zipped(request):
         got = fake.transport.handle_request(request)
@@ -332,7 +363,7 @@ def test_an_endpoint_that_cannot_be_used_raises(reach):
 
 
 def test_an_endpoint_that_always_fails_passes_nothing_but_errors():
-    report = run_contract(FakeEndpoint("vllm").script(Failure(500), repeat=True).client())
+    report = run_contract(Flawless().script(Failure(500), repeat=True).client())
     assert having(report, "failed") == set(CHECKS) - {"errors"}
 
 
@@ -352,9 +383,7 @@ def test_no_mangled_reply_crashes_it():
 
 def test_a_servers_text_is_escaped_and_the_key_redacted():
     said = '\x1b[2J\x00 ]]><a b="\u202e\n my-secret-key'
-    client = (
-        FakeEndpoint("vllm", model="m\x1b[0m\x00").script(said, repeat=True).client(api_key="my-secret-key")
-    )
+    client = Flawless(model="m\x1b[0m\x00").script(said, repeat=True).client(api_key="my-secret-key")
     report = run_contract(client)
     table, xml = str(report), report.to_junit()
     assert len(table.split("\n")) == len(CHECKS) + 4
@@ -388,11 +417,11 @@ def test_a_constraint_that_is_refused_only_in_a_batch_fails():
     assert (check.status, "batched" in check.evidence) == ("failed", True)
 
 
-class ClosesIdleConnections(FakeEndpoint):
+class ClosesIdleConnections(Flawless):
     """Closes every kept-alive connection at the worst moment: as the next request arrives on it."""
 
     def __init__(self):
-        super().__init__("vllm")
+        super().__init__()
         self.closed_on = []
         self._connection = threading.local()  # each has a thread of its own
 
@@ -433,13 +462,13 @@ def test_a_server_that_drops_a_request_fails_its_check(connect):
     def drop_schemas(request):
         return Reply(cut_after=0) if "response_format" in request.body else Reply()
 
-    with FakeEndpoint("vllm").script(drop_schemas, repeat=True) as fake:
+    with Flawless().script(drop_schemas, repeat=True) as fake:
         (check,) = contract(connect(fake.url), only="schema").checks
     assert (check.status, "No answer from" in check.evidence) == ("failed", True)
 
 
 def test_a_request_that_is_dropped_only_once_is_not_sent_again():
-    fake = FakeEndpoint("vllm").script("Hi", Reply(), Reply(), Reply(cut_after=0))
+    fake = Flawless().script("Hi", Reply(), Reply(), Reply(cut_after=0))
     with fake, hf.Client(fake.url) as client:
         report = run_contract(client, only=["usage", "schema"])
     assert (having(report, "failed"), len(fake.requests)) == ({"schema"}, 4)

@@ -1,77 +1,17 @@
-"""The fake's replies have the keys and types of the real servers', and fit the published schemas."""
-
-import json
+"""The fakes of servers that the tests cannot run fit the recordings and the published schemas."""
 
 import httpx
 import pytest
 
 from hfclient.testing import FakeEndpoint, Reply
-from tests.support.parts import check_published, published, weather_lessons
+from tests.support.parts import check_published, published
+from tests.testing.shapes import ask_fake, shape
 
 CHAT = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-TOOLS = {"tools": [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]}
 CALL = Reply(tool_calls=[("weather", {"city": "Paris"})])
-# Their values are the protocol, and not what the model happened to say.
-WORDS = {"object", "role", "type", "finish_reason", "done", "done_reason", "code", "special"}
-
-
-def shape(value, key=None):
-    """Keys and types. Neighbours in a list that have one shape count once."""
-    if key == "timings":
-        return type(value).__name__
-    if isinstance(value, dict):
-        return {name: shape(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        shapes = [shape(item) for item in value]
-        return [one for at, one in enumerate(shapes) if one not in shapes[max(0, at - 1) : at]]
-    return value if key in WORDS or value in (None, "[DONE]") else type(value).__name__
-
-
-def ask(http, path, body):
-    response = http.post(path, json=body)
-    kind = response.headers["content-type"].partition(";")[0]
-    if kind == "application/json":
-        return response.status_code, kind, response.json()
-    lines = [line.removeprefix("data: ") for line in response.text.split("\n") if line]
-    return response.status_code, kind, [line if line == "[DONE]" else json.loads(line) for line in lines]
-
-
-def ask_fake(fake, path, body):
-    return ask(httpx.Client(base_url="http://fake.invalid", transport=fake.transport), path, body)
-
-
 COMPLETION = {"prompt": "1, 2, 3,", "max_tokens": 3, "temperature": 0}
-OWN = {"prompt": "1, 2, 3,", "raw": True, "options": {"num_predict": 3, "temperature": 0}}
-SHARED_CASES = {
-    "chat": ("/v1/chat/completions", CHAT, "Paris is it."),
-    "length": ("/v1/chat/completions", CHAT | {"max_tokens": 2}, "Paris is it."),
-    "stop": ("/v1/chat/completions", CHAT | {"stop": ["Paris"]}, "It is Paris."),
-    "tools": ("/v1/chat/completions", CHAT | TOOLS | {"messages": weather_lessons(), "max_tokens": 60}, CALL),
-    "completion": ("/v1/completions", COMPLETION, "Four, five, six"),
-    "malformed": ("/v1/chat/completions", {"messages": 42}, ""),
-}
-CASES = {
-    **{
-        f"{dialect}-{name}": (dialect, *case)
-        for dialect in ("llamacpp", "ollama")
-        for name, case in SHARED_CASES.items()
-    },
-    "ollama-generate": ("ollama", "/api/generate", OWN, "Four, five, six"),
-    "ollama-absent": ("ollama", "/v1/chat/completions", CHAT | {"model": "absent"}, ""),
-}
-
-
-@pytest.mark.servers
-@pytest.mark.parametrize("streamed", [{"stream": False}, STREAM], ids=["whole", "streamed"])
-@pytest.mark.parametrize(("dialect", "path", "body", "reply"), CASES.values(), ids=CASES)
-def test_against_the_real_server(request, dialect, path, body, reply, streamed):
-    body = {"model": "smol", **body, **streamed}
-    with httpx.Client(base_url=request.getfixturevalue(dialect), timeout=120, verify=False) as http:
-        real = ask(http, path, body)
-    faked = ask_fake(FakeEndpoint(dialect, model="smol").script(reply), path, body)
-    assert (*faked[:2], shape(faked[2])) == (*real[:2], shape(real[2]))
 
 
 def without_nulls(value):

@@ -16,7 +16,8 @@ import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
-from hfclient import Grammar, Regex, UsageError
+from hfclient import Grammar, OutputInvalid, Regex, UsageError
+from hfclient.structured.formats import resolve_format
 from hfclient.testing import FakeEndpoint
 from hfclient.testing.fake.samples import sample
 from hfclient.types.constraints import JsonSchema
@@ -67,10 +68,23 @@ TYPES = [
 ]
 
 
-@pytest.mark.parametrize("dialect", ["openai", "llamacpp"])
 @pytest.mark.parametrize("kind", TYPES, ids=range(len(TYPES)))
-def test_pydantic_types(kind, dialect):
-    assert FakeEndpoint(dialect).client("m").chat("Hi", response_format=kind).meta.validated
+def test_pydantic_types(kind):
+    pydantic.TypeAdapter(kind).validate_json(sample(resolve_format(kind).constraint))
+
+
+@pytest.mark.parametrize("dialect", ["openai", "llamacpp", "vllm"])
+@pytest.mark.parametrize("kind", TYPES, ids=range(len(TYPES)))
+def test_through_a_client_a_reply_fits_all_that_the_server_enforces(kind, dialect):
+    assert_valid_or_unenforced(FakeEndpoint(dialect).client("m"), kind)
+
+
+def assert_valid_or_unenforced(client, form):
+    try:
+        meta = client.chat("Hi", response_format=form).meta
+    except OutputInvalid as error:
+        meta = error.result.meta
+    assert meta.validated or meta.unenforced
 
 
 def sampled(schema):
@@ -127,7 +141,7 @@ def test_real_schemas():
     with gzip.open(path, "rt", encoding="utf-8") as lines:
         cases = [case for case in map(json.loads, lines) if any(test["valid"] for test in case["tests"])]
     for case in random.Random(0).sample(cases, 60):
-        assert FakeEndpoint("vllm").client().chat("Hi", response_format=case["schema"]).meta.validated
+        assert_valid_or_unenforced(FakeEndpoint("vllm").client(), case["schema"])
 
 
 def random_pattern(rng, depth=0):

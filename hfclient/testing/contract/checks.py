@@ -328,6 +328,8 @@ async def concurrency(client: ContractClient) -> str:
         was_cut = observed.hit_limit and case.matches_prefix(observed.text)
         if was_mixed_up or was_cut or case.matches((await call()).text):
             _require_match(client, case, observed, observed.require_answer().text)
+    if all(observed.error and not observed.is_refusal for observed in constrained):
+        constrained[0].require_answer()
     note = f", {held} held to a constraint of their own" if held else ""
     return f"{held + 2} requests at once{note}"
 
@@ -397,6 +399,8 @@ async def tools(client: ContractClient) -> str:
             raise client.out_of_tokens()
         if not calls:
             text = quote(observed.text)
+            if re.search(r'"name":\s*"weather"', observed.text):
+                raise CheckFailed(f"the call comes as text, as it does without a tool parser: {text}")
             if "tool_choice" in params:
                 raise CheckFailed(f"tool_choice='required' is not enforced: {observed.name} is {text}")
             raise CheckUnsupported(f"a call cannot be forced, and the model made none: {text}")

@@ -9,7 +9,7 @@ import anyio
 import httpx
 
 from hfclient import errors
-from hfclient.backends.base import Backend, BackendReply, CallContext, WrapperBackend
+from hfclient.backends.base import AnswerRejected, Backend, BackendReply, CallContext, WrapperBackend
 from hfclient.backends.http.transport.transports import ResponseBody, Transport
 from hfclient.backends.runtimes import run_sync
 from hfclient.client.call import Call
@@ -91,6 +91,8 @@ class _NoRetryBackend(WrapperBackend):
     async def run(self, request: Request, context: CallContext) -> BackendReply:
         try:
             return await self.inner.run(request, context)
+        except AnswerRejected:  # not retried, and no refusal of the request
+            raise
         except errors.HFClientError as error:
             if (last := self._transport.last) and last.status not in _WAIT_STATUSES:
                 raise _AttemptFailed(error) from None
@@ -225,5 +227,7 @@ async def _observe(call: Call, observed: Observation) -> None:
         (observed.error,) = failed.args
     except errors.OutputError as error:  # the checks validate the answer themselves
         observed.result = error.result
+        if isinstance(error.__cause__, AnswerRejected) and not error.__cause__.is_truncated:
+            observed.error = error  # the server sent an error in its place
     except errors.HFClientError as error:
         observed.error = error

@@ -54,9 +54,9 @@ def _in_payload(payload: object, observed: Observation) -> Iterator[Departure]:
             steps = [step for step in found["loc"] if isinstance(step, str)]
             place, missing = ".".join(steps), found["type"] == "missing"
             kind = "null" if found["input"] is None else found["type"]
-            text = (
-                f"{place} is missing" if missing else f"{place} is {quote(found['input'])} ({found['msg']})"
-            )
+            text = f"{place} is {'missing' if missing else quote(found['input'])}"
+            if not missing and kind != "null":
+                text += f" ({found['msg']})"
             if missing and steps[-1] in _NULL_IF_ABSENT:
                 yield Departure(place, kind, steps[-1], None)
             elif steps[0] == "usage" and steps[-1] in ("usage", *USAGE_COUNTS):

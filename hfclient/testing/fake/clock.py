@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from hfclient.backends.base import Backend, BackendReply, CallContext, Runtime, Stopwatch, WrapperBackend
 from hfclient.backends.resume import ResumeBackend
 from hfclient.errors import RequestTimeout
-from hfclient.testing.fake.generation import FULL_CONSTRAINT
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
 
@@ -117,7 +116,7 @@ class Outage:
     def remaining(self, wall: float | None = None) -> float:
         """Seconds left at the time `wall`, or else for a caller in virtual time."""
         if wall is not None:
-            return self._ends_by_wall - wall
+            return min(self._seconds, self._ends_by_wall - wall)
         if self._clock.last_call_began >= self._ends_by_wall:  # the caller's own code slept through it
             return 0.0
         return self._seconds - (self._clock.now() - self._began)
@@ -161,7 +160,7 @@ class _VirtualTimeBackend(WrapperBackend):
 
 
 class _RealTimeBackend(WrapperBackend):
-    """Runs each attempt in real time, so that a deadline can end a slow reply, and sets `FULL_CONSTRAINT`."""
+    """Runs each attempt in real time, so that a deadline can end a slow reply."""
 
     def __init__(self, inner: Backend, is_down: Callable[[], bool]) -> None:
         super().__init__(inner)
@@ -172,12 +171,8 @@ class _RealTimeBackend(WrapperBackend):
             return await self.inner.ready(timed)
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
-        before = FULL_CONSTRAINT.set(request.constraint)
-        try:
-            with self._timed(context) as timed:
-                return await self.inner.run(request, timed)
-        finally:
-            FULL_CONSTRAINT.reset(before)
+        with self._timed(context) as timed:
+            return await self.inner.run(request, timed)
 
     def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
         return wrap(self)  # other wrappers must see the virtual clock

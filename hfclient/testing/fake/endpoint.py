@@ -32,13 +32,14 @@ class FakeEndpoint:
         model: str | None = None,
         version: str | None = None,
         api_key: str | None = None,
+        context_length: int | None = None,
     ) -> None:
         """Without `model` it answers to any name, and without `api_key` to anyone."""
         self.requests: list[RecordedRequest] = []
         """Every POST so far, whatever its answer."""
         self.transport = InProcessTransport(self._receive)
         """For an httpx client of your own, sync or async. It reaches this endpoint whatever the URL."""
-        self._server = create_server(dialect, model, version)
+        self._server = create_server(dialect, model, version, context_length)
         self._api_key = api_key
         self._script = Script()
         self._clock = VirtualClock()
@@ -60,6 +61,7 @@ class FakeEndpoint:
         """Scale to zero, and be ready `seconds` after the next request."""
         check_seconds("A cold start", seconds, endless=True)
         self._wakes_in = seconds
+        self._server.restart()
         return self
 
     def rate_limit(self, seconds: float) -> Self:

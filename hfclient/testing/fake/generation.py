@@ -1,22 +1,18 @@
 """The fake model: a parsed request and the tokens that answer it, independent of any wire format."""
 
+import itertools
 import json
 import random
 import re
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from hfclient.errors import UsageError
-from hfclient.structured.schema.traversal import inline_root, wrap_in_object
 from hfclient.testing.fake.samples import sample
 from hfclient.testing.fake.script import Reply, as_text
-from hfclient.types.constraints import Compiled, JsonSchema, Regex
-
-FULL_CONSTRAINT: ContextVar[object] = ContextVar("FULL_CONSTRAINT", default=None)
-"""In process, the caller's own constraint. What is sent lacks the keywords that the server cannot enforce."""
+from hfclient.types.constraints import Compiled, JsonSchema
 
 StopCause = Literal["eos", "stop_string", "length", "tool_calls"]
 
@@ -30,6 +26,8 @@ class ForcedTool(BaseModel):
 
     name: str
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    is_named: bool = False
 
 
 class ParsedRequest(BaseModel):
@@ -39,24 +37,29 @@ class ParsedRequest(BaseModel):
 
     model: str | None = None
     prompt: str
+    prompt_tokens: int = 1
     chat: bool = False
     stream: bool = False
     include_usage: bool = False
     max_tokens: int | None = Field(default=None, ge=1)
     stop: list[str] = []
-    include_stop_string: bool = False
+    stop_keeps: Literal["nothing", "string", "token"] = "nothing"
+    """What the text keeps of a stop string: with "token", all of the token in which it ends."""
     seed: int | None = None
     temperature: float | None = None
     n: int = Field(default=1, ge=1, le=128)
     logprobs: bool = False
     forced_tool: ForcedTool | None = None
     constraint: SkipValidation[Compiled | None] = None
+    """As the server's grammar engine enforces it."""
 
     @classmethod
     def from_fields(cls, **fields: Any) -> Self:
         if isinstance(fields.get("stop"), str):
             fields["stop"] = [fields["stop"]]
-        return cls(**{name: value for name, value in fields.items() if value is not None})
+        request = cls(**{name: value for name, value in fields.items() if value is not None})
+        request.prompt_tokens = max(1, len(tokenize(request.prompt)))
+        return request
 
 
 @dataclass
@@ -69,6 +72,7 @@ class FakeOutput:
     tool_calls: list[tuple[str, list[str]]]
     stop_cause: StopCause
     scripted_finish_reason: str | None
+    stop_string: str | None = None
 
     @property
     def text(self) -> str:
@@ -76,7 +80,7 @@ class FakeOutput:
 
     @property
     def prompt_tokens(self) -> int:
-        return max(1, len(tokenize(self.request.prompt)))
+        return self.request.prompt_tokens
 
     @property
     def completion_tokens(self) -> int:
@@ -90,43 +94,48 @@ def generate(request: ParsedRequest, reply: Reply) -> FakeOutput:
     text = "" if reply.content is None else as_text(reply.content)
     calls = [(name, tokenize(as_text(arguments))) for name, arguments in reply.tool_calls]
     if reply.content is None and not calls:
-        if tool := request.forced_tool:
-            schema = JsonSchema({**(tool.parameters or {}), "type": "object"}, tool.name)
-            calls = [(tool.name, tokenize(sample(schema)))]
+        if request.forced_tool:
+            name, arguments = made_up_call(request.forced_tool)
+            calls = [(name, tokenize(arguments))]
         else:
             text = _default_text(request)
-    stops = [(at + len(stop), at) for stop in request.stop if stop and (at := text.find(stop)) >= 0]
-    if stops:
-        end, start = min(stops)
-        text, calls = text[: end if request.include_stop_string else start], []
-    cause: StopCause = "stop_string" if stops else "tool_calls" if calls else "eos"
-    output = FakeOutput(request, tokenize(reply.reasoning), tokenize(text), calls, cause, reply.finish_reason)
+    text, stop = _cut_at_stop(text, request)
+    if stop:
+        calls = []
+    cause: StopCause = "stop_string" if stop else "tool_calls" if calls else "eos"
+    reasoning, content = tokenize(reply.reasoning), tokenize(text)
+    output = FakeOutput(request, reasoning, content, calls, cause, reply.finish_reason, stop)
     if request.max_tokens is not None and output.completion_tokens > request.max_tokens:
         left = request.max_tokens
         for tokens in (output.reasoning, output.content, *(tokens for _, tokens in calls)):
             del tokens[left:]
             left -= len(tokens)
         output.tool_calls, output.stop_cause = [call for call in calls if call[1]], "length"
+        output.stop_string = None
     return output
+
+
+def made_up_call(tool: ForcedTool) -> tuple[str, str]:
+    return tool.name, sample(JsonSchema({**(tool.parameters or {}), "type": "object"}, tool.name))
+
+
+def _cut_at_stop(text: str, request: ParsedRequest) -> tuple[str, str | None]:
+    """The text up to the stop string that ends first, and that string."""
+    stops = [(at + len(stop), at, stop) for stop in request.stop if stop and (at := text.find(stop)) >= 0]
+    if not stops:
+        return text, None
+    end, start, stop = min(stops)
+    if request.stop_keeps == "token":
+        end = next(at for at in itertools.accumulate(map(len, tokenize(text))) if at >= end)
+    return text[: start if request.stop_keeps == "nothing" else end], stop
 
 
 def _default_text(request: ParsedRequest) -> str:
     if request.constraint is not None:
-        return sample(_full_constraint(request.constraint))
+        return sample(request.constraint)
     if request.seed is None or request.temperature == 0:
         return _DEFAULT_TEXT
     return " ".join(random.Random(request.seed).choices(_DEFAULT_TEXT.rstrip(".").split(), k=8)) + "."
-
-
-def _full_constraint(sent: Compiled) -> Compiled:
-    full = FULL_CONSTRAINT.get()
-    if isinstance(full, JsonSchema) and isinstance(sent, JsonSchema):
-        # For a server that needs an object, the client wraps the schema in one with a single key.
-        root, keys = inline_root(full.schema), list(sent.schema.get("properties", ()))
-        retyped = root.get("type", "object") != sent.schema.get("type", "object")
-        if len(keys) == 1 and (retyped or "properties" not in root):
-            return JsonSchema(wrap_in_object(full.schema, keys[0]), full.name)
-    return full if isinstance(full, JsonSchema | Regex) else sent
 
 
 def parse_schema(schema: object) -> JsonSchema:

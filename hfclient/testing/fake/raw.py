@@ -38,6 +38,10 @@ def document(value: object, status: int = 200, **headers: str) -> RawResponse:
     return RawResponse([encode(value)], status, {"Content-Type": "application/json", **names})
 
 
+def plain_text(text: str, status: int) -> RawResponse:
+    return RawResponse([text.encode(errors="replace")], status, {"Content-Type": "text/plain; charset=utf-8"})
+
+
 def events(*items: dict[str, object] | BodyPart) -> RawResponse:
     parts = [b"data: %s\n\n" % encode(item) if isinstance(item, dict) else item for item in items]
     return RawResponse(parts, 200, {"Content-Type": "text/event-stream"})

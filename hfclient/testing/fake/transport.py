@@ -1,6 +1,9 @@
 """Carry a fake endpoint's responses: straight to httpx in this process, or over a loopback port."""
 
 import contextlib
+import http.client
+import io
+import re
 import socket
 import socketserver
 import threading
@@ -13,38 +16,68 @@ from typing import Any
 import anyio
 import httpx
 
-from hfclient.testing.fake.raw import BodyPart, NetworkFault, RawResponse, document
+from hfclient.testing.fake.raw import BodyPart, NetworkFault, RawResponse, document, plain_text
 
 Application = Callable[[str, str, Mapping[str, str], bytes, int | None], RawResponse]
 """Takes a request's method, path, headers and body, and the port that it came from."""
 
 _MAX_BODY_BYTES = 64 * 1024 * 1024
+_MAX_REQUEST_LINE = 65536  # that of http.server
+_BAD_BODY = f"The body must be whole, and at most {_MAX_BODY_BYTES:,} bytes"
+_HEADER_NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+")
+_BAD_HEADER_VALUE = re.compile(rb"[\0\n\r\f\v]|\A[ \t]|[ \t]\Z")
 
 
 class InProcessTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
-    """An httpx transport, sync and async, that needs no socket."""
+    """An httpx transport, sync and async, that needs no socket. What would fail on the port fails here."""
 
     def __init__(self, app: Application) -> None:
         self._app = app
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        path = request.url.raw_path.decode()
-        response = self._app(request.method, path, request.headers, request.read(), None)
+        began, timeout = time.monotonic(), request.extensions.get("timeout", {}).get("read")
+        path, data = request.url.raw_path.decode(), request.read()
+        _check_headers(request.headers)
+        response = _refuse_oversized(request) or self._app(request.method, path, request.headers, data, None)
+        if timeout is not None and time.monotonic() - began > timeout:  # a scripted function was slow
+            raise _httpx_error(stalled=True)
         if response.status is None:
             raise _httpx_error(stalled=NetworkFault.STALL in response.parts)
-        return httpx.Response(response.status, headers=response.headers, stream=_PartStream(response.parts))
+        stream = _PartStream([] if request.method == "HEAD" else response.parts, timeout)
+        return httpx.Response(response.status, headers=response.headers, stream=stream)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         await request.aread()
         await anyio.sleep(0)  # other tasks get their turn, as they would on a network
-        return self.handle_request(request)
+        response = self.handle_request(request)
+        if anyio.current_time() >= anyio.current_effective_deadline():
+            await anyio.sleep_forever()  # the script blocked the loop, which has yet to cancel this task
+        return response
+
+
+def _check_headers(headers: httpx.Headers) -> None:
+    """httpx leaves this to its own transport."""
+    for name, value in headers.raw:
+        if not _HEADER_NAME.fullmatch(name) or _BAD_HEADER_VALUE.search(value):
+            raise httpx.LocalProtocolError(f"Illegal header {name!r}")
+
+
+def _refuse_oversized(request: httpx.Request) -> RawResponse | None:
+    if len(f"{request.method}  HTTP/1.1\r\n") + len(request.url.raw_path) > _MAX_REQUEST_LINE:
+        return plain_text("The URL is too long", 414)
+    try:
+        http.client.parse_headers(io.BytesIO(b"".join(b"%s: %s\r\n" % pair for pair in request.headers.raw)))
+    except http.client.HTTPException:
+        return plain_text("The headers are too large", 431)
+    return plain_text(_BAD_BODY, 400) if len(request.content) > _MAX_BODY_BYTES else None
 
 
 class _PartStream(httpx.SyncByteStream, httpx.AsyncByteStream):
     """A response body. Not a generator, because trio warns of an async one that is left unfinished."""
 
-    def __init__(self, parts: list[BodyPart]) -> None:
+    def __init__(self, parts: list[BodyPart], timeout: float | None) -> None:
         self._parts = iter(parts)
+        self._timeout = timeout
 
     def __iter__(self) -> Iterator[bytes]:
         while (part := self._next_part()) is not None:
@@ -67,6 +100,9 @@ class _PartStream(httpx.SyncByteStream, httpx.AsyncByteStream):
         part = next(self._parts, None)
         if isinstance(part, NetworkFault):
             raise _httpx_error(stalled=part is NetworkFault.STALL)
+        if isinstance(part, int | float) and self._timeout is not None and part > self._timeout:
+            self._parts = iter([NetworkFault.STALL])
+            return self._timeout
         return part
 
 
@@ -118,16 +154,18 @@ class _LoopbackHandler(BaseHTTPRequestHandler):
         try:
             data = self._read_body()
         except ValueError:
-            self.send_error(400, f"The body must be whole, and at most {_MAX_BODY_BYTES:,} bytes")
+            self.send_error(400, _BAD_BODY)
             return
+        # http.server decodes headers as Latin-1, which gives their bytes back.
+        raw = [(name.encode("latin-1"), text.encode("latin-1")) for name, text in self.headers.items()]
         port = self.client_address[1]
         try:
-            response = self.server.app(self.command, self.path, dict(self.headers), data, port)
+            response = self.server.app(self.command, self.path, httpx.Headers(raw), data, port)
         except Exception as error:  # in process it would reach the test; 501 is a status that is not retried
             response = document({"error": {"message": f"The FakeEndpoint's script raised {error!r}"}}, 501)
         self._send(response)
 
-    do_GET = do_POST
+    do_GET = do_HEAD = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_POST
 
     def _read_body(self) -> bytes:
         if self.headers.get("Transfer-Encoding", "").lower() != "chunked":
@@ -153,6 +191,8 @@ class _LoopbackHandler(BaseHTTPRequestHandler):
             for name, value in {**response.headers, "Transfer-Encoding": "chunked"}.items():
                 self.send_header(name, value)
             self.end_headers()
+        if self.command == "HEAD":
+            return
         for part in response.parts:
             if isinstance(part, NetworkFault):
                 if part is NetworkFault.STALL:

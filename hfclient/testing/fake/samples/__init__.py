@@ -10,6 +10,12 @@ from hfclient.structured.regex.examples import examples
 from hfclient.structured.regex.matching import matches_in_time
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema
 
+FAMILIAR_STRINGS = [
+    *("text", "2024-01-15", "2024-01-15T12:30:00Z", "2024-01-15T12:30:00", "12:30:00Z", "12:30:00", "P1D"),
+    *("https://example.com/", "user@example.com", "192.0.2.1", "2001:db8::1"),
+    "123e4567-e89b-42d3-a456-426614174000",
+]
+
 
 def sample(constraint: Compiled) -> str:
     """The same constraint always gives the same text."""

@@ -19,16 +19,12 @@ from hfclient.structured.grammar.normaliser import BudgetExceeded, Normaliser
 from hfclient.structured.regex.examples import MAX_LENGTH, examples
 from hfclient.structured.schema.traversal import Schema, check_nesting, walk
 from hfclient.structured.schema.validator import ResolvedSchema, SchemaValidator
+from hfclient.testing.fake.samples import FAMILIAR_STRINGS
 
 _ATTEMPTS = 60
 _MAX_STEPS = 50_000
 _MAX_OPTIONAL_DEPTH = 3  # deeper arrays and objects hold only what they must
 _NULL = (None,)
-_FAMILIAR = (
-    *("text", "2024-01-15", "2024-01-15T12:30:00Z", "2024-01-15T12:30:00", "12:30:00Z", "12:30:00", "P1D"),
-    *("https://example.com/", "user@example.com", "192.0.2.1", "2001:db8::1"),
-    "123e4567-e89b-42d3-a456-426614174000",
-)
 # Formats that Pydantic checks and the compiler does not know.
 _BY_FORMAT = {
     **dict.fromkeys(("ipvanyaddress", "ipv4interface", "ipvanyinterface"), "192.0.2.1"),
@@ -66,6 +62,8 @@ def _narrow(schema: Schema) -> None:
         hints: list[Any] = []
         if "contains" in node and (count := int(node.get("minContains", 1))):
             hints.append({"items": [node["contains"]] * count, "minItems": count})
+        if node.get("minItems", 0) > 1 and "prefixItems" not in node:
+            hints.append({"uniqueItems": True})  # no server is told that an array is a set
         if isinstance(node.get("format"), str) and node["format"] in _BY_FORMAT:
             hints.append({"const": _BY_FORMAT[node["format"]]})
         if isinstance(node.get("examples"), list) and node["examples"]:
@@ -99,7 +97,7 @@ class _ValueBuilder:
         if self._rng:
             self._rng.shuffle(variants)
         elif ref == ir.ANYTHING:
-            return _FAMILIAR[0]
+            return FAMILIAR_STRINGS[0]
         for variant in variants:
             if not (ref in path and _has_children(variant)):  # a recursive schema ends in a leaf
                 with contextlib.suppress(_DeadEnd):
@@ -128,13 +126,13 @@ class _ValueBuilder:
 
     def _strings(self, string: ir.StringVariant) -> Iterator[str]:
         if self._rng is None:
-            yield from _FAMILIAR
+            yield from FAMILIAR_STRINGS
         sources = [examples(pattern, string.min_size, self._rng) for pattern in string.patterns or ["[a-z]*"]]
         for texts in zip(*sources, strict=False):
             for text in (*texts, "".join(texts)):
                 # A pattern may match anywhere, so a text that is too short can be padded.
                 yield from (text, text.ljust(string.min_size, "a"), text.rjust(string.min_size, "a"))
-        yield from ("", *_FAMILIAR)
+        yield from ("", *FAMILIAR_STRINGS)
 
     def _numbers(self, number: ir.NumberVariant) -> Iterator[Fraction]:
         low, high = (bound and bound.value for bound in (number.low, number.high))

@@ -1,15 +1,26 @@
-"""llama.cpp's server and Ollama, which is built on it. Both leave out keys that OpenAI sends as null."""
+"""llama.cpp's server, as seen at b9222. It leaves out keys that OpenAI sends as null."""
 
-import datetime
-from collections.abc import Iterator
+import contextlib
+import zlib
 from typing import Any, ClassVar
 
+from hfclient.errors import UsageError
+from hfclient.testing.fake.engines import GrammarRefused, llamacpp
 from hfclient.testing.fake.generation import FakeOutput, ForcedTool, ParsedRequest, parse_schema
-from hfclient.testing.fake.raw import DONE, RawResponse, document, json_lines
+from hfclient.testing.fake.raw import DONE, RawResponse, document
 from hfclient.testing.fake.script import Failure
-from hfclient.testing.fake.servers.openai import FakeOpenAI, FakeRoute, StreamedBody, logprob_entries, usage
-from hfclient.types.constraints import Compiled, Grammar
+from hfclient.testing.fake.servers.openai import (
+    USUAL_CONTEXT,
+    FakeOpenAI,
+    RequestRejected,
+    StreamedBody,
+    logprob_entries,
+    usage,
+)
+from hfclient.types.constraints import Compiled, Grammar, JsonSchema
 from hfclient.types.json import Json
+
+_SLOTS = 4
 
 
 class FakeLlamaCpp(FakeOpenAI):
@@ -17,6 +28,7 @@ class FakeLlamaCpp(FakeOpenAI):
 
     name = owner = "llamacpp"
     default_version = "b9222"
+    default_context_length = USUAL_CONTEXT
     checks_model = False
     headers: ClassVar[dict[str, str]] = {"Server": "llama.cpp"}
     reasoning_key = "reasoning_content"
@@ -33,12 +45,47 @@ class FakeLlamaCpp(FakeOpenAI):
     def loading(self, method: str) -> RawResponse | None:
         return self.fail(Failure(503, "Loading model"))
 
+    def parse(self, body: Json, *, chat: bool) -> ParsedRequest:
+        if body.get("top_logprobs") is not None and not body.get("logprobs"):
+            self.reject("top_logprobs requires logprobs to be set to true")
+        if body.get("grammar") and body.get("tools"):
+            self.reject("Cannot use custom grammar constraints with tools.")
+        if body.get("grammar") and "json_schema" in body:
+            self.reject("Cannot use both json_schema and grammar", status=500)
+        request = super().parse(body, chat=chat)
+        if request.n > _SLOTS:
+            self.reject("n_cmpl cannot be greater than the number of slots, please increase -np")
+        try:
+            if isinstance(request.constraint, JsonSchema):
+                request.forced_tool = None  # the schema wins
+                request.constraint = parse_schema(llamacpp.enforced_schema(request.constraint.schema))
+            if tool := request.forced_tool:
+                tool.parameters = llamacpp.enforced_schema(tool.parameters or {})
+        except llamacpp.GrammarBroken:  # it generates free text, in which a chat's parser finds no JSON
+            if chat:
+                self.reject("Failed to parse input at pos 0", status=500)
+            request.constraint = None
+        except GrammarRefused as error:
+            self.reject(f"JSON schema conversion failed:\n{error}")
+        return request
+
+    def check_context(self, request: ParsedRequest, limit: int) -> None:
+        if (used := request.prompt_tokens) >= limit:
+            message = f"request ({used} tokens) exceeds the available context size ({limit} tokens)"
+            body = self.error_body(400, f"{message}, try increasing it")
+            body["error"] |= {"type": "exceed_context_size_error", "n_prompt_tokens": used, "n_ctx": limit}
+            raise RequestRejected(document(body, 400, **self.headers))
+
     def forced_tool(self, body: Json) -> ForcedTool | None:
-        return super().forced_tool(body) if body.get("tool_choice") == "required" else None
+        is_forced = body.get("tool_choice") == "required" and body.get("tools")
+        return super().forced_tool(body) if is_forced else None
 
     def constraint(self, body: Json, *, chat: bool) -> Compiled | None:
-        if body.get("grammar"):
-            return Grammar(body["grammar"])
+        if source := body.get("grammar"):
+            with contextlib.suppress(UsageError):
+                if llamacpp.parses(source):
+                    return Grammar(source)
+            return None  # a grammar that does not parse is dropped in silence
         if "json_schema" in body:
             return parse_schema(body["json_schema"])
         return super().constraint(body, chat=chat)
@@ -61,7 +108,10 @@ class FakeLlamaCpp(FakeOpenAI):
         return choice
 
     def logprobs(self, tokens: list[str], *, chat: bool) -> Json:
-        return {"content": logprob_entries(tokens)}
+        entries = logprob_entries(tokens)
+        for entry in entries:
+            entry["id"] = entry["top_logprobs"][0]["id"] = zlib.crc32(bytes(entry["bytes"])) % 32000
+        return {"content": entries}
 
     def message(self, output: FakeOutput) -> Json:
         message = {**super().message(output), "content": output.text}
@@ -76,95 +126,3 @@ class FakeLlamaCpp(FakeOpenAI):
         if stream.tokens and output.stop_cause == "stop_string":
             stream.tokens[-1]["timings"] = counts["timings"]
         return stream
-
-
-class FakeOllama(FakeOpenAI):
-    """Ollama: OpenAI's routes, and its native /api/generate."""
-
-    name = "ollama"
-    owner = "library"
-    default_version = "0.24.0"
-    default_completion_tokens = None
-    role_delta: ClassVar[Json | None] = None
-
-    def get_routes(self) -> dict[str, object]:
-        return {**super().get_routes(), "/api/version": {"version": self.version}}
-
-    def post_routes(self) -> dict[str, FakeRoute]:
-        native = FakeRoute(self._parse_native, self._respond_native, self._stream_native)
-        return {**super().post_routes(), "/api/generate": native}
-
-    def error_type(self, status: int) -> str:
-        return super().error_type(status) if status in (400, 404) else "api_error"
-
-    def serves(self, model: str) -> bool:
-        return model.removesuffix(":latest") == self.model.removesuffix(":latest")
-
-    def parse(self, body: Json, *, chat: bool) -> ParsedRequest:
-        ignored = {"n": None, "max_completion_tokens": body.get("max_tokens")}
-        return super().parse({**body, **ignored, "model": body["model"]}, chat=chat)
-
-    def forced_tool(self, body: Json) -> ForcedTool | None:
-        return None
-
-    def envelope(self, output: FakeOutput) -> Json:
-        return {**super().envelope(output), "system_fingerprint": "fp_ollama"}
-
-    def choice(self, index: int, reason: str | None, logprobs: Json | None = None, **fields: Any) -> Json:
-        if "delta" in fields:
-            fields["delta"] = {"role": "assistant", "content": "", **fields["delta"]}
-        choice = super().choice(index, reason, logprobs, **fields)
-        if logprobs is None:
-            del choice["logprobs"]
-        return choice
-
-    def message(self, output: FakeOutput) -> Json:
-        message = {**super().message(output), "content": output.text}
-        del message["refusal"]
-        for index, call in enumerate(message.get("tool_calls", ())):
-            call["index"] = index
-        return message
-
-    def logprobs(self, tokens: list[str], *, chat: bool) -> Json:
-        return {"content": logprob_entries(tokens)} if chat else super().logprobs(tokens, chat=False)
-
-    def tool_call_deltas(self, index: int, name: str, tokens: list[str]) -> Iterator[Json]:
-        return super().tool_call_deltas(index, name, ["".join(tokens)])
-
-    def stream(self, output: FakeOutput) -> StreamedBody:
-        stream = super().stream(output)
-        if output.request.include_usage and not output.request.chat:
-            for chunk in (*stream.tokens, stream.tail[0]):
-                assert isinstance(chunk, dict)
-                chunk["usage"] = usage(0, 0)
-        return stream
-
-    def _parse_native(self, body: Json) -> ParsedRequest:
-        options, form = body.get("options") or {}, body.get("format")
-        return ParsedRequest.from_fields(
-            **{name: options.get(name) for name in ("stop", "seed", "temperature")},
-            model=body["model"],
-            prompt=body["prompt"],
-            stream=body.get("stream", True),
-            max_tokens=limit if (limit := options.get("num_predict", 0)) > 0 else None,
-            logprobs=body.get("logprobs"),
-            constraint=parse_schema({"type": "object"} if form == "json" else form) if form else None,
-        )
-
-    def _native_line(self, output: FakeOutput, tokens: list[str], *, done: bool) -> Json:
-        request, now = output.request, datetime.datetime.now(datetime.UTC).isoformat()
-        line: Json = {"model": request.model, "created_at": now, "response": "".join(tokens), "done": done}
-        if request.logprobs and tokens:
-            line["logprobs"] = logprob_entries(tokens)
-        if done:
-            line["done_reason"] = self.finish_reason(output)
-            line |= {"prompt_eval_count": output.prompt_tokens, "eval_count": output.completion_tokens}
-            line |= {f"{stage}_duration": 1 for stage in ("total", "load", "prompt_eval", "eval")}
-        return line
-
-    def _respond_native(self, output: FakeOutput) -> RawResponse:
-        return document(self._native_line(output, output.content, done=True))
-
-    def _stream_native(self, output: FakeOutput) -> StreamedBody:
-        tokens = [self._native_line(output, [token], done=False) for token in output.content]
-        return StreamedBody([], tokens, [self._native_line(output, [], done=True)], json_lines)

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import pydantic
 
@@ -17,6 +17,7 @@ from hfclient.types.constraints import Compiled
 from hfclient.types.json import Json
 
 LOGPROB = -0.25
+USUAL_CONTEXT = 131_072
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ids = itertools.count(1)
 
@@ -51,6 +52,7 @@ class FakeOpenAI:
     name: ClassVar[str] = "openai"
     owner: ClassVar[str] = "system"
     default_version: ClassVar[str] = ""
+    default_context_length: ClassVar[int | None] = None
     checks_model: ClassVar[bool] = True
     headers: ClassVar[dict[str, str]] = {}
     reasoning_key: ClassVar[str] = "reasoning"
@@ -58,13 +60,17 @@ class FakeOpenAI:
     role_delta: ClassVar[Json | None] = {"role": "assistant", "content": ""}
     """The delta that comes before the first token."""
 
-    def __init__(self, model: str | None, version: str | None) -> None:
+    def __init__(self, model: str | None, version: str | None, context_length: int | None) -> None:
         self.model = model or "fake-model"
+        self.context_length = context_length or self.default_context_length
         self.version = version or self.default_version
         self._accepts_any_model = model is None or not self.checks_model
 
     def is_before(self, *version: int) -> bool:
         return tuple(map(int, re.findall(r"[0-9]+", self.version)[:3])) < version
+
+    def restart(self) -> None:
+        """Forget what earlier requests have set."""
 
     # Routing
 
@@ -88,7 +94,7 @@ class FakeOpenAI:
         if request.method == "GET" and (page := self.get_routes().get(path)) is not None:
             return self._with_headers(document(page))
         if request.method != "POST" or (route := self.post_routes().get(path)) is None:
-            return self.fail(Failure(404, "Not Found"))
+            return self.no_route(wrong_method=path in self.get_routes() or path in self.post_routes())
         try:
             parsed = self._parse(route, request.body)
         except RequestRejected as rejected:
@@ -100,7 +106,7 @@ class FakeOpenAI:
 
     def _parse(self, route: FakeRoute, body: object) -> ParsedRequest:
         if not isinstance(body, dict):
-            raise RequestRejected(self.malformed("The body must be a JSON object."))
+            raise RequestRejected(self.not_an_object())
         try:
             request = route.parse(body)
         except pydantic.ValidationError as error:
@@ -112,11 +118,15 @@ class FakeOpenAI:
             raise RequestRejected(self.malformed(f"The request is malformed: {error}")) from None
         if not (self._accepts_any_model or request.model is None or self.serves(request.model)):
             raise RequestRejected(self.unknown_model(request.model))
+        if (limit := self.context_length) is not None:
+            self.check_context(request, limit)
+            room = max(1, limit - request.prompt_tokens)
+            request.max_tokens = min(request.max_tokens or room, room)
         return request
 
     def _generate(self, route: FakeRoute, request: ParsedRequest, reply: Reply) -> RawResponse:
         try:
-            output = generate(request, reply)
+            output = self.generate(request, reply)
         except UsageError as error:
             return self.fail(Failure(400, str(error)))
         fault, after = NetworkFault.DISCONNECT, reply.cut_after
@@ -145,8 +155,20 @@ class FakeOpenAI:
             response.headers["Retry-After"] = f"{failure.retry_after:.3f}".rstrip("0").rstrip(".")
         return self._with_headers(response)
 
+    def error(self, status: int, message: str) -> RawResponse:
+        return self.fail(Failure(status, message))
+
+    def reject(self, message: str, *, status: int = 400) -> NoReturn:
+        raise RequestRejected(self.error(status, message))
+
+    def no_route(self, *, wrong_method: bool) -> RawResponse:
+        return self.error(404, "Not Found")
+
     def malformed(self, message: str) -> RawResponse:
-        return self.fail(Failure(400, message))
+        return self.error(400, message)
+
+    def not_an_object(self) -> RawResponse:
+        return self.malformed("The body must be a JSON object.")
 
     def unknown_model(self, name: str) -> RawResponse:
         return self.fail(Failure(404, f"model '{name}' not found"))
@@ -172,10 +194,20 @@ class FakeOpenAI:
             fields |= {"prompt": body["prompt"], "logprobs": body.get("logprobs") is not None}
         return ParsedRequest.from_fields(**fields, chat=chat, constraint=self.constraint(body, chat=chat))
 
+    def check_context(self, request: ParsedRequest, limit: int) -> None:
+        used, wanted = request.prompt_tokens, request.max_tokens or 0
+        if used + wanted > limit:
+            message = (
+                f"This model's maximum context length is {limit} tokens. However, you requested "
+                f"{used + wanted} tokens ({used} in the messages, {wanted} in the completion)."
+            )
+            raise RequestRejected(_coded_error("context_length_exceeded", "messages", message))
+
     def forced_tool(self, body: Json) -> ForcedTool | None:
         tools, choice = [tool["function"] for tool in body.get("tools") or ()], body.get("tool_choice")
         if isinstance(choice, dict):
-            return ForcedTool(**{tool["name"]: tool for tool in tools}[choice["function"]["name"]])
+            named = {tool["name"]: tool for tool in tools}[choice["function"]["name"]]
+            return ForcedTool(**named, is_named=True)
         return ForcedTool(**tools[0]) if choice == "required" else None
 
     def constraint(self, body: Json, *, chat: bool) -> Compiled | None:
@@ -235,13 +267,19 @@ class FakeOpenAI:
 
     # Replies
 
+    def generate(self, request: ParsedRequest, reply: Reply) -> FakeOutput:
+        return generate(request, reply)
+
     def respond(self, output: FakeOutput) -> RawResponse:
+        return document(self.body(output))
+
+    def body(self, output: FakeOutput) -> Json:
         request, choices = output.request, []
         logprobs = self.logprobs(output.content, chat=request.chat) if request.logprobs else None
         for index in range(request.n):
             fields = {"message": self.message(output)} if request.chat else {"text": output.text}
             choices.append(self.choice(index, self.finish_reason(output), logprobs, **fields))
-        return document({**self.envelope(output), "choices": choices, **self.usage_fields(output)})
+        return {**self.envelope(output), "choices": choices, **self.usage_fields(output)}
 
     def stream(self, output: FakeOutput) -> StreamedBody:
         request, envelope, indexes = output.request, self.envelope(output), range(output.request.n)
@@ -277,15 +315,29 @@ class FakeRouter(FakeOpenAI):
         return model.partition(":")[0] == self.model.partition(":")[0]
 
     def unknown_model(self, name: str) -> RawResponse:
-        return _model_error("model_not_supported", f"The requested model '{name}' is not supported.")
+        return _coded_error("model_not_supported", "model", f"The requested model '{name}' is not supported.")
 
     def loading(self, method: str) -> RawResponse | None:
-        return _model_error("model_pending_deploy", "The model is warming up.") if method == "POST" else None
+        if method != "POST":
+            return None
+        return _coded_error("model_pending_deploy", "model", "The model is warming up.")
 
 
-def _model_error(code: str, message: str) -> RawResponse:
-    error = {"message": message, "type": "invalid_request_error", "param": "model", "code": code}
+def _coded_error(code: str, param: str, message: str) -> RawResponse:
+    error = {"message": message, "type": "invalid_request_error", "param": param, "code": code}
     return document({"error": error}, 400)
+
+
+def finish_on_last_token(stream: StreamedBody) -> StreamedBody:
+    """Give each choice's finish reason in the chunk of its last token."""
+    tokens, tail = list(stream.tokens), list(stream.tail)
+    for position, chunk in enumerate(tail):
+        if isinstance(chunk, dict) and chunk["choices"]:
+            finish = chunk["choices"][0]
+            if own := [at for at, one in enumerate(tokens) if one["choices"][0]["index"] == finish["index"]]:
+                tail[position] = last = tokens.pop(own[-1])
+                last["choices"][0]["finish_reason"] = finish["finish_reason"]
+    return stream._replace(tokens=tokens, tail=tail)
 
 
 def usage(prompt: int, generated: int) -> Json:

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import json
+import math
 import zlib
 from collections.abc import Iterator
 
 from hfclient.testing.fake.generation import FakeOutput, ForcedTool, ParsedRequest, parse_schema, tokenize
-from hfclient.testing.fake.raw import DONE, BodyPart, RawResponse, document, events
+from hfclient.testing.fake.raw import DONE, BodyPart, RawResponse, document, events, plain_text
 from hfclient.testing.fake.servers.openai import LOGPROB, FakeOpenAI, FakeRoute, RequestRejected, StreamedBody
 from hfclient.types.constraints import Compiled, JsonSchema, Regex
 from hfclient.types.json import Json
@@ -41,8 +42,7 @@ class FakeTGI(FakeOpenAI):
         return {"error": message, "error_type": _ERROR_TYPES.get(status, "incomplete_generation")}
 
     def malformed(self, message: str) -> RawResponse:
-        text = f"Failed to deserialize the JSON body into the target type: {message}".encode(errors="replace")
-        return RawResponse([text], 422, {"Content-Type": "text/plain; charset=utf-8"})
+        return plain_text(f"Failed to deserialize the JSON body into the target type: {message}", 422)
 
     # Requests
 
@@ -74,7 +74,10 @@ class FakeTGI(FakeOpenAI):
         constraint = request.constraint
         lacks_properties = isinstance(constraint, JsonSchema) and "properties" not in constraint.schema
         needs_temperature = native or self.is_before(2, 0, 2)
+        limit, used, wanted = self.context_length or math.inf, request.prompt_tokens, request.max_tokens or 1
+        too_long = f"`inputs` tokens + `max_new_tokens` must be <= {limit}. Given: {used} `inputs` tokens"
         rules = {
+            f"{too_long} and {wanted} `max_new_tokens`": used + wanted > limit,
             "`top_p` must be > 0.0 and < 1.0": parameters.get("top_p") == 1,
             "`temperature` must be strictly positive": needs_temperature and request.temperature == 0,
             "`stop` supports up to 4 stop sequences": len(request.stop) > 4,
@@ -89,7 +92,7 @@ class FakeTGI(FakeOpenAI):
             raise RequestRejected(events(error) if native else events(error, *self._done()))
         if request.max_tokens is None and self.is_before(3):
             request.max_tokens = 100
-        request.include_stop_string = True
+        request.stop_keeps = "string"
         return request
 
     # Replies
