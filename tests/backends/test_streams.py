@@ -68,6 +68,28 @@ def test_dropping_a_stream_frees_the_connection(client, server):
     assert server.left.acquire(timeout=60)
 
 
+def test_a_finalizer_may_run_while_the_watchdog_starts(server, monkeypatch):
+    """The collector can run on the new thread before it has started, and close an earlier stream there."""
+    start, closed = threading.Thread.start, []
+
+    def start_after_a_finalizer(thread):
+        if thread.name == "hfclient-watchdog":
+            start(finalizer := threading.Thread(target=earlier.close))
+            finalizer.join(30)
+            closed.append(not finalizer.is_alive())
+        start(thread)
+
+    with Client("m", base_url=server.script(streams("a")).url) as client:
+        earlier = client.chat_stream("Hi")
+        earlier.final()
+        for thread in threading.enumerate():
+            if thread.name == "hfclient-watchdog":
+                thread.join(30)
+        monkeypatch.setattr(threading.Thread, "start", start_after_a_finalizer)
+        assert client.chat_stream("Hi").final().text == "a"
+    assert closed == [True]
+
+
 def test_a_finished_stream_gives_its_connection_back(client, server, monkeypatch):
     monkeypatch.setattr(exchange, "_DRAIN_SECONDS", 60)  # or a slow server's connection is dropped
     server.script(streams("a"))

@@ -68,9 +68,12 @@ class Watchdog:
             return None
         with self._changed:
             self._timers.add(timer := ReadTimer(self, connection))
-            if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._run, name="hfclient-watchdog", daemon=True)
-                self._thread.start()
+            if self._thread is not None and self._thread.is_alive():
+                return timer
+            thread = self._thread = threading.Thread(target=self._run, name="hfclient-watchdog", daemon=True)
+        # Outside the lock: `start` waits for the new thread, where a stream's finalizer may need it first.
+        # Two callers may then each start one, which is harmless.
+        thread.start()
         return timer
 
     def alert(self, due: float) -> None:
