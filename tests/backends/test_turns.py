@@ -257,3 +257,12 @@ def test_a_real_server_continues(connect, request, fixture):
     for result in (client.chat(messages, **options), client.chat_stream(messages, **options).final()):
         assert result.text.startswith(" five")
         assert result.usage.completion_tokens == 4
+
+
+@pytest.mark.servers
+def test_under_a_schema_llama_server_gives_the_prefix_too(connect, llama_url):
+    client, begun = connect(llama_url), {"role": "assistant", "content": '{"sky": "r', "prefix": True}
+    schema = {"type": "object", "properties": {"sky": {"enum": ["clear", "rain"]}}, "required": ["sky"]}
+    options = {"response_format": schema, "temperature": 0, "max_tokens": 30}
+    for result in (client.chat([ASK, begun], **options), client.chat_stream([ASK, begun], **options).final()):
+        assert result.parsed == {"sky": "rain"}

@@ -17,6 +17,7 @@ from hfclient.backends.http.protocols.logprobs import use_chat_layout
 from hfclient.backends.http.protocols.unread import holds_text, unread_error
 from hfclient.errors import ProtocolError, Unsupported
 from hfclient.structured.streaming.reasoning import THINK_TAGS, mentions_reasoning_tag
+from hfclient.types.constraints import JsonSchema
 from hfclient.types.json import Json, objects_in
 from hfclient.types.provider_fields import REASONING_SOURCE
 from hfclient.types.request import PREFIX_KEYS, Request
@@ -91,6 +92,8 @@ def _continue_last_message(body: Json, request: Request, server: DetectedServer)
         if others := {name: value for name, value in variables.items() if name not in _CONTINUATION_FLAGS}:
             body["chat_template_kwargs"] = others
         body |= dialect.continuation
+        if dialect.name == "llamacpp":
+            _settle_echo(body, request)
         return
     # We cannot tell what is behind these, and Mistral, DeepSeek and others read the caller's own words.
     is_opaque = dialect.name in ("openai", "router", "hfclient") and dialect.host != "api.openai.com"
@@ -102,6 +105,14 @@ def _continue_last_message(body: Json, request: Request, server: DetectedServer)
         if is_opaque:
             hint = 'If it reads "prefix": True on the last message, pass that. Or name its dialect=.'
         raise Unsupported(f"This {dialect.name} server cannot continue a chat message.", hint=hint)
+
+
+def _settle_echo(body: Json, request: Request) -> None:
+    """llama.cpp repeats the prefix in a body, depending on its version, and in a stream only if asked."""
+    if isinstance(request.constraint, JsonSchema):  # its grammar for a schema begins before the prefix
+        body["echo"] = True
+    else:
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def read_chat(
