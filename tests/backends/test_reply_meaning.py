@@ -1,11 +1,22 @@
 """A reply means what the server meant, however it is spelt or cut, or else it raises."""
 
+import copy
 import json
 import random
 
+import httpx
 import pytest
 
-from hfclient import OutputTruncated, ProtocolError, RateLimited, ServerError, StreamInterrupted
+from hfclient import (
+    ChatCompletion,
+    Client,
+    HFClientError,
+    OutputTruncated,
+    ProtocolError,
+    RateLimited,
+    ServerError,
+    StreamInterrupted,
+)
 from hfclient.backends.http.protocols.decoder import ChunkDecoder
 from hfclient.testing.fake.raw import json_lines
 from tests.support.fake import DONE, USAGE, chunk, completion, document, events, says
@@ -346,6 +357,24 @@ def test_a_token_limit_may_cut_a_character_in_two(client, server):
         client.chat("Hi")
 
 
+@pytest.fixture
+def answering():
+    """A client that gets the given answer without a socket, for tests that make hundreds of calls."""
+    answers = []
+
+    def respond(request):
+        return httpx.Response(200, headers=answers[-1].headers, content=iter(answers[-1].parts))
+
+    with httpx.Client(transport=httpx.MockTransport(respond)) as http:
+        client = Client("m", base_url="http://127.0.0.1", dialect="openai", http_client=http, max_retries=0)
+
+        def with_answer(answer):
+            answers.append(answer)
+            return client
+
+        yield with_answer
+
+
 def random_text(rng):
     return "".join(
         rng.choices(
@@ -405,7 +434,7 @@ def meaning(result):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_reply_means_the_same_however_it_is_cut_into_events(client, server, monkeypatch, seed):
+def test_a_reply_means_the_same_however_it_is_cut_into_events(answering, monkeypatch, seed):
     rng, decode_fast, fast_events = random.Random(seed), ChunkDecoder.decode_fast, []
 
     def counted(decoder, data):
@@ -426,10 +455,10 @@ def test_a_reply_means_the_same_however_it_is_cut_into_events(client, server, mo
         parts += [*rng.choice([[], [STOP]]), {"usage": USAGE}, *rng.choice([[], [DONE]])]
         parts.insert(rng.randrange(len(parts)), rng.choice([chunk(""), {"id": "c"}, b": ping\n\n"]))
 
-        server.script(says(text, reason, reasoning=thought, tool_calls=calls))
+        client = answering(says(text, reason, reasoning=thought, tool_calls=calls))
         whole = meaning(client.chat("Hi", tools=[search]))
         assert whole == (thought, text, [(c["id"], *c["function"].values()) for c in calls], reason, USAGE)
-        server.script(events(*parts))
+        client = answering(events(*parts))
         seen = []
         for path in (counted, lambda decoder, data: None):
             monkeypatch.setattr(ChunkDecoder, "decode_fast", path)
@@ -438,3 +467,31 @@ def test_a_reply_means_the_same_however_it_is_cut_into_events(client, server, mo
             assert meaning(stream.final()) == whole, parts
         assert seen[0] == seen[1], parts
     assert any(fast_events)
+
+
+def places(value):
+    """Each container in a JSON value, with each of its keys or positions."""
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_json_in_any_field_is_read_or_raises_one_of_our_errors(answering, seed):
+    rng, outcomes = random.Random(seed), set()
+    values = [None, True, -1, 0.5, "", "x", "\ud83d", [], [None], ["x"], {}, {"type": []}, [{"index": []}]]
+    logprobs = {"tokens": ["a"], "token_logprobs": [-1], "top_logprobs": [{"a": -1}]}
+    for _ in range(150):
+        deltas = random_deltas(rng, "Hm", "ab", [{"id": "a", "function": CALL}])
+        parts = [with_choice(chunk(), delta=delta) for delta in deltas]
+        parts += [with_choice(snapshot("ab", function_call=CALL), logprobs=logprobs), STOP | {"usage": USAGE}]
+        parts = json.loads(json.dumps(parts))
+        for _ in range(rng.choice([1, 2])):
+            holder, key = rng.choice(list(places(rng.choice([*parts, parts[-2], parts[-1]]))))
+            holder[key] = copy.deepcopy(rng.choice(values))
+        try:
+            outcomes.add(type(answering(events(*parts, DONE)).chat_stream("Hi", tools=[search]).final()))
+        except HFClientError as error:
+            outcomes.add(type(error))
+    assert {ChatCompletion, ProtocolError} <= outcomes

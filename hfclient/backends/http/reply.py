@@ -128,7 +128,8 @@ class HttpReply:
             raise ProtocolError(
                 f"The server's reply should be a JSON object, and is a {type(payload).__name__}."
             )
-        if self._repair and not whole and is_status_event(str(payload.get("type", "")), _text(data)):
+        name = payload.get("type")
+        if isinstance(name, str) and self._repair and not whole and is_status_event(name, _text(data)):
             return None
         if failure := _error_in_choices(payload):
             raise self._exchange.error_from(json.dumps({"error": failure}))
@@ -159,8 +160,8 @@ def _parse(data: str | bytearray) -> tuple[Any, bool]:
 def _error_in_choices(payload: Json) -> object:
     """OpenRouter reports a provider's failure inside the choice, which may have no finish reason."""
     for choice in objects_in(payload.get("choices")):
-        for holder in (choice, *objects_in([choice.get("delta"), choice.get("message")])):
-            error = holder.get("error")
+        for holder in (choice, choice.get("delta"), choice.get("message")):
+            error = holder.get("error") if isinstance(holder, dict) else None
             if any(error.values()) if isinstance(error, dict) else error:
                 return error
     return None

@@ -119,10 +119,9 @@ class ChunkDecoder:
                 raise ProtocolError(
                     f"choices.index: asked for {len(self._choices)}, and got number {choice.index}."
                 )
-            if self._repairer.has_wrapped_call(choice.index) or any(
-                (choice.delta.model_extra or {}).values()
-            ):
-                self.made_progress = True
+            if not self.made_progress:
+                has_fields = any((choice.delta.model_extra or {}).values())
+                self.made_progress = has_fields or self._repairer.has_wrapped_call(choice.index)
             self._record(choice)
             if reason:
                 event.unknown_finish_reason = self._finish(choice, reason) or event.unknown_finish_reason
@@ -232,10 +231,14 @@ class ChunkDecoder:
         if text or delta.content:
             delta.content = text
         if delta.tool_calls or last:
-            calls = state.calls.feed(delta.tool_calls or []) + (state.calls.flush() if last else [])
-            delta.tool_calls = calls or None
-        # The reasoning goes back with the calls, in the form that it came in.
-        if any(call.index == 0 and call.type for call in delta.tool_calls or ()):
+            self._pass_calls(choice, last=last)
+
+    def _pass_calls(self, choice: ChunkChoice, *, last: bool) -> None:
+        state, delta = self._choices[choice.index], choice.delta
+        calls = state.calls.feed(delta.tool_calls or []) + (state.calls.flush() if last else [])
+        delta.tool_calls = calls or None
+        # The reasoning goes back with the calls, in the form that it came in. The first call says which.
+        if any(call.index == 0 and call.type for call in calls):
             if self._repairer.has_reasoning_parts(choice.index):
                 setattr(delta, REASONING_SOURCE, "parts")
             elif state.has_reasoning_tags:

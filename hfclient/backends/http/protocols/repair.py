@@ -94,7 +94,7 @@ class _ChoiceRepairer:
         if not isinstance(delta := choice["delta"], dict):
             return
         self._repair_message(delta)
-        has_output = any(delta.get(key) for key in ("content", "reasoning", "tool_calls"))
+        has_output = delta.get("content") or delta.get("reasoning") or delta.get("tool_calls")
         self._has_calls_in_deltas |= bool(delta.get("tool_calls"))
         if isinstance(message := choice.get("message"), dict) and not has_output:
             del choice["message"]
@@ -103,7 +103,8 @@ class _ChoiceRepairer:
         self._has_reasoning |= bool(delta.get("reasoning"))
         if "tool_calls" in delta or self.wrapper is not None:
             self._repair_calls(delta, choice["finish_reason"], last=whole)
-        repair_logprobs(choice, whole=whole)
+        if "logprobs" in choice:
+            repair_logprobs(choice, whole=whole)
 
     def _repair_message(self, message: Json) -> None:
         drop_nulls(message)

@@ -5,7 +5,6 @@ raises at once. Any other is remembered, and raises if the answer turns out to b
 """
 
 import re
-from collections.abc import Collection
 
 from hfclient.errors import ProtocolError
 from hfclient.types.json import Json, objects_in
@@ -45,6 +44,9 @@ _METADATA = {
 }
 _DELTA_KEYS = Delta.model_fields.keys() | PROVIDER_FIELDS
 _CALL_KEYS = ToolCallDelta.model_fields.keys() | PROVIDER_FIELDS
+_CHOICE_KEYS = set(ChunkChoice.model_fields)
+_FUNCTION_KEYS = set(FunctionDelta.model_fields)
+_OUTPUT_KEYS = ("content", "reasoning", "tool_calls", "refusal", *REASONING_ALIASES)
 
 
 class UnreadFields:
@@ -59,7 +61,7 @@ class UnreadFields:
         choices = objects_in(chunk.get("choices"))
         has_output = [self._remove_from_choice(choice) for choice in choices]
         for key in _ERRORS:
-            if holds_text(chunk.get(key)):
+            if key in chunk and holds_text(chunk[key]):
                 raise unread_error(key, chunk[key])
         if any(has_output):
             return
@@ -90,11 +92,10 @@ class UnreadFields:
         if not isinstance(delta := choice.get("delta"), dict):
             return False
         index = str(choice.get("index"))
-        has_output = any(delta.get(key) for key in ("content", "tool_calls", "refusal", "reasoning"))
-        has_output = has_output or any(delta.get(key) for key in REASONING_ALIASES)
+        has_output = any(map(delta.get, _OUTPUT_KEYS))
         for prefix, holder, known in (
             ("choices.delta.", delta, _DELTA_KEYS),
-            ("choices.", choice, ChunkChoice.model_fields),
+            ("choices.", choice, _CHOICE_KEYS),
         ):
             for key, value in _remove_unknown(holder, known).items():
                 if key in _CALLS and delta.get("tool_calls"):  # the same calls in another spelling
@@ -110,7 +111,7 @@ class UnreadFields:
                 raise unread_error("a call in choices.delta.tool_calls", call)
             unknown = _remove_unknown(call, _CALL_KEYS)
             if isinstance(function := call.get("function"), dict):
-                inner = _remove_unknown(function, FunctionDelta.model_fields)
+                inner = _remove_unknown(function, _FUNCTION_KEYS)
                 unknown |= {f"function.{key}": value for key, value in inner.items()}
             for key, value in unknown.items():
                 self._in_calls.setdefault(index, (f"choices.delta.tool_calls.{key}", value))
@@ -138,12 +139,14 @@ def unread_error(name: str, value: object) -> ProtocolError:
     )
 
 
-def _remove_unknown(holder: Json, known: Collection[str]) -> Json:
+def _remove_unknown(holder: Json, known: set[str]) -> Json:
     """Returns those of the removed fields that could be output."""
-    removed = {key: holder.pop(key) for key in list(holder) if key not in known}
     for key in PROVIDER_FIELDS.intersection(holder):
         if holder[key] is None:
             del holder[key]
+    if known.issuperset(holder):
+        return {}
+    removed = {key: holder.pop(key) for key in list(holder) if key not in known}
     return {key: value for key, value in removed.items() if key not in _METADATA and _is_output(key, value)}
 
 
