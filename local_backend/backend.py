@@ -231,7 +231,7 @@ class LocalReply:
             error = AnswerRejected(
                 "It goes on with the markup in which the prompt shows tool calls and their results",
                 code="tool_markup",
-                hint="chat(..., validation_retries=1) asks again. A larger model does this less.",
+                hint="Ask again, or use a larger model.",
             )
         elif output.hit_stop_string and is_complete is not None:
             if await self._context.runtime.compute(functools.partial(is_complete, text)):

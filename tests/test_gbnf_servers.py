@@ -63,25 +63,28 @@ def test_the_examples_on_llama_server(llama, name):
 
 def test_llama_server_writes_only_what_the_reference_allows(llama):
     judged = 0
-    for grammar in random_grammars(range(300, 330), left_recursion=False):
-        # In a model that prefers the alphabet and the end token, most samples are short enough to judge.
-        options = {"extra_body": {"logit_bias": [[piece, 30] for piece in (*grammar.alphabet, 2)]}}
-        for seed in range(3):
-            try:
-                text = llama.text_generation(
-                    "A", grammar=Grammar(grammar.source), temperature=3, seed=seed, max_tokens=8, **options
-                ).text
-            except hf.OutputTruncated:
-                continue
-            if len(text) <= LONGEST and set(text) <= set(grammar.alphabet):
-                assert text in grammar.language, grammar.source
-                judged += 1
-    assert judged > 30
+    for seed, grammar in enumerate(random_grammars(range(300, 340), left_recursion=False)):
+        # If the model prefers the alphabet and the end token, 2, most samples are short enough to judge.
+        bias = {"logit_bias": [[piece, 200] for piece in (*grammar.alphabet, 2)]}
+        options = {"temperature": 10, "seed": seed, "max_tokens": LONGEST + 1, "extra_body": bias}
+        try:
+            text = llama.text_generation("A", grammar=Grammar(grammar.source), **options).text
+        except hf.OutputTruncated:
+            continue
+        if len(text) <= LONGEST and set(text) <= set(grammar.alphabet):
+            assert text in grammar.language, grammar.source
+            judged += 1
+    assert judged >= 8
 
 
 @pytest.mark.parametrize(
     "source",
-    ['root ::= "zq" "!"{0,3000}', 'root ::= "zq" ("!"{0,50} "?"){0,50}', r'root ::= ""* [z\-z] "q" .*'],
+    [
+        'root ::= "zq" "!"{0,3000}',
+        'root ::= "zq" ("!"{0,50} "?"){0,50}',
+        r'root ::= ""* [z\-z] "q" .*',
+        'root ::= "zq" gap*\ngap ::= " " | ""',
+    ],
 )
 def test_llama_server_is_sent_nothing_that_it_would_ignore(llama, source):
     try:

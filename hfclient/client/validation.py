@@ -7,8 +7,6 @@ from typing import Any
 from hfclient import errors
 from hfclient.client.parameters import Arguments
 from hfclient.structured.formats import ConstraintViolation, reject
-from hfclient.structured.grammar.gbnf import parse
-from hfclient.structured.grammar.gbnf.matching import can_match, matches
 from hfclient.types.constraints import Grammar
 from hfclient.types.request import Request
 from hfclient.types.results import ChatCompletion, Result, TextChoice, TextGeneration
@@ -67,6 +65,9 @@ def _parse_choice(arguments: Arguments, chat: ChatCompletion[Any], choice: ChatC
 
 def _check_grammar(grammar: Grammar, request: Request, choice: ChatChoice) -> None:
     """A server is trusted to follow a grammar, but not to reach its end if something can cut the answer."""
+    from hfclient.structured.grammar.gbnf import parse  # few programs need it
+    from hfclient.structured.grammar.gbnf.matching import can_match, matches
+
     is_refused = choice.finish_reason == "content_filter" or bool(choice.message.refusal)
     if not can_match(grammar):  # then the server was not given the stop strings
         if is_refused:

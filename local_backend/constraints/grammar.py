@@ -13,7 +13,7 @@ from hfclient.errors import BadRequest, ServerError, Unsupported
 from hfclient.structured.grammar.compiler import compile_schema
 from hfclient.structured.grammar.gbnf import parse
 from hfclient.structured.grammar.gbnf.lark import to_lark
-from hfclient.structured.grammar.gbnf.syntax import Token
+from hfclient.structured.grammar.gbnf.syntax import TokenReference
 from hfclient.structured.regex.translation import alternation, translate
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema
 from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
@@ -88,7 +88,7 @@ def _gbnf_to_lark(vocabulary: Vocabulary, source: str) -> str:
     return to_lark(parse(source), functools.partial(_token_ids, vocabulary))
 
 
-def _token_ids(vocabulary: Vocabulary, token: Token) -> set[int]:
+def _token_ids(vocabulary: Vocabulary, token: TokenReference) -> set[int]:
     """Never an end token, which may come only where the grammar is complete."""
     if token.ids is None:
         named = set(tokens) if len(tokens := vocabulary.encode_continuation(token.source)) == 1 else set()

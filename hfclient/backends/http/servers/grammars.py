@@ -18,7 +18,7 @@ def check_gbnf(source: str, dialect: str) -> None:
             raise Unsupported(
                 f"A {dialect} server's GBNF cannot refer to a token, such as {token.source}.",
                 code="unsupported_grammar",
-                hint='Write its text in quotes, or use llama.cpp or backend="local".',
+                hint="Write its text in quotes, or use llama.cpp or the local backend.",
             )
         if token.ids is not None and not token.source[2:-2].isdecimal():
             raise Unsupported(

@@ -10,13 +10,13 @@ from hfclient.structured.grammar.gbnf.syntax import (
     EMPTY,
     Alternatives,
     Characters,
+    Concatenation,
     Node,
     Reference,
     Repeat,
     Rules,
-    Sequence,
     Text,
-    Token,
+    TokenReference,
     children,
     either,
     read_rules,
@@ -93,7 +93,7 @@ def is_nullable(node: Node, nullable_rules: Container[str]) -> bool:
             return not text
         case Reference(name):
             return name in nullable_rules
-        case Sequence(parts):
+        case Concatenation(parts):
             return all(is_nullable(part, nullable_rules) for part in parts)
         case Alternatives(parts):
             return any(is_nullable(part, nullable_rules) for part in parts)
@@ -102,8 +102,8 @@ def is_nullable(node: Node, nullable_rules: Container[str]) -> bool:
     return False
 
 
-def tokens_in(rules: Rules) -> list[Token]:
-    return [node for node in walk(*rules.values()) if isinstance(node, Token)]
+def tokens_in(rules: Rules) -> list[TokenReference]:
+    return [node for node in walk(*rules.values()) if isinstance(node, TokenReference)]
 
 
 def left_recursive_rule(rules: Rules) -> str | None:
@@ -116,7 +116,7 @@ def _first_rules(node: Node, nullable: Container[str]) -> set[str]:
     found = {node.name} if isinstance(node, Reference) else set()
     for part in children(node):
         found |= _first_rules(part, nullable)
-        if isinstance(node, Sequence) and not is_nullable(part, nullable):
+        if isinstance(node, Concatenation) and not is_nullable(part, nullable):
             break
     return found
 
@@ -151,7 +151,7 @@ def _split_at_tail(node: Node, name: str) -> tuple[list[Node], list[Node]]:
                 more_loops, more_exits = _split_at_tail(part, name)
                 loops += more_loops
                 exits += more_exits
-        case Sequence((*head, last)):
+        case Concatenation((*head, last)):
             loops, exits = (
                 [sequence([*head, either(tails)])] if tails else [] for tails in _split_at_tail(last, name)
             )
@@ -168,9 +168,9 @@ def _prune(node: Node, productive: Container[str]) -> Node | None:
             return node if node.ranges else None
         case Reference(name):
             return node if name in productive else None
-        case Sequence(parts) | Alternatives(parts):
+        case Concatenation(parts) | Alternatives(parts):
             kept = [one for part in parts if (one := _prune(part, productive)) is not None]
-            if isinstance(node, Sequence):
+            if isinstance(node, Concatenation):
                 return sequence(kept) if len(kept) == len(parts) else None
             return either(kept) if kept else None
         case Repeat(part, low, high):

@@ -7,19 +7,19 @@ from hfclient.structured.grammar.gbnf.lexemes import choose_lexemes, regular_nod
 from hfclient.structured.grammar.gbnf.syntax import (
     Alternatives,
     Characters,
+    Concatenation,
     Node,
     Reference,
     Repeat,
     Rules,
-    Sequence,
     Text,
-    Token,
+    TokenReference,
     either,
     sequence,
 )
 
 
-def to_lark(rules: Rules, ids_of: Callable[[Token], Collection[int]]) -> str:
+def to_lark(rules: Rules, ids_of: Callable[[TokenReference], Collection[int]]) -> str:
     """`ids_of` gives the ids that a token matches, after any negation."""
     rules = without_tail_recursion(rules)
     regular = regular_nodes(rules)
@@ -31,7 +31,7 @@ def to_lark(rules: Rules, ids_of: Callable[[Token], Collection[int]]) -> str:
 class _LarkWriter:
     """Gives each inner node a line of its own, since llguidance limits the depth of parentheses."""
 
-    def __init__(self, rules: Rules, lexemes: set[Node], tokens: dict[Token, list[str]]) -> None:
+    def __init__(self, rules: Rules, lexemes: set[Node], tokens: dict[TokenReference, list[str]]) -> None:
         self._rules, self._lexemes, self._tokens = rules, lexemes, tokens
         self._names: dict[tuple[Node, bool], str] = {}
         self._unwritten: list[tuple[Node, bool]] = []
@@ -59,11 +59,11 @@ class _LarkWriter:
                 return "/" + ("" if in_lexeme else "/ /").join(escaped) + "/"
             case Characters():
                 return "/[" + "".join(f"{_escape(low)}-{_escape(high)}" for low, high in node.ranges) + "]/"
-            case Token():
+            case TokenReference():
                 return " | ".join(self._tokens[node])
             case Reference(name):
                 return self._name(self._rules[name], in_lexeme)
-            case Sequence(parts):
+            case Concatenation(parts):
                 return " ".join(self._name(part, in_lexeme) for part in parts)
             case Alternatives(parts):
                 return " | ".join(self._name(part, in_lexeme) for part in parts)
@@ -76,7 +76,7 @@ def _with_runs(node: Node, rules: Rules, regular: set[Node]) -> Node:
     if node in regular:
         return node
     match node:
-        case Sequence(parts) | Alternatives(parts):
+        case Concatenation(parts) | Alternatives(parts):
             return type(node)(tuple(_with_runs(part, rules, regular) for part in parts))
         case Repeat(part, 0 | 1 as low, None):
             options = _repeated_options(part, rules)
@@ -93,7 +93,8 @@ def _with_runs(node: Node, rules: Rules, regular: set[Node]) -> Node:
 
 def _repeated_options(node: Node, rules: Rules) -> list[Node]:
     """The alternatives of a repeated node, through references, and with `x` for `x+`."""
-    options, pending, seen = [], [node], set()
+    options: list[Node] = []
+    pending, seen = [node], set()
     while pending:
         match pending.pop():
             case Reference(name) as reference:
@@ -111,7 +112,7 @@ def _repeated_options(node: Node, rules: Rules) -> list[Node]:
     return options
 
 
-def _disjoint_tokens(tokens: dict[Token, Collection[int]]) -> dict[Token, list[str]]:
+def _disjoint_tokens(tokens: dict[TokenReference, Collection[int]]) -> dict[TokenReference, list[str]]:
     """Each token as sets of ids that are equal or disjoint, since llguidance follows only one match."""
     distinct = {frozenset(ids) for ids in tokens.values()}
     cells = {frozenset[int]().union(*distinct)}

@@ -19,13 +19,13 @@ from hfclient.structured.grammar.gbnf.analysis import rules_where
 from hfclient.structured.grammar.gbnf.syntax import (
     Alternatives,
     Characters,
+    Concatenation,
     Node,
     Reference,
     Repeat,
     Rules,
-    Sequence,
     Text,
-    Token,
+    TokenReference,
     children,
     walk,
 )
@@ -47,10 +47,10 @@ def regular_nodes(rules: Rules) -> set[Node]:
 
 
 def _is_regular(node: Node, regular_rules: Container[str]) -> bool:
-    return node.name in regular_rules if isinstance(node, Reference) else not isinstance(node, Token)
+    return node.name in regular_rules if isinstance(node, Reference) else not isinstance(node, TokenReference)
 
 
-def choose_lexemes(rules: Rules, tokens: Mapping[Token, list[str]]) -> set[Node]:
+def choose_lexemes(rules: Rules, tokens: Mapping[TokenReference, list[str]]) -> set[Node]:
     """The nodes that may each be one lexeme. The others become rules, or a lexeme for each character.
 
     `tokens` names the disjoint sets of ids that each token matches.
@@ -78,7 +78,12 @@ class _Automaton:
     """A nondeterministic automaton for the grammar, whose states know which lexeme they are inside."""
 
     def __init__(
-        self, rules: Rules, regular: set[Node], lexemes: set[Node], token_bits: dict[Token, int], steps: int
+        self,
+        rules: Rules,
+        regular: set[Node],
+        lexemes: set[Node],
+        token_bits: dict[TokenReference, int],
+        steps: int,
     ) -> None:
         self._token_bits = token_bits
         self._rules, self._regular, self._lexemes = rules, regular, lexemes
@@ -153,7 +158,7 @@ class _Automaton:
                 return before
             case Characters():
                 return self._read(before, _first_bytes(node.ranges), lexeme)
-            case Token():
+            case TokenReference():
                 return self._read(before, self._token_bits[node], None)
             case Reference(name) if name in self._shared:
                 entry, end = self._shared[name]
@@ -161,7 +166,7 @@ class _Automaton:
                 return self._new(end)
             case Reference(name):  # a copy for each use, so that what follows one does not follow all
                 return self._add(self._rules[name], before, lexeme)
-            case Sequence(parts):
+            case Concatenation(parts):
                 for part in parts:
                     before = self._add(part, before, lexeme)
                 return before
@@ -199,7 +204,7 @@ class _Automaton:
             raise _TooLarge
 
 
-def _token_bits(tokens: Mapping[Token, list[str]]) -> dict[Token, int]:
+def _token_bits(tokens: Mapping[TokenReference, list[str]]) -> dict[TokenReference, int]:
     bits = {ids: _NEGATED_TOKEN << place for place, ids in enumerate(set().union(*tokens.values()), 1)}
     return {
         token: sum(bits[ids] for ids in sets) | (_NEGATED_TOKEN if token.negated else 0)

@@ -13,11 +13,11 @@ from hfclient.structured.grammar.gbnf.analysis import (
 from hfclient.structured.grammar.gbnf.syntax import (
     Alternatives,
     Characters,
+    Concatenation,
     Node,
     Reference,
     Repeat,
     Rules,
-    Sequence,
     Text,
     walk,
 )
@@ -54,7 +54,7 @@ def matches(rules: Rules, text: str) -> bool:
         while pending:
             node, done, start = item = pending.pop()
             parts, is_complete = _next_parts(rules, node, done, node in nullable)
-            new = []
+            new: list[_Item] = []
             if is_complete and start < at:
                 new += map(_advance, waiting[node, start])
             for part in parts:
@@ -78,7 +78,7 @@ def matches(rules: Rules, text: str) -> bool:
 def _next_parts(rules: Rules, node: Node, done: int, nullable: bool) -> tuple[tuple[Node, ...], bool]:
     """The parts that may come next, and whether the node may end here."""
     match node:
-        case Sequence(parts):
+        case Concatenation(parts):
             return parts[done : done + 1], done == len(parts)
         case Repeat(part, low, high):
             return () if done == high else (part,), nullable or done >= low

@@ -18,6 +18,8 @@ from hfclient.structured.regex.syntax import SURROGATES, Ranges, difference, inv
 # Nodes compare by identity, so that they are cheap as keys.
 @dataclass(frozen=True, eq=False)
 class Text:
+    """A string in quotes."""
+
     text: str
 
 
@@ -35,7 +37,7 @@ class Characters:
 
 
 @dataclass(frozen=True, eq=False)
-class Token:
+class TokenReference:
     """One token, by its text (`<think>`) or by its id (`<[7]>`, `<[7,10-12]>`), or any other token."""
 
     source: str
@@ -50,27 +52,35 @@ class Token:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
+    """A use of a rule."""
+
     name: str
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence:
+class Concatenation:
+    """Parts that follow one another."""
+
     parts: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Alternatives:
+    """Parts of which any one will do."""
+
     parts: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
+    """A part, from `low` to `high` times."""
+
     part: Node
     low: int
     high: int | None
 
 
-Node: TypeAlias = Text | Characters | Token | Reference | Sequence | Alternatives | Repeat
+Node: TypeAlias = Text | Characters | TokenReference | Reference | Concatenation | Alternatives | Repeat
 Rules: TypeAlias = dict[str, Node]
 
 EMPTY = Text("")
@@ -138,7 +148,7 @@ def tokenize(source: str) -> list[tuple[str, str]]:
 
 def sequence(parts: list[Node]) -> Node:
     parts = [part for part in parts if part is not EMPTY] or [EMPTY]
-    return parts[0] if len(parts) == 1 else Sequence(tuple(parts))
+    return parts[0] if len(parts) == 1 else Concatenation(tuple(parts))
 
 
 def either(parts: list[Node]) -> Node:
@@ -152,7 +162,7 @@ def repeat(part: Node, low: int, high: int | None) -> Node:
 
 
 def children(node: Node) -> tuple[Node, ...]:
-    if isinstance(node, Sequence | Alternatives):
+    if isinstance(node, Concatenation | Alternatives):
         return node.parts
     return (node.part,) if isinstance(node, Repeat) else ()
 
@@ -180,7 +190,7 @@ def _atom(text: str) -> Node:
             return Characters([])  # no text holds it, so it matches nothing
         return Text("".join(map(chr, codes)))
     if not text.startswith("["):
-        return Token(text.removeprefix("!"), text.startswith("!"))
+        return TokenReference(text.removeprefix("!"), text.startswith("!"))
     negated = text.startswith("[^")
     pairs = [(_code(low), _code(high or low)) for low, high in _RANGE.findall(text[2 if negated else 1 : -1])]
     clipped = [(low, min(high, sys.maxunicode)) for low, high in pairs]

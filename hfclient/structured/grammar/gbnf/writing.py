@@ -5,17 +5,18 @@ import re
 from collections import deque
 from collections.abc import Collection
 
-from hfclient.structured.grammar.gbnf.analysis import nested_too_deeply, parse
+from hfclient.structured.grammar.gbnf.analysis import is_nullable, nested_too_deeply, parse, rules_where
 from hfclient.structured.grammar.gbnf.syntax import (
+    EMPTY,
     Alternatives,
     Characters,
+    Concatenation,
     Node,
     Reference,
     Repeat,
     Rules,
-    Sequence,
     Text,
-    Token,
+    TokenReference,
     children,
     either,
     repeat,
@@ -34,16 +35,19 @@ _BLOCK = 1000
 def normalise(source: str) -> str:
     """The same language, with a rule to a line, plain names and escapes, and small counts."""
     try:
-        return _Writer(parse(source)).source()
+        return _GbnfWriter(parse(source)).source()
     except RecursionError:
         raise nested_too_deeply() from None
 
 
-class _Writer:
+class _GbnfWriter:
+    """Writes the rules, and those that it adds for parts of them."""
+
     def __init__(self, rules: Rules) -> None:
         self._names = _portable_names(rules)
         self._taken = set(self._names.values())
         self._bodies = dict(rules)
+        self._nullable = rules_where(rules, is_nullable)
         self._unwritten = deque(rules)
 
     def source(self) -> str:
@@ -59,19 +63,22 @@ class _Writer:
                 return '"' + "".join(r"\"" if one == '"' else _escape(one) for one in text) + '"'
             case Characters():
                 return _class(node)
-            case Token(source, negated):
+            case TokenReference(source, negated):
                 return f"!{source}" if negated else source
             case Reference(name):
                 return self._names[name]
             case Alternatives(parts):
                 return " | ".join(map(self._write, parts))
-            case Sequence(parts):
+            case Concatenation(parts):
                 return " ".join(self._operand(part, Alternatives) for part in parts)
             case Repeat():
                 return self._write_repeat(node)
 
     def _write_repeat(self, node: Repeat) -> str:
         part, low, high = node.part, node.low, node.high
+        if high is None and is_nullable(part, self._nullable):  # which is left recursion to llama.cpp
+            options = self._nonempty_options(part)
+            return self._write(Repeat(either(options), 0, None) if options else EMPTY)
         if (times := high or low or 1) >= _MAX_UNROLLED:
             return f"({self._write(self._in_blocks(self._as_rule(part), low, high))})"
         if (count := _SHORT_COUNTS.get((low, high))) is None:
@@ -79,7 +86,7 @@ class _Writer:
             part = self._not_a_count(part)
         if children(part) and times * _unrolled_rules(part) >= _MAX_UNROLLED:
             part = self._as_rule(part)
-        return self._operand(part, Alternatives, Sequence, Repeat) + count
+        return self._operand(part, Alternatives, Concatenation, Repeat) + count
 
     def _operand(self, node: Node, *grouped: type) -> str:
         return f"({self._write(node)})" if isinstance(node, grouped) else self._write(node)
@@ -92,7 +99,22 @@ class _Writer:
             self._names[key] = _unused(f"part{len(self._bodies)}", self._taken)
             self._bodies[key] = body
             self._unwritten.append(key)
+            if is_nullable(body, self._nullable):
+                self._nullable.add(key)
         return Reference(key)
+
+    def _nonempty_options(self, node: Node) -> list[Node]:
+        """Parts that repeat to the same texts as `node` does: `(a? b*)*` is `(a | b)*`."""
+        options, pending, seen = [], [node], set()
+        while pending:
+            if not is_nullable(node := pending.pop(), self._nullable):
+                options.append(self._as_rule(node))
+            elif not isinstance(node, Reference):
+                pending += reversed(children(node))
+            elif node.name not in seen:
+                seen.add(node.name)
+                pending.append(self._bodies[node.name])
+        return options
 
     def _not_a_count(self, node: Node) -> Node:
         """Write `x{2,3}` as `x x{1,2}`. xgrammar 0.2.7 miscounts a count of nothing but another count."""
