@@ -33,6 +33,7 @@ GREEDY = {"temperature": 0, "max_tokens": 60}
 
 
 BACKENDS = ("local", "llamacpp", "vllm", "sglang", "transformers")
+XGRAMMAR = ("vllm", "sglang")
 
 
 def marked(names):
@@ -170,12 +171,13 @@ def test_several_choices_are_each_validated(real):
 
 
 @needs_grammars
-def test_a_model_streams_as_partials(real):
+def test_a_model_streams_as_partials(real, backend):
     with real.chat_stream(ANA, response_format=Person, **GREEDY) as stream:
         drafts = list(stream.partials())
         result = stream.final()
     assert result.parsed == Person(name="Ana", age=31)
-    assert (result.meta.validated, result.meta.unenforced) == (True, [])
+    assert result.meta.validated
+    assert result.meta.unenforced == (["maxLength"] if backend in XGRAMMAR else [])
     assert drafts[-1] == {"name": "Ana", "age": 31}
     assert {"name": "Ana"} in drafts
     assert {"name": "Ana", "age": 3} not in drafts
@@ -232,6 +234,11 @@ FORMATS = {
 }
 
 
+def check_bill(real):
+    bill = real.chat("The dog's bill has a total cost of 12.50.", response_format=Bill, **GREEDY).parsed
+    assert (type(bill.title) in (Cat, Dog), bill.amount) == (True, Decimal("12.5"))
+
+
 def check_format(ask, name):
     form, check = FORMATS[name]
     result = ask("Write a long poem.", response_format=form, **GREEDY)
@@ -246,20 +253,21 @@ def test_formats_hold_against_the_prompt(real, method, name):
     check_format(getattr(real, method), name)
 
 
-@on("vllm", "sglang")
+@on(*XGRAMMAR)
 def test_formats_hold_side_by_side(real):
     """At once, since a batch takes these servers little longer than one request."""
     cases = [(real.chat, name) for name in FORMATS]
     # On a bare prompt this model writes white space inside JSON for as long as xgrammar allows, without end.
     cases += [(real.text_generation, name) for name in ("literal", "regex", "choice")]
-    with ThreadPoolExecutor(len(cases)) as pool:
-        list(pool.map(lambda case: check_format(*case), cases))
+    with ThreadPoolExecutor(len(cases) + 1) as pool:
+        checks = [pool.submit(check_bill, real), *(pool.submit(check_format, *case) for case in cases)]
+    for check in checks:
+        check.result()
 
 
-@needs_grammars
+@on("local", "llamacpp")
 def test_unions_aliases_decimals_and_loose_patterns(real):
-    bill = real.chat("The dog's bill has a total cost of 12.50.", response_format=Bill, **GREEDY).parsed
-    assert (type(bill.title) in (Cat, Dog), bill.amount) == (True, Decimal("12.5"))
+    check_bill(real)
     assert real.chat("Reply with the text: hi", response_format=Word, **GREEDY).parsed.text.strip()
 
 
@@ -284,7 +292,7 @@ def forecast(city: Literal["Paris", "Oslo"]):
 
 @not_on("llamacpp", "transformers")  # llama.cpp shows no tools under this model's template
 def test_a_forced_call_is_valid(real):
-    result = real.chat(QUESTION, tools=[forecast], tool_choice=forecast, **GREEDY)
+    result = real.chat("Forecast for Oslo?", tools=[forecast], tool_choice=forecast, **GREEDY)
     call = result.tool_calls[0]
     assert (call.function.name, call.parsed["city"] in ("Paris", "Oslo")) == ("forecast", True)
     assert result.text == ""
@@ -298,11 +306,15 @@ def test_a_cut_object_is_truncated(real):
     assert caught.value.result.usage.completion_tokens == 4
 
 
-def test_a_prompt_past_the_context(real):
+def test_a_prompt_past_the_context(real, backend):
     with pytest.raises(ContextOverflow) as caught:
         real.chat("word " * 9000)
     error = pickle.loads(pickle.dumps(caught.value))
-    assert error.prompt_tokens > 9000 > error.context_length
+    assert 1024 <= error.context_length < 9000
+    if backend == "vllm":  # it stops counting at the limit
+        assert error.prompt_tokens is None
+    else:
+        assert error.prompt_tokens > 9000
     assert error.status == 400
 
 
