@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.modes import Blocking
 from tests.support.parts import ROOT
-from tests.support.servers import llama_server, ollama_server, wait_for
+from tests.support.servers import llama_server, wait_for
 
 
 @pytest.fixture
@@ -34,9 +34,3 @@ def llamacpp(tmp_path_factory):
     log, template = tmp_path_factory.mktemp("llamacpp") / "log", ROOT / "tests" / "data" / "tools.jinja"
     with llama_server(log, "--chat-template-file", template) as url:
         yield wait_for(url)
-
-
-@pytest.fixture(scope="session")
-def ollama(tmp_path_factory):
-    with ollama_server(tmp_path_factory.mktemp("ollama")) as url:
-        yield url

@@ -56,6 +56,8 @@ def test_the_first_constraint_after_a_start_chooses_vllms_grammar_backend():
         ({"type": "string", "pattern": r"\S"}, "a"),
         ({"type": "string", "pattern": "^[[:upper:]]{3}$"}, "e]]]"),
         ({"type": "string", "maxLength": 9, "examples": ["a\nb"]}, "a"),
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "type": "string", "pattern": "^z"}, "z"),
+        ({"properties": {"a": {"const": 1}}, "required": ["a", "b"]}, {"a": 1}),
         ({"type": "object", "required": ["a"]}, {}),
         (CITY | {"anyOf": [{"type": "object"}]}, {}),
         ({"$ref": "#/$defs/n", "minimum": 5, "$defs": {"n": {"type": "integer"}}}, 1),

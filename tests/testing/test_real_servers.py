@@ -79,7 +79,7 @@ GATED = {
 }
 CASES = {
     # Answers
-    "chat": Case(ALL, chat(BRIEFLY, max_tokens=12), streams=True),
+    "chat": Case(ALL, chat(BRIEFLY, max_tokens=64), streams=True),
     "length": Case(ALL, chat(max_tokens=2), streams=True, same_text=True),
     "stop": Case(ALL, chat(max_tokens=9, stop=["f Fr"]), streams=True, same_text=True),
     "completion": Case(ALL, complete(), "Four, five, six", streams=True),

@@ -79,6 +79,12 @@ def test_through_a_client_a_reply_fits_all_that_the_server_enforces(kind, dialec
     assert_valid_or_unenforced(FakeEndpoint(dialect).client("m"), kind)
 
 
+@pytest.mark.parametrize("dialect", ["openai", "tgi", "llamacpp", "vllm"])
+def test_a_format_that_only_the_description_tells_of(dialect):
+    kinds = pydantic.HttpUrl, pydantic.UUID4, pydantic.NaiveDatetime, pydantic.IPvAnyAddress
+    assert FakeEndpoint(dialect).client().chat("Hi", response_format=tuple[kinds]).meta.validated
+
+
 def assert_valid_or_unenforced(client, form):
     try:
         meta = client.chat("Hi", response_format=form).meta

@@ -21,7 +21,7 @@ _NEVER_ENFORCED = (
     *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
-_KEPT_BESIDE_ANYTHING = (*DEFINITIONS, "examples", "$id", "$schema", "$anchor")
+_KEPT_BESIDE_ANYTHING = (*DEFINITIONS, "examples", "description", "$id", "$schema", "$anchor")
 _STRINGS_FOR_A_PATTERN = 64
 
 
@@ -50,8 +50,12 @@ def drop_ignored(node: Schema) -> None:
         drop(node, *(node.keys() - {first, *_KEPT_BESIDE_ANYTHING}))
     if "oneOf" in node:
         node["anyOf"] = node.pop("oneOf")
-    if "required" in node:
-        node["required"] = [name for name in node["required"] if name in node.get("properties", ())]
+    if required := [name for name in node.pop("required", ()) if name in node.get("properties", ())]:
+        node["required"] = required
+    if node.keys() & {"properties", "additionalProperties"}:
+        node.setdefault("type", "object")
+    elif node.keys() & {"items", "prefixItems"}:
+        node.setdefault("type", "array")
     if "type" not in node:
         drop(node, "pattern", "format", *LENGTHS, *BOUNDS)
 
@@ -89,4 +93,5 @@ def replace_pattern(node: Schema, pattern: str, wanted: list[str]) -> None:
     made_up = fitting(itertools.islice(examples(pattern), _STRINGS_FOR_A_PATTERN))
     strings = list(dict.fromkeys([*fitting(escaped(FAMILIAR_STRINGS)), *made_up, *fitting(escaped(wanted))]))
     del node["pattern"]
-    node["anyOf"] = [*({"const": text} for text in strings), {"not": {"type": "string"}}]
+    other_types = {"not": {"type": "string"}}
+    node["anyOf"] = [{"enum": strings}, other_types] if strings else [other_types]

@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import random
+import re
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.normaliser import BudgetExceeded, Normaliser
 from hfclient.structured.regex.examples import MAX_LENGTH, examples
+from hfclient.structured.regex.string_formats import GENERATED
 from hfclient.structured.schema.traversal import Schema, check_nesting, walk
 from hfclient.structured.schema.validator import ResolvedSchema, SchemaValidator
 from hfclient.testing.fake.samples import FAMILIAR_STRINGS
@@ -64,8 +66,13 @@ def _narrow(schema: Schema) -> None:
             hints.append({"items": [node["contains"]] * count, "minItems": count})
         if node.get("minItems", 0) > 1 and "prefixItems" not in node:
             hints.append({"uniqueItems": True})  # no server is told that an array is a set
-        if isinstance(node.get("format"), str) and node["format"] in _BY_FORMAT:
-            hints.append({"const": _BY_FORMAT[node["format"]]})
+        # hfclient tells the model, in the description, of a format that the server does not enforce.
+        told = re.search(r"\(Format: ([^()]+)\)$", str(node.get("description")))
+        name = told[1] if told else str(node.get("format"))
+        if name in _BY_FORMAT:
+            hints.append({"const": _BY_FORMAT[name]})
+        elif told:
+            hints.append({"pattern": GENERATED[name]} if name in GENERATED else {"format": name})
         if isinstance(node.get("examples"), list) and node["examples"]:
             hints.append({"anyOf": [{"const": node["examples"][0]}, {}]})
         if hints:
