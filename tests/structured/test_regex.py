@@ -8,7 +8,7 @@ import pytest
 from hfclient import Regex, UsageError, check_schema
 from hfclient.structured.formats import ConstraintViolation, resolve_format
 from hfclient.structured.regex import matching
-from hfclient.structured.regex.translation import UnsupportedPattern, alternation, translate
+from hfclient.structured.regex.translation import alternation, json_string_terminal, translate
 from hfclient.testing.fake.samples import sample
 
 BACKTRACKS = "This is quite an ordinary sentence that a model might write here " * 3 + ", with a comma."
@@ -57,12 +57,6 @@ def test_digits_are_ascii_and_non_digits_exclude_every_script():
     assert not re.fullmatch(translate(r"\d|\D|[^\d]").expression, "٣")
 
 
-def test_raw_json_never_closes_the_string():
-    assert not re.fullmatch(translate(".", raw_json=True).expression, '"')
-    with pytest.raises(UnsupportedPattern):
-        translate('say "a"', raw_json=True)
-
-
 def test_alternation_is_literal():
     options = ["a.b", "(c)|d", "e\\f $^", "[g]{2}*+?"]
     assert all(re.fullmatch(alternation(options), option) for option in options)
@@ -94,10 +88,36 @@ def test_the_fake_treats_a_timeout_as_a_mismatch(monkeypatch):
         sample(Regex(r"(a|aa){80,}(?<!a)"))
 
 
-@pytest.mark.filterwarnings("ignore:Possible nested set")
 @pytest.mark.parametrize(
-    ("pattern", "text"), [("(a)+b{e}", "ab{e}"), ("(a)+[[:alpha:]]", "a:]"), ("(a{9999}){9999}|b", "b")]
+    ("pattern", "text"), [("(a)+b{e}", "ab{e}"), ("(a{9999}){9999}|b", "b")]
 )
 def test_patterns_are_read_as_re_reads_them(pattern, text):
     assert matching.matches(pattern, text, whole=True)
     assert not matching.matches(pattern, "ab", whole=True)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        ("^[[:upper:]]{3}$", "ABC", ":]]]"),
+        ("^[^[:digit:][:space:]]+$", "ab", "a 1"),
+        ("^[[:^alpha:]x]$", "1", "a"),
+        ("^[a-z&&[^aeiou]]+$", "xyz", "a]"),
+        ("^[a-z--[aeiou]]+$", "xyz", "e"),
+        ("^[[a-c][x-z]]$", "y", "ax]"),
+        (r"^[\w&&\D]+$", "ab", "a1"),
+        (r"^\p{Script=Greek}+$", "αβ", "ab"),
+        (r"^\p{Han}\P{Han}$", "字a", "a字"),
+        (r"^[\p{sc=Cyrillic}&&\p{Lu}]$", "Я", "я"),
+        (r"^[\s\S]$", "\u3000", ""),
+        (r"^[[\]]$", "[", "a"),
+        ("^[0-9+--]$", ",", "a"),
+        ("^[[][a-z]+[]]$", "[ab]", "a"),
+    ],
+)
+def test_classes_mean_what_they_do_to_pydantic(pattern, good, bad):
+    assert check_schema({"type": "string", "pattern": pattern}).unenforced == []
+    terminal = json_string_terminal(pattern, wide=False).expression.strip("/")
+    for text in good, bad:
+        assert matching.matches(pattern, text) == (text == good)
+        assert bool(re.fullmatch(terminal, json.dumps(text, ensure_ascii=False))) == (text == good)

@@ -218,6 +218,8 @@ class ObjectVariant(SizedVariant):
     declared: tuple[tuple[str, ...], ...] = ()
     """The keys of each `properties` keyword that was merged into it."""
     stays_open: bool = False
+    source: Ref = field(default=ANYTHING, compare=False)
+    """The first subschema that listed its properties, for its title and description."""
 
     @property
     def patterns(self) -> tuple[str, ...]:
@@ -258,6 +260,7 @@ class ObjectVariant(SizedVariant):
             "property_names": all_of(self.property_names, other.property_names),
             "declared": _joined(self.declared, other.declared),
             "stays_open": self.stays_open or other.stays_open,
+            "source": self.source or other.source,
         }
 
 

@@ -1,5 +1,6 @@
 """Lower a schema to the IR: expand references and combinators, until a union of variants is left."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,9 +12,10 @@ from hfclient.errors import UsageError
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.ir import ALL_VARIANTS, ANYTHING, NOTHING, Negation, Ref, Variant
 from hfclient.structured.regex.matching import matches_in_time
-from hfclient.structured.regex.string_formats import FORMAT_COMMENT, GENERATED
+from hfclient.structured.regex.string_formats import GENERATED, generated_format
 from hfclient.structured.regex.syntax import is_valid_pattern
 from hfclient.structured.schema.closing import mentions_unlisted_keys
+from hfclient.structured.schema.references import ANNOTATIONS
 from hfclient.structured.schema.traversal import Schema
 from hfclient.structured.schema.validator import ResolvedSchema
 
@@ -22,6 +24,7 @@ _MAX_COMBINATIONS = 256
 _MAX_PIECES = 24
 _MAX_STEPS = 150_000  # about two seconds of work
 _EMPTINESS_DEPTH = 3
+_MAX_ANNOTATED = 16
 _TYPES = ("null", "boolean", "string", "number", "array", "object")
 
 
@@ -45,6 +48,8 @@ class Normaliser:
         self._in_progress: set[Ref] = set()
         self._steps = 0
         self._pointer = "#"
+        self.negating_keywords: set[str] = set()
+        """Those of `not`, `oneOf`, `if` and the dependencies that have ruled out some values."""
 
     def ref(self, node: Any) -> Ref:
         if isinstance(node, bool) or not node:
@@ -55,6 +60,22 @@ class Normaliser:
     def pointer(self, ref: Ref) -> str | None:
         pointers = (self._schema.pointer(self._nodes[part]) for part in ref if isinstance(part, int))
         return next(filter(None, pointers), None)
+
+    def annotations(self, ref: Ref) -> Schema:
+        """What a model should read about a value, also from behind a `$ref` or an optional's `anyOf`."""
+        found: Schema = {}
+        nodes = [self._nodes[part] for part in ref if isinstance(part, int)]
+        for node in itertools.islice(nodes, _MAX_ANNOTATED):  # grows
+            if isinstance(node, dict):
+                found |= {key: node[key] for key in node if key in ANNOTATIONS and key not in found}
+                applied = self._schema.effective(node)
+                branches = [one for one in applied.get("anyOf", ()) if one != {"type": "null"}]
+                nodes += [
+                    applied.get("$ref"),
+                    *applied.get("allOf", ()),
+                    *(branches if len(branches) == 1 else ()),
+                ]
+        return found
 
     def variants(self, ref: Ref) -> list[Variant]:
         if ref not in self._variants:
@@ -80,21 +101,21 @@ class Normaliser:
         if (ref := self.ref(node)) not in self._expanded:
             self._expanded[ref] = None  # in progress, so meeting it again means a cycle
             found = ALL_VARIANTS
-            for keyword, factor in self._factors(self._schema.effective(node)):
+            for keyword, factor in self._factors(self._schema.effective(node), ref):
                 found = self._product(found, factor, keyword)
             self._expanded[ref] = found
         if (variants := self._expanded[ref]) is None:
             raise UsageError(f"The $ref in {self.pointer(ref)} leads back to itself and describes no value.")
         return variants
 
-    def _factors(self, node: Schema) -> Iterator[tuple[str, list[Variant]]]:
+    def _factors(self, node: Schema, ref: Ref) -> Iterator[tuple[str, list[Variant]]]:
         """The unions to intersect, in the order written, which becomes the order of an object's keys."""
         if "properties" not in node:
             yield "type", self._by_type(node)
         for keyword, value in node.items():
             match keyword:
                 case "properties":
-                    yield "type", self._by_type(node)
+                    yield "type", self._by_type(node, ref)
                 case "const" | "enum":
                     yield keyword, self._constants(value if keyword == "enum" else [value])
                 case "$ref":  # already replaced by its target
@@ -117,10 +138,11 @@ class Normaliser:
         for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
             for name, needs in node.get(keyword, {}).items():
                 needed = self._expand({"required": needs} if isinstance(needs, list) else needs)
+                self.negating_keywords.add(keyword)
                 present = self._product([ir.ObjectVariant(required=(name,))], needed, keyword)
                 yield keyword, [*ir.NON_OBJECTS, ir.ObjectVariant(properties={name: NOTHING}), *present]
 
-    def _by_type(self, node: Schema) -> list[Variant]:
+    def _by_type(self, node: Schema, source: Ref = ANYTHING) -> list[Variant]:
         names = node.get("type", _TYPES)
         variants: list[Variant] = []
         for name in [names] if isinstance(names, str) else names:
@@ -136,7 +158,7 @@ class Normaliser:
                 case "array":
                     variants.append(self._array(node))
                 case "object":
-                    variants.append(self._object(node))
+                    variants.append(self._object(node, source))
                 case _:
                     variants += _loosened(self._by_type({}), "type")
         return [variant for variant in variants if not variant.is_empty()]
@@ -166,7 +188,7 @@ class Normaliser:
         refs = tuple(map(self.ref, prefix))
         return ir.ArrayVariant(prefix=refs, rest=self.ref(rest), unenforced=frozenset(unenforced), **size)
 
-    def _object(self, node: Schema) -> Variant:
+    def _object(self, node: Schema, source: Ref) -> Variant:
         unenforced = node.keys() & {"unevaluatedProperties"}
         patterns = tuple((key, self.ref(one)) for key, one in node.get("patternProperties", {}).items())
         additional = self.ref(node.get("additionalProperties", True))
@@ -184,6 +206,7 @@ class Normaliser:
             property_names=self.ref(node.get("propertyNames", True)),
             declared=(tuple(properties),) if properties else (),
             stays_open=mentions_unlisted_keys(node),
+            source=source,
             unenforced=frozenset(unenforced),
             **_size(node, "Properties"),
         )
@@ -241,6 +264,7 @@ class Normaliser:
         except ir.Inexpressible:
             return _loosened([variant], keyword)
         self.spend(len(pieces))
+        self.negating_keywords.add(keyword)
         return [piece for piece in pieces if not self._is_empty(piece)]
 
     def _is_empty(self, variant: Variant, depth: int = _EMPTINESS_DEPTH) -> bool:
@@ -278,9 +302,7 @@ def _string(node: Schema) -> Variant:
     if "pattern" in node and is_valid_pattern(node["pattern"]):
         patterns.append(node["pattern"])
         unenforced.remove("pattern")
-    comment = str(node.get("$comment"))
-    name = comment.removeprefix(FORMAT_COMMENT) if comment.startswith(FORMAT_COMMENT) else node.get("format")
-    if "format" in node and name in GENERATED:
+    if name := generated_format(node):
         patterns.append(GENERATED[name])
         unenforced.remove("format")
     size = _size(node, "Length")

@@ -15,7 +15,7 @@ from hfclient.structured.regex.syntax import to_python
 TIMEOUT = 1.0
 
 _REPEATED_GROUP = re.compile(r"\)[*+{]")
-_ENGINES_DIFFER = re.compile(r"\[:\^?[a-z]+:\]|(?<!\\)\{[0-9<=]*[deis]")  # POSIX classes, fuzzy matching
+_ENGINES_DIFFER = re.compile(r"(?<!\\)\{[0-9<=]*[deis]")  # fuzzy matching
 _MAX_UNROLLED = 100_000  # `regex` writes a counted repeat out in memory
 
 

@@ -1,6 +1,8 @@
 """The string formats of JSON Schema, as patterns."""
 
 import re
+from collections.abc import Container, Mapping
+from typing import Any
 
 _HEX = "[0-9A-Fa-f]"
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
@@ -113,6 +115,36 @@ _NARROWED = {
 GENERATED = {name: f"^({pattern})$" for name, pattern in (_SHARED | _NARROWED).items()}
 """What grammars admit: only what Python's types hold, so no leap seconds or durations past a `timedelta`."""
 GENERATED["hostname"] = f"^(?!.{{254}}){_HOSTNAME}$"
+
+_CLOCK = "[0-2][0-9]:[0-5][0-9]:[0-5][0-9]([.][0-9]+)?"
+_BRIEF_LOCAL = {"time": f"^{_CLOCK}$", "date-time": f"^[0-9]{{4}}-[01][0-9]-[0-3][0-9]T{_CLOCK}$"}
+
+
+def format_keywords(name: str) -> dict[str, str]:
+    """The keywords that ask for one of `GENERATED`."""
+    standard = "uri" if name in ("url", "http-url") else name.removesuffix("-any")
+    return {"format": standard} | ({} if standard == name else {"$comment": FORMAT_COMMENT + name})
+
+
+def brief_format(name: str, known: Container[str]) -> tuple[dict[str, Any], bool]:
+    """Keywords for one of `GENERATED` that are short enough for a prompt, and whether they are exact.
+
+    `known` are the formats that the engine has. Their rules are looser than ours, and they demand a zone.
+    """
+    standard = "uuid" if name.startswith("uuid") else format_keywords(name)["format"].removesuffix("-local")
+    if name.endswith("-local"):
+        return {"pattern": _BRIEF_LOCAL[standard]}, False
+    if name.endswith("-any"):
+        spellings = [{"format": standard}, {"pattern": _BRIEF_LOCAL[standard]}]
+        return {"anyOf": [{"type": "string", **one} for one in spellings]}, False
+    return {"format": standard} if standard in known else {}, name == "uuid"
+
+
+def generated_format(node: Mapping[str, object]) -> str | None:
+    """Which of `GENERATED` a schema asks for."""
+    comment = str(node.get("$comment"))
+    name = comment.removeprefix(FORMAT_COMMENT) if comment.startswith(FORMAT_COMMENT) else node.get("format")
+    return name if "format" in node and isinstance(name, str) and name in GENERATED else None
 
 
 def conforms(name: str, value: object) -> bool:

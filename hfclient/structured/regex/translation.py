@@ -6,7 +6,6 @@ The output uses only character classes, groups, `|` and counts. That subset is a
 """
 
 import functools
-import json
 import re
 import sys
 from collections.abc import Iterable
@@ -17,8 +16,8 @@ from hfclient.structured.regex.syntax import SURROGATES, UNBOUNDED, Ranges, diff
 from hfclient.structured.regex.syntax import UnsupportedPattern as UnsupportedPattern
 
 JSON_CHARACTER = r'([^"\\\x00-\x1F]|\\(["\\bfnrt]|u00(0[0-7bef]|1[0-9a-f])))'
-_JSON_ESCAPED: Ranges = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
-_DELETE: Ranges = [(0x7F, 0x7F)]
+JSON_ESCAPED: Ranges = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
+_SHORT_ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
 _ASSERTION = re.compile(r"\(\?(<?[=!]|P=|[>(])|\\[1-9bBZ]")
 _START_ANCHORS = {"AT_BEGINNING", "AT_BEGINNING_STRING"}
 _END_ANCHORS = {"AT_END", "AT_END_STRING"}
@@ -32,19 +31,12 @@ class Translation(NamedTuple):
     exact: bool
 
 
-def translate(
-    pattern: str, *, search: bool = False, raw_json: bool = False, most: int = sys.maxsize
-) -> Translation:
+def translate(pattern: str, *, search: bool = False, most: int = sys.maxsize) -> Translation:
     """An expression for the whole text.
 
-    With `search` the pattern may match anywhere, as in JSON Schema. With `raw_json` the text goes
-    between quotes unescaped, so characters that JSON escapes are left out. Counts above `most` are loosened.
+    With `search` the pattern may match anywhere, as in JSON Schema. Counts above `most` are loosened.
     """
-    translator = _RegexTranslator(search, _JSON_ESCAPED + _DELETE if raw_json else [], most)
-    try:
-        return Translation(translator.sequence(*syntax.parse(pattern), True, True), translator.exact)
-    except RecursionError as error:
-        raise UnsupportedPattern(str(error)) from None
+    return RegexTranslator(search, most).whole(*syntax.parse(syntax.to_python(pattern)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,19 +75,24 @@ def has_assertions(pattern: str) -> bool:
     return _ASSERTION.search(pattern) is not None
 
 
-class _RegexTranslator:
+class RegexTranslator:
     """Walks a parse tree. `first` and `last` say whether a part begins or ends the whole pattern."""
 
     end_anchor = ""
 
-    def __init__(self, search: bool, forbidden: Ranges, max_repeat: int = sys.maxsize) -> None:
+    def __init__(self, search: bool, max_repeat: int = sys.maxsize) -> None:
         self.exact = True
         self._max_repeat = max_repeat
         self._unrolled = 0
-        self._forbidden = SURROGATES + forbidden
-        self._anything = self.characters([(0, sys.maxunicode)]) + "*"
+        self._anything = self.repeated(self.characters([(0, sys.maxunicode)]), 0, UNBOUNDED)
         self._padding = self._anything if search else ""
         self._groups: dict[int, str] = {}
+
+    def whole(self, nodes: Any, flags: int) -> Translation:
+        try:
+            return Translation(self.sequence(nodes, flags, True, True), self.exact)
+        except RecursionError as error:
+            raise UnsupportedPattern(str(error)) from None
 
     def sequence(self, nodes: Any, flags: int, first: bool = False, last: bool = False) -> str:
         names = [_name(node) for node in nodes]
@@ -147,22 +144,55 @@ class _RegexTranslator:
         if inner * (low if high == UNBOUNDED else high) > self._max_repeat:
             low, high, self.exact = min(low, self._max_repeat // inner), UNBOUNDED, False
         self._unrolled = before + inner * max(1, low if high == UNBOUNDED else high)
-        return f"({text}){{{low},{'' if high == UNBOUNDED else high}}}" if text and high else ""
+        return self.repeated(text, low, high) if text and high else ""
+
+    def repeated(self, text: str, low: int, high: int) -> str:
+        return f"({text}){{{low},{'' if high == UNBOUNDED else high}}}"
 
     def category(self, name: str, excluded: bool) -> Ranges:
         return syntax.python_category(name, excluded)
 
     def characters(self, ranges: Ranges) -> str:
-        if not (allowed := difference(ranges, self._forbidden)):
+        if not (allowed := difference(ranges, SURROGATES)):
             raise UnsupportedPattern("it needs a character that cannot be generated")
-        return "[" + "".join(_escape(a) if a == b else f"{_escape(a)}-{_escape(b)}" for a, b in allowed) + "]"
+        return self.character_class(allowed)
+
+    def character_class(self, ranges: Ranges) -> str:
+        return "[" + "".join(_escape(a) if a == b else f"{_escape(a)}-{_escape(b)}" for a, b in ranges) + "]"
+
+    def json_spellings(self, ranges: Ranges) -> tuple[str, str]:
+        """Expressions for the characters that JSON writes as they are, and for the escapes of the others."""
+        plain = difference(ranges, JSON_ESCAPED + SURROGATES)
+        codes = [code for a, b in difference(JSON_ESCAPED, invert(ranges)) for code in range(a, b + 1)]
+        if not (plain or codes):
+            raise UnsupportedPattern("it needs a character that cannot be generated")
+
+        def one_of(letters: Iterable[str]) -> str:
+            return self.character_class(invert(invert([(ord(one), ord(one)) for one in letters])))
+
+        short = [_SHORT_ESCAPES[chr(code)] for code in codes if chr(code) in _SHORT_ESCAPES]
+        endings = [one_of(short)] if short else []
+        for sixteens in "01":
+            digits = [f"{code:02x}" for code in codes if chr(code) not in _SHORT_ESCAPES]
+            if units := [pair[1] for pair in digits if pair[0] == sixteens]:
+                endings.append("".join(map(one_of, ["u", "0", "0", sixteens, units])))
+        escapes = one_of("\\") + (_either(endings) if len(endings) > 1 else endings[0]) if codes else ""
+        return self.character_class(plain) if plain else "", escapes
 
 
-class _JsonStringTranslator(_RegexTranslator):
-    """Writes each character as it appears in a JSON string, with one canonical escape."""
+class EscapingTranslator(RegexTranslator):
+    """Writes each character as it appears in a JSON string."""
+
+    def characters(self, ranges: Ranges) -> str:
+        plain, escapes = self.json_spellings(ranges)
+        return f"({plain}|{escapes})" if plain and escapes else plain or escapes
+
+
+class _JsonStringTranslator(EscapingTranslator):
+    """Writes a Lark terminal, in which each character has one spelling."""
 
     def __init__(self, wide: bool) -> None:
-        super().__init__(search=True, forbidden=_JSON_ESCAPED)
+        super().__init__(search=True)
         self._wide = wide
         self.end_anchor = r"(\\n)?" if wide else ""  # Python's `$` also matches before a final newline
 
@@ -173,13 +203,7 @@ class _JsonStringTranslator(_RegexTranslator):
         return syntax.portable_category(name, self._wide != excluded)
 
     def characters(self, ranges: Ranges) -> str:
-        if not invert(ranges):
-            return JSON_CHARACTER
-        escaped = [code for a, b in difference(_JSON_ESCAPED, invert(ranges)) for code in range(a, b + 1)]
-        if not escaped:
-            return super().characters(ranges)
-        plain = [super().characters(ranges)] if difference(ranges, self._forbidden) else []
-        return _either(plain + [json.dumps(chr(code))[1:-1].replace("\\", "\\\\") for code in escaped])
+        return super().characters(ranges) if invert(ranges) else JSON_CHARACTER
 
 
 def _name(node: Any) -> str:

@@ -6,7 +6,13 @@ A server's schema is closed here. The compiler closes objects itself, after it h
 from hfclient.structured.schema.traversal import Schema, resolve, walk
 
 _COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
-_UNLISTED_KEYS = {"additionalProperties", "patternProperties", "propertyNames"}
+_UNLISTED_KEYS = {
+    "additionalProperties",
+    "patternProperties",
+    "propertyNames",
+    "$dynamicRef",
+    "$recursiveRef",
+}
 _MAY_NEED_MORE_KEYS = {
     *("unevaluatedProperties", "minProperties", "if"),
     *("dependencies", "dependentRequired", "dependentSchemas"),

@@ -1,12 +1,19 @@
 """Fit a schema to a grammar engine: keep what it can enforce, and list what only validation will check."""
 
 import copy
+import functools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hfclient.structured.regex.translation import UnsupportedPattern, has_assertions, translate
-from hfclient.structured.schema.closing import close_objects
-from hfclient.structured.schema.traversal import Schema, inline_root, walk
+from hfclient.errors import UsageError
+from hfclient.structured.regex.portable import string_pattern
+from hfclient.structured.regex.string_formats import generated_format
+from hfclient.structured.regex.syntax import UnsupportedPattern
+from hfclient.structured.regex.translation import has_assertions
+from hfclient.structured.schema.closing import arguments_schema, close_objects
+from hfclient.structured.schema.references import ANNOTATIONS, cut_references, inline_references
+from hfclient.structured.schema.traversal import DEFINITIONS, Schema, inline_root, resolve, walk
 
 # Conditions on a whole value, which no grammar engine that we know can express.
 BEYOND_GRAMMARS = frozenset(
@@ -14,8 +21,15 @@ BEYOND_GRAMMARS = frozenset(
         *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains"),
         *("dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
         *("unevaluatedItems", "unevaluatedProperties", "formatMinimum", "formatMaximum"),
+        *("$dynamicRef", "$recursiveRef"),
     }
 )
+_NOT_ASSERTIONS = {*ANNOTATIONS, *DEFINITIONS, "$schema", "$id", "$comment", "discriminator"}
+_ALTERNATIVES = {"anyOf", "oneOf", "if", "not", "dependencies", "dependentRequired", "dependentSchemas"}
+_COMMON_FORMATS = frozenset({"date", "time", "date-time", "uuid"})
+# In characters, for further copies of a definition. Tools go into the prompt, where they take up context.
+_INLINING_BUDGET = 50_000
+_TOOL_INLINING_BUDGET = 2_000
 
 
 @dataclass(frozen=True)
@@ -27,42 +41,150 @@ class SchemaSupport:
     """The string formats that it knows; `None` sends them all."""
     plain_patterns: bool = False
     """It has no look-arounds, back-references or word boundaries."""
+    flat: bool = False
+    """It is known to read only the plain form of `grammar/flatten.py` rightly."""
     adjust: Callable[[Schema], list[str]] = lambda node: []
     """Rewrites one node in place, and returns the keywords that it loosened."""
+    adjust_tool: Callable[[Schema], list[str]] | None = None
+    """Takes the place of `adjust` in a tool, whose schema the model reads too."""
+    fits_tools: bool = True
+    keeps_tool_definitions: bool = True
+    """Otherwise the server drops a tool's `$defs`, so recursion is cut."""
+    closes_objects: bool = True
+    """False only to measure it on schemas whose valid instances have keys that they merely allow."""
 
 
 def relax(schema: Schema, support: SchemaSupport) -> tuple[Schema, list[str]]:
     """A copy of `schema` to generate under, and the keywords that the copy no longer enforces."""
-    relaxed = inline_root(copy.deepcopy(schema))
-    close_objects(relaxed)
+    fitted, unenforced = _relax(json.dumps(schema), support)
+    return json.loads(fitted), list(unenforced)
+
+
+def relax_tool(parameters: Schema, support: SchemaSupport) -> tuple[Schema, list[str]]:
+    """As `relax`, for a tool's parameters. The result is one object with `properties`."""
+    fitted, unenforced = _relax_tool(json.dumps(parameters), support)
+    return json.loads(fitted), list(unenforced)
+
+
+# These take and return JSON, so that no caller can change what is cached.
+@functools.lru_cache(maxsize=256)
+def _relax(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
+    schema = _describe_formats(json.loads(source), support)
+    if support.flat:
+        schema, unenforced = _flatten(schema, support)
+        schema = inline_references(schema, budget=_INLINING_BUDGET)
+    else:
+        schema, unenforced = inline_root(schema), set()
+        if support.closes_objects:
+            close_objects(schema)
+    unenforced |= _fit_nodes(schema, support, support.adjust)
+    return json.dumps(schema), sorted(unenforced)
+
+
+@functools.lru_cache(maxsize=1024)
+def _relax_tool(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
+    given = _describe_formats(json.loads(source), support)
+    schema, unenforced = _flatten(arguments_schema(given), support) if support.flat else (given, set())
+    if support.flat and "anyOf" in schema:
+        schema = _one_object(schema)
+        unenforced |= {keyword for _, node in walk(given) for keyword in node} & _ALTERNATIVES or {"enum"}
+    keeps = support.keeps_tool_definitions
+    schema = inline_references(schema, budget=_TOOL_INLINING_BUDGET if keeps else _INLINING_BUDGET)
+    if not keeps and cut_references(schema):
+        unenforced.add("$ref")
+    schema.setdefault("type", "object")
+    schema.setdefault("properties", {})
+    unenforced |= _fit_nodes(schema, support, support.adjust_tool or support.adjust)
+    return json.dumps(schema), sorted(unenforced)
+
+
+def _describe_formats(schema: Schema, support: SchemaSupport) -> Schema:
+    """A format that the server may not be sent is named in the description, where a model can read it."""
+    known = support.formats or (_COMMON_FORMATS if support.flat else None)
+    for _, node in walk(schema):
+        if (
+            known is not None
+            and node.get("type") == "string"
+            and "format" in node
+            and node["format"] not in known
+        ):
+            name = generated_format(node) or node["format"]
+            node["description"] = f"{node.get('description', '')} (Format: {name})".lstrip()
+    return schema
+
+
+def _flatten(schema: Schema, support: SchemaSupport) -> tuple[Schema, set[str]]:
+    from hfclient.structured.grammar.flatten import flatten  # it needs jsonschema, which is slow to load
+
+    try:
+        return flatten(schema, close_objects=support.closes_objects)
+    except UsageError as error:
+        if error.code != "schema_too_costly":
+            raise
+    # A capable model may still get it right from the prompt.
+    outline = {"type": schema["type"]} if schema.get("type") in ("object", "array") else {}
+    return outline, {keyword for _, node in walk(schema) for keyword in node} - _NOT_ASSERTIONS
+
+
+def _one_object(schema: Schema) -> Schema:
+    """One object for a flat union of them, since servers and templates read only a tool's `properties`."""
+    branches = [resolve(schema, branch["$ref"]) for branch in schema["anyOf"]]
+    values: dict[str, list[Schema]] = {}
+    for branch in branches:
+        for name, value in branch.get("properties", {}).items():
+            if value not in values.setdefault(name, []):
+                values[name].append(copy.deepcopy(value))
+    return {
+        "type": "object",
+        "properties": {
+            name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in values.items()
+        },
+        "required": [name for name in values if all(name in one.get("required", ()) for one in branches)],
+        "additionalProperties": any(branch["additionalProperties"] is not False for branch in branches),
+        "$defs": schema["$defs"],
+    }
+
+
+def _fit_nodes(schema: Schema, support: SchemaSupport, adjust: Callable[[Schema], list[str]]) -> set[str]:
     unenforced: set[str] = set()
-    for _, node in walk(relaxed):
+    for _, node in walk(schema):
+        unenforced |= _drop_unsupported(node, support)
+    # Children first, so that what `adjust` adds or moves is not adjusted again.
+    for _, node in reversed(list(walk(schema))):
+        unenforced.update(adjust(node))
         node.pop("$comment", None)
-        if "oneOf" in node:
-            branches = node.pop("oneOf")
-            # Pydantic's discriminated branches exclude each other, so for them anyOf means oneOf.
-            if node.pop("discriminator", None) is None and not _differ_in_type(branches):
-                unenforced.add("oneOf")
-            if "anyOf" in node:
-                node.setdefault("allOf", []).append({"anyOf": branches})
-            else:
-                node["anyOf"] = branches
-        dropped = node.keys() & support.lacks
-        if "patternProperties" in dropped:  # or `additionalProperties` would forbid their keys
-            dropped |= node.keys() & {"additionalProperties"}
-        if support.formats is not None and "format" in node and node["format"] not in support.formats:
-            dropped.add("format")
-        for keyword in dropped:
-            if node.pop(keyword) or keyword != "uniqueItems":
-                unenforced.add(keyword)
-        if support.plain_patterns and has_assertions(node.get("pattern", "")):
-            unenforced.add("pattern")
-            try:
-                node["pattern"] = f"^{translate(node['pattern'], search=True).expression}$"
-            except UnsupportedPattern:
-                del node["pattern"]
-        unenforced.update(support.adjust(node))
-    return relaxed, sorted(unenforced)
+    return unenforced
+
+
+def _drop_unsupported(node: Schema, support: SchemaSupport) -> set[str]:
+    unenforced = set()
+    if "oneOf" in node:
+        branches = node.pop("oneOf")
+        # Pydantic's discriminated branches exclude each other, so for them anyOf means oneOf.
+        if node.pop("discriminator", None) is None and not _differ_in_type(branches):
+            unenforced.add("oneOf")
+        if "anyOf" in node:
+            node.setdefault("allOf", []).append({"anyOf": branches})
+        else:
+            node["anyOf"] = branches
+    dropped = node.keys() & support.lacks
+    if "patternProperties" in dropped:  # or `additionalProperties` would forbid their keys
+        dropped |= node.keys() & {"additionalProperties"}
+    if "prefixItems" in dropped:  # or `items` would apply to them
+        dropped |= node.keys() & {"items"}
+    if support.formats is not None and "format" in node and node["format"] not in support.formats:
+        dropped.add("format")
+    for keyword in dropped:
+        if (node.pop(keyword) or keyword != "uniqueItems") and keyword not in _NOT_ASSERTIONS:
+            unenforced.add(keyword)
+    if support.plain_patterns and has_assertions(node.get("pattern", "")):
+        try:
+            node["pattern"], _, loosened = string_pattern(node["pattern"], brief=True)
+        except UnsupportedPattern:
+            del node["pattern"]
+            loosened = ["pattern"]
+        unenforced.update(loosened)
+    return unenforced
 
 
 def _differ_in_type(branches: list[object]) -> bool:

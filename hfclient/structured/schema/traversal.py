@@ -19,7 +19,7 @@ _APPLICATORS = {
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems"),
     *("contains", "additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
 }
-_DEFINITIONS = ("$defs", "definitions")
+DEFINITIONS = ("$defs", "definitions")
 
 
 def children(node: Schema) -> Iterator[tuple[str, Schema]]:
@@ -90,7 +90,7 @@ def inline_root(schema: Schema) -> Schema:
     """Replace a root that is only a `$ref`, as recursive models have, with what it refers to."""
     rest = {key: value for key, value in schema.items() if key != "$ref"}
     target = resolve(schema, schema["$ref"]) if isinstance(schema.get("$ref"), str) else None
-    if isinstance(target, dict) and rest.keys() <= {*_DEFINITIONS, "$schema", "title", "description"}:
+    if isinstance(target, dict) and rest.keys() <= {*DEFINITIONS, "$schema", "title", "description"}:
         return {**copy.deepcopy(target), **rest}
     return schema
 
@@ -102,6 +102,6 @@ def wrap_in_object(schema: Schema, key: str) -> Schema:
         reference = node.get("$ref")
         if isinstance(reference, str) and re.match(r"#($|/(?!\$defs/|definitions/))", reference):
             node["$ref"] = f"#/properties/{key}{reference[1:]}"
-    lifted = {name: inner.pop(name) for name in (*_DEFINITIONS, "$schema", "$id") if name in inner}
+    lifted = {name: inner.pop(name) for name in (*DEFINITIONS, "$schema", "$id") if name in inner}
     wrapper = {"type": "object", "properties": {key: inner}, "required": [key], "additionalProperties": False}
     return wrapper | lifted

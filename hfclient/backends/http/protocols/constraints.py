@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from hfclient.backends.http.protocols import unwrap
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.errors import Unsupported
-from hfclient.structured.schema.relax import SchemaSupport, relax
-from hfclient.structured.schema.traversal import Schema, walk, wrap_in_object
+from hfclient.structured.regex.portable import portable_regex
+from hfclient.structured.regex.syntax import UnsupportedPattern
+from hfclient.structured.schema.closing import arguments_schema, close_objects
+from hfclient.structured.schema.references import rename_definitions
+from hfclient.structured.schema.relax import SchemaSupport, relax, relax_tool
+from hfclient.structured.schema.strict import strict_schema
+from hfclient.structured.schema.traversal import Schema, wrap_in_object
 from hfclient.types.constraints import Choice, JsonSchema
 from hfclient.types.json import Json
 from hfclient.types.request import Request
@@ -17,17 +24,58 @@ if TYPE_CHECKING:
     from hfclient.backends.http.servers.base import DetectedServer
 
 
+def list_unenforced(prepared: PreparedRequest, keywords: Iterable[str]) -> None:
+    prepared.unenforced = sorted({*prepared.unenforced, *keywords})
+
+
 def fit_schema(prepared: PreparedRequest, schema: Schema, support: SchemaSupport, *root_needs: str) -> Schema:
     """The schema to send. Given `root_needs`, a root that is no object or has none of them is wrapped."""
-    fitted, prepared.unenforced = relax(schema, support)
+    fitted, unenforced = relax(schema, support)
+    list_unenforced(prepared, unenforced)
     if root_needs and (fitted.get("type", "object") != "object" or not fitted.keys() & root_needs):
         prepared.filters.append(unwrap.ValueFilter)
         return wrap_in_object(fitted, unwrap.KEY)
     return fitted
 
 
+def fit_regex(prepared: PreparedRequest, pattern: str, *, rust: bool = False) -> str:
+    """A `Regex` for xgrammar or, with `rust`, for Outlines."""
+    try:
+        expression, exact = portable_regex(pattern, rust=rust)
+    except UnsupportedPattern as error:
+        raise pattern_error(error) from None
+    list_unenforced(prepared, [] if exact else ["pattern"])
+    return expression
+
+
+def pattern_error(error: UnsupportedPattern) -> Unsupported:
+    return Unsupported(f"The pattern cannot be made a grammar: {error}.", hint="Simplify it.")
+
+
 def fit_tools(prepared: PreparedRequest, server: DetectedServer) -> None:
-    pass
+    """Replace the body's tools by fitted copies, which a dialect may then change."""
+    support, body = server.dialect.schemas, prepared.body
+    if not support.fits_tools:
+        return
+    functions = [dict(tool["function"]) for tool in body["tools"]]
+    body["tools"] = [{"type": "function", "function": function} for function in functions]
+    choice = body.get("tool_choice", "auto")
+    for number, function in enumerate(functions):
+        parameters, unenforced = relax_tool(function["parameters"], support)
+        if support.flat:
+            rename_definitions(parameters, f"{number}-")
+        elif function.get("strict") is True:
+            close_objects(closed := arguments_schema(copy.deepcopy(parameters)))
+            if strict := strict_schema(closed):
+                parameters = strict
+            else:  # it would be a 400
+                del function["strict"]
+                unenforced.append("strict")
+        function["parameters"] = parameters
+        if choice in ("auto", "required") or (
+            choice != "none" and choice["function"]["name"] == function["name"]
+        ):
+            list_unenforced(prepared, unenforced)
 
 
 def constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
@@ -42,7 +90,10 @@ def constrain(prepared: PreparedRequest, request: Request, server: DetectedServe
         prepared.body["response_format"] = {"type": "json_object"}
     else:
         name, schema = constraint_as_schema(prepared, request, server)
-        prepared.body["response_format"] = schema_format(name, schema, strict=_allows_strict(schema))
+        strict = strict_schema(schema)
+        prepared.body["response_format"] = schema_format(name, strict or schema, strict=strict is not None)
+        if strict is None and not server.dialect.schemas.flat:  # then a hosted service enforces nothing
+            list_unenforced(prepared, ["strict"])
 
 
 def constraint_as_schema(
@@ -67,13 +118,3 @@ def schema_format(name: str, schema: Schema, *, strict: bool) -> Json:
     # Never `"strict": false`, which some servers take as leave to skip enforcement.
     named = {"name": name, "schema": schema, **({"strict": True} if strict else {})}
     return {"type": "json_schema", "json_schema": named}
-
-
-def _allows_strict(schema: Schema) -> bool:
-    """Strict mode refuses open objects and optional keys, and changing those would change the answer."""
-    return all(
-        node.get("additionalProperties") is False
-        and set(node.get("required", ())) == set(node.get("properties", ()))
-        for _, node in walk(schema)
-        if node.get("type") == "object" or "properties" in node
-    )

@@ -13,7 +13,7 @@ from hfclient.backends.http.protocols.base import (
     refuse_settings,
     validate,
 )
-from hfclient.backends.http.protocols.constraints import fit_schema
+from hfclient.backends.http.protocols.constraints import fit_regex, fit_schema
 from hfclient.errors import Unsupported
 from hfclient.structured.regex.translation import alternation
 from hfclient.structured.streaming.stops import StopFilter
@@ -131,7 +131,7 @@ def grammar_field(prepared: PreparedRequest, request: Request, server: DetectedS
             fitted = fit_schema(prepared, schema, server.dialect.schemas, "properties")
             return {"type": "json", "value": fitted}
         case Regex(pattern):
-            return {"type": "regex", "value": pattern}
+            return {"type": "regex", "value": fit_regex(prepared, pattern, rust=True)}
         case Choice(options):
             return {"type": "regex", "value": alternation(options)}
         case Grammar():

@@ -9,7 +9,7 @@ from hfclient.types.constraints import JsonSchema
 from hfclient.types.request import Request
 
 # Checked by this client and not by the server, so that breaking one is an OutputInvalid, to be retried.
-_SCHEMAS = SchemaSupport(lacks=BEYOND_GRAMMARS)
+_SCHEMAS = SchemaSupport(lacks=BEYOND_GRAMMARS, fits_tools=False)
 
 
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:

@@ -1,11 +1,20 @@
 """llama.cpp's server. It generates free text when a grammar fails to build, so ours must build."""
 
+import functools
+import math
+
 from hfclient.backends.http.protocols.base import PreparedRequest
-from hfclient.backends.http.protocols.constraints import fit_schema, schema_format
+from hfclient.backends.http.protocols.constraints import (
+    fit_schema,
+    list_unenforced,
+    pattern_error,
+    schema_format,
+)
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
-from hfclient.errors import Unsupported
+from hfclient.structured.regex.portable import gbnf_string
+from hfclient.structured.regex.string_formats import GENERATED, brief_format, generated_format
 from hfclient.structured.regex.translation import UnsupportedPattern, alternation, translate
-from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
+from hfclient.structured.schema.relax import SchemaSupport
 from hfclient.structured.schema.traversal import Schema
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 from hfclient.types.request import Request
@@ -13,53 +22,72 @@ from hfclient.types.request import Request
 _MAX_REPEAT = 1000  # llama.cpp unrolls counts, and refuses large ones
 _MAX_BOUND = 10**15  # it writes at most 16 digits, and refuses bounds near 2**63
 _RANDOM_SEED = 2**32 - 1
+_FORMATS = {"date", "time", "date-time", "uuid"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
-def _adjust(node: Schema) -> list[str]:
+def _adjust(node: Schema, *, brief: bool) -> list[str]:
     loosened = [key for key in _COUNTS if node.get(key, 0) > _MAX_REPEAT]
-    kinds = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
-    whole = "integer" in kinds and "number" not in kinds
-    loosened += [key for key in _BOUNDS if key in node and not (whole and abs(node[key]) < _MAX_BOUND)]
-    if "pattern" in node or "format" in node:  # either takes the place of the lengths
-        loosened += [key for key in _COUNTS[:2] if key in node and key not in loosened]
+    is_whole = node.get("type") == "integer"
+    loosened += [key for key in _BOUNDS if key in node and not (is_whole and abs(node[key]) < _MAX_BOUND)]
     for key in loosened:
         del node[key]
-    if "pattern" in node:
-        try:
-            expression, exact = translate(node["pattern"], search=True, raw_json=True, most=_MAX_REPEAT)
-            node["pattern"] = f"^{expression}$"
-        except UnsupportedPattern:
-            exact = False
-            del node["pattern"]
-        loosened += [] if exact else ["pattern"]
-    return loosened + _adjust_members(node)
+    match node.get("type"):
+        case "string" if "pattern" in node or "format" in node:
+            loosened += _adjust_string(node, brief)
+        case "array" if "prefixItems" in node:
+            loosened += _adjust_tuple(node)
+        case "array":
+            node.setdefault("items", {})
+        case "object" if node.get("additionalProperties") is False:
+            node.setdefault("properties", {})
+    return loosened
 
 
-def _adjust_members(node: Schema) -> list[str]:
-    """It refuses `true` and `false` as schemas, and knows no patterns for keys."""
-    if "properties" in node:
-        node["properties"] = {
-            name: {} if one is True else one for name, one in node["properties"].items() if one is not False
-        }
-    if isinstance(node.get("items"), bool):
-        if not node.pop("items") and "prefixItems" not in node:
-            node["maxItems"] = 0
-        if "prefixItems" not in node:
-            node["items"] = {}
-    if "patternProperties" not in node:
+def _adjust_string(node: Schema, brief: bool) -> list[str]:
+    """It takes one of a format, a pattern and lengths."""
+    lengths = {key: node.pop(key) for key in _COUNTS[:2] if key in node}
+    name, pattern, loosened = generated_format(node), node.pop("pattern", None), []
+    node.pop("format", None)
+    if name and pattern is not None:
+        name, loosened = None, ["format"]
+    if name and brief:
+        keywords, exact = brief_format(name, _FORMATS)
+        node |= keywords
+        return [*lengths, *([] if exact else ["format"])]
+    low, high = lengths.get("minLength", 0), lengths.get("maxLength", math.inf)
+    try:
+        expression, unmet = gbnf_string(
+            GENERATED[name] if name else pattern, low, high, _MAX_REPEAT, brief=brief
+        )
+    except UnsupportedPattern:
+        return [*loosened, *lengths, "pattern"]
+    node["pattern"] = f"^{expression}$"
+    return loosened + ["format" if name and keyword == "pattern" else keyword for keyword in unmet]
+
+
+def _adjust_tuple(node: Schema) -> list[str]:
+    """It writes all of `prefixItems`, and no further item."""
+    prefix, low = node.pop("prefixItems"), node.get("minItems", 0)
+    if "items" in node:
+        node["items"] = {"anyOf": [*prefix, node["items"]]}
+        return ["prefixItems"]
+    if low == len(prefix):
+        node["prefixItems"] = prefix
         return []
-    values = [one for one in node.pop("patternProperties").values() if isinstance(one, dict)]
-    if values and not node.get("additionalProperties"):
-        node["additionalProperties"] = {"anyOf": values}
-    return ["patternProperties"]
+    del node["type"], node["maxItems"]
+    node.pop("minItems", None)
+    node["anyOf"] = [{"type": "array", "prefixItems": prefix[:size]} for size in range(low, len(prefix) + 1)]
+    return []
 
 
 SCHEMAS = SchemaSupport(
-    lacks=BEYOND_GRAMMARS | {"multipleOf", "minProperties", "maxProperties"},
-    formats=frozenset({"date", "time", "date-time", "uuid"}),
-    adjust=_adjust,
+    lacks=frozenset({"multipleOf", "minProperties", "maxProperties", "propertyNames"}),
+    flat=True,
+    adjust=functools.partial(_adjust, brief=False),
+    adjust_tool=functools.partial(_adjust, brief=True),
+    keeps_tool_definitions=False,
 )
 
 
@@ -77,10 +105,10 @@ def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) 
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
     match constraint := request.constraint:
         case JsonSchema(schema, name) if request.task == "chat":
-            fitted = fit_schema(prepared, schema, SCHEMAS)
+            fitted = fit_schema(prepared, schema, server.dialect.schemas)
             prepared.body["response_format"] = schema_format(name, fitted, strict=True)
         case JsonSchema(schema):
-            prepared.body["json_schema"] = fit_schema(prepared, schema, SCHEMAS)
+            prepared.body["json_schema"] = fit_schema(prepared, schema, server.dialect.schemas)
         case Grammar():
             prepared.body["grammar"] = server.gbnf(constraint)
         case Regex() | Choice():
@@ -88,11 +116,9 @@ def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServ
             try:
                 expression, exact = translate(pattern, most=_MAX_REPEAT)
             except UnsupportedPattern as error:
-                raise Unsupported(
-                    f"The pattern cannot be made a grammar: {error}.", hint="Simplify it."
-                ) from None
+                raise pattern_error(error) from None
             prepared.body["grammar"] = "root ::= " + (expression or '""')
-            prepared.unenforced = [] if exact else ["pattern"]
+            list_unenforced(prepared, [] if exact else ["pattern"])
 
 
 DIALECT = Dialect(

@@ -1,15 +1,51 @@
 """Text Generation Inference. Prompts take its own route, because its /v1/completions drops grammars."""
 
+import math
+from collections.abc import Mapping
+
 from hfclient.backends.http.protocols import tgi
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import Unsupported
-from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
+from hfclient.structured.regex.portable import string_pattern
+from hfclient.structured.regex.syntax import UnsupportedPattern
+from hfclient.structured.schema.relax import SchemaSupport
+from hfclient.structured.schema.traversal import Schema
 from hfclient.types.json import Json
 from hfclient.types.request import Request
 
-# TGI compiles a schema to a regex, which cannot bound a number. These are sent all the same.
+# TGI compiles a schema to a regex, with Outlines, which cannot bound a number. These are sent all the same.
 _IGNORED = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_FORMATS = frozenset({"date", "time", "date-time", "uuid"})
+
+
+def _adjust(node: Schema) -> list[str]:
+    loosened = [key for key in _IGNORED if key in node]
+    if "properties" in node:
+        loosened += [key for key in ("minProperties", "maxProperties") if key in node]
+    if "prefixItems" in node and "items" in node:  # it would write the first items and no more
+        node["items"] = {"anyOf": [*node.pop("prefixItems"), node["items"]]}
+        loosened.append("prefixItems")
+    if node.get("format") in ("date", "date-time"):  # every month has 31 days
+        loosened.append("format")
+    if "format" in node and "pattern" in node:  # it reads only one of lengths, a pattern and a format
+        del node["format"]
+        loosened.append("format")
+    if "format" in node or "pattern" in node:
+        lengths = {key: node.pop(key) for key in ("minLength", "maxLength") if key in node}
+        loosened += _adjust_pattern(node, lengths) if "pattern" in node else lengths
+    return loosened
+
+
+def _adjust_pattern(node: Schema, lengths: Mapping[str, int]) -> list[str]:
+    """It puts the pattern between quotes as it is."""
+    low, high = lengths.get("minLength", 0), lengths.get("maxLength", math.inf)
+    try:
+        decoded, escaped, loosened = string_pattern(node.pop("pattern"), low, high, brief=True)
+    except UnsupportedPattern:
+        return ["pattern", *lengths]
+    node["pattern"] = escaped or decoded
+    return loosened
 
 
 def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
@@ -64,10 +100,11 @@ DIALECT = Dialect(
     continuation={},
     continuation_since=(3,),
     schemas=SchemaSupport(
-        lacks=BEYOND_GRAMMARS,
-        formats=frozenset({"date", "time", "date-time", "uuid"}),
-        plain_patterns=True,
-        adjust=lambda node: [key for key in _IGNORED if key in node],
+        lacks=frozenset({"propertyNames"}),
+        formats=_FORMATS,
+        flat=True,
+        adjust=_adjust,
+        keeps_tool_definitions=False,
     ),
     adapt=_adapt,
     constrain=_constrain,

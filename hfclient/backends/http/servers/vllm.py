@@ -1,20 +1,18 @@
 """vLLM. It renamed its constraint fields in 0.11, and ignores the spelling that it does not know."""
 
+import functools
+
 from hfclient.backends.http.protocols.base import PreparedRequest
-from hfclient.backends.http.protocols.constraints import fit_schema, schema_format
+from hfclient.backends.http.protocols.constraints import fit_regex, schema_format
+from hfclient.backends.http.servers import xgrammar
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
-from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
+from hfclient.structured.streaming.stops import StopFilter
 from hfclient.types.constraints import Choice, Constraint, Grammar, JsonSchema, Regex
 from hfclient.types.json import Json
 from hfclient.types.request import Request
 
-SCHEMAS = SchemaSupport(
-    lacks=BEYOND_GRAMMARS | {"multipleOf", "patternProperties"},
-    formats=frozenset(
-        {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-    ),
-    plain_patterns=True,
-)
+_MAX_STOPS = 4
+_GREEDY_BELOW = 1e-5
 
 
 def structured_outputs(constraint: Constraint | None) -> Json:
@@ -29,14 +27,29 @@ def structured_outputs(constraint: Constraint | None) -> Json:
     return {}
 
 
+def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
+    body = prepared.body
+    if len(stops := body.get("stop", ())) > _MAX_STOPS:
+        # The filter must see a stop string of the server's too, since another may end inside it.
+        body |= {"stop": stops[:_MAX_STOPS], "include_stop_str_in_output": True}
+        prepared.filters.append(functools.partial(StopFilter, stops))
+    if body.get("n", 1) > 1 and body.get("temperature", 1) < _GREEDY_BELOW:  # it refuses that, and not this
+        body |= {"temperature": 1, "top_k": 1}
+    xgrammar.enforce_tools(body.get("tools", []))
+
+
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
     wanted = structured_outputs(constraint := request.constraint)
     if isinstance(constraint, JsonSchema):
-        fitted = fit_schema(prepared, constraint.schema, SCHEMAS)
+        fitted = xgrammar.fit_schema(prepared, constraint.schema, server.dialect.schemas)
         if request.task == "chat":
             prepared.body["response_format"] = schema_format(constraint.name, fitted, strict=True)
         else:
             wanted = {"json": fitted}
+    elif isinstance(constraint, Regex):
+        wanted = {"regex": fit_regex(prepared, constraint.pattern)}
+    elif isinstance(constraint, Grammar) and not constraint.is_lark:
+        wanted = {"grammar": server.gbnf(constraint)}
     if wanted and not server.is_before(0, 11):
         prepared.body["structured_outputs"] = wanted
     if not server.is_at_least(0, 11):
@@ -49,6 +62,7 @@ DIALECT = Dialect(
     about_route="/version",
     top_k_off=-1,  # older versions refuse 0
     continuation={"continue_final_message": True, "add_generation_prompt": False},
-    schemas=SCHEMAS,
+    schemas=xgrammar.SCHEMAS,
+    adapt=_adapt,
     constrain=_constrain,
 )

@@ -1,0 +1,224 @@
+"""xgrammar, the grammar engine of vLLM and SGLang. These rules were found on versions 0.2.7 and 0.2.8.
+
+A schema must pass the servers' feature gates as well as xgrammar. If a fresh vLLM's first constraint fails
+its gate, vLLM moves to another engine for good, and then refuses other callers' plain constraints.
+"""
+
+import functools
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+from hfclient.backends.http.protocols import constraints
+from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.structured.regex.portable import escaped_string, string_pattern
+from hfclient.structured.regex.string_formats import GENERATED, brief_format, generated_format
+from hfclient.structured.regex.syntax import UnsupportedPattern
+from hfclient.structured.schema.relax import SchemaSupport
+from hfclient.structured.schema.traversal import Schema, walk
+from hfclient.types.json import Json
+
+# Its other formats are wrong in ways that lose right answers: a `hostname` has no capitals, for one.
+_FORMATS = {"date", "time", "date-time", "duration", "email", "ipv4", "ipv6", "uri", "uuid"}
+_LOWER = ("minimum", "exclusiveMinimum")
+_UPPER = ("maximum", "exclusiveMaximum")
+_MAX_INTEGER = 2**63 - 2
+_MAX_FLOAT_BOUND = 10**15
+_PLACES = 6  # of a number that has a bound
+_MAX_COUNT = 100_000
+_MAX_AUTOMATON_COUNT = 128  # past it, a pattern's wide class admits a bare quote
+_MAX_AUTOMATON_PATTERN = 1000
+_UNKEYED = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+_UNKEYED |= {"$comment", "$schema"}
+
+
+def _adjust(node: Schema, *, brief: bool) -> list[str]:
+    for keyword in node.keys() & {"default", "examples"}:
+        if re.search(
+            r'"(type|allOf)": ', json.dumps(node[keyword])
+        ):  # vLLM's gate takes data for schemas too
+            del node[keyword]
+    loosened = [key for key in ("maxLength", "maxItems", "maxProperties") if node.get(key, 0) > _MAX_COUNT]
+    loosened += [key for key in ("minLength", "minItems", "minProperties") if node.get(key, 0) > _MAX_COUNT]
+    for keyword in loosened:
+        del node[keyword]
+    match node.get("type"):
+        case "string" if "enum" not in node:
+            loosened += _adjust_string(node, brief)
+        case "integer" | "number":
+            loosened += _adjust_constants(node) if "enum" in node else _adjust_bounds(node)
+        case "array" if "prefixItems" not in node:
+            node.setdefault("items", {})
+        case "object":
+            loosened += _adjust_object(node)
+    return loosened
+
+
+def _adjust_string(node: Schema, brief: bool) -> list[str]:
+    """It takes one of a format, a pattern and lengths, so all are made one pattern."""
+    low, high = node.pop("minLength", 0), node.pop("maxLength", math.inf)
+    lengths = ({"minLength": low} if low else {}) | ({"maxLength": high} if high < math.inf else {})
+    name, pattern, loosened = generated_format(node), node.pop("pattern", None), []
+    node.pop("format", None)
+    if name and pattern is not None:
+        name, loosened = None, ["format"]
+    if name and brief:
+        keywords, exact = brief_format(name, _FORMATS)
+        node |= keywords
+        return [*lengths, *([] if exact else ["format"])]
+    if not (name or pattern):
+        return _adjust_lengths(node, lengths, brief) if lengths else loosened
+    try:
+        found = string_pattern(GENERATED[name] if name else pattern, low, high, brief=brief)
+    except UnsupportedPattern:
+        return [*loosened, *lengths, "pattern"]
+    loosened += ["format" if name and keyword == "pattern" else keyword for keyword in found.loosened]
+    if found.escaped is None:
+        node["pattern"] = found.decoded if _suits_automaton(found.decoded) else _as_grammar(found.decoded)
+        return loosened
+    escaped, plain = {"pattern": _as_grammar(found.escaped)}, _ascii_pattern(found.decoded)
+    if plain is None:
+        node |= escaped
+    else:  # xgrammar ignores a pattern beside anyOf, and to other engines it is the exact rule
+        node |= _either_spelling(plain, escaped) | ({} if brief else plain)
+    return loosened
+
+
+def _adjust_lengths(node: Schema, lengths: Schema, brief: bool) -> list[str]:
+    if lengths.get("maxLength") == 0:
+        node["enum"] = [""]
+        return []
+    low, high = lengths.get("minLength", 0), lengths.get("maxLength", math.inf)
+    pattern, loosened = escaped_string(low, high, brief=brief)
+    node |= _either_spelling(lengths, {"pattern": _as_grammar(pattern)})
+    return loosened
+
+
+def _either_spelling(plain: Schema, escaped: Schema) -> Schema:
+    """Lengths and the automaton forbid every escape, so under `plain` alone "a\\nb" would end at "a".
+
+    `escaped` alone would not do for a tool call in XML, or for a server that has another engine.
+    """
+    return {"anyOf": [{"type": "string", **plain}, {"type": "string", **escaped}]}
+
+
+def _as_grammar(pattern: str) -> str:
+    """An ASCII pattern becomes an automaton, and any other a grammar for the JSON between the quotes.
+
+    A character that occurs zero times is enough to choose the grammar.
+    """
+    return f"{pattern[:-1]}é{{0}}$" if pattern.isascii() else pattern
+
+
+def _suits_automaton(pattern: str) -> bool:
+    """It reads `a(cb+)?` as admitting "ab". Past its limits, a wide class admits a bare quote."""
+    outside_classes = re.sub(r"\\.|\[(\\.|[^\\\]])*\]", "a", pattern)
+    counts = [int(count) for count in re.findall(r"([0-9]+)\}", outside_classes)]
+    return (
+        len(pattern) <= _MAX_AUTOMATON_PATTERN
+        and max(counts, default=0) <= _MAX_AUTOMATON_COUNT
+        and not re.search(r"\(.*([*+]|,\}).*\)[?*+{]", outside_classes)
+    )
+
+
+def _ascii_pattern(pattern: str) -> Schema | None:
+    pattern = pattern.replace("[\\x00-\U0010ffff]", r"[\s\S]")
+    if max(pattern) > "\uffff" or not _suits_automaton(pattern):
+        return None
+    return {"pattern": re.sub(r"[^ -~]", lambda found: f"\\u{ord(found[0]):04x}", pattern)}
+
+
+def _adjust_constants(node: Schema) -> list[str]:
+    """It prints 0.3 as 0.29999999999999999, and an integer beyond 64 bits as a float."""
+    values = node["enum"]
+    if node["type"] == "integer":
+        if all(abs(value) <= _MAX_INTEGER for value in values):
+            return []
+    elif all(f"{value:.17g}" == repr(value) for value in values):
+        return []
+    elif all(_is_on_grid(value) for value in values):
+        node["anyOf"] = [{"type": "number", "minimum": value, "maximum": value} for value in node.pop("enum")]
+        return []
+    del node["enum"]
+    return ["enum"]
+
+
+def _is_on_grid(value: float) -> bool:
+    return abs(value) < _MAX_FLOAT_BOUND and -int(Decimal(repr(value)).as_tuple().exponent) <= _PLACES
+
+
+def _adjust_bounds(node: Schema) -> list[str]:
+    bounds = {keyword: node[keyword] for keyword in (*_LOWER, *_UPPER) if keyword in node}
+    if node["type"] == "integer":
+        loosened = [keyword for keyword, bound in bounds.items() if not _fits_64_bits(keyword, bound)]
+    else:
+        values = list(bounds.values())
+        is_fine = any(0 < abs(value) < 10 ** (2 - _PLACES) for value in values)
+        is_fine |= len(values) == 2 and 0 < values[1] - values[0] < 10 ** (2 - _PLACES)
+        is_fine |= len(values) == 2 and values[0] == values[1] and not _is_on_grid(values[0])
+        is_huge = any(abs(value) >= _MAX_FLOAT_BOUND for value in values)
+        # Such a range holds numbers that need more places or an exponent, which any bound rules out.
+        loosened = list(bounds) if is_fine or is_huge else []
+    for keyword in loosened:
+        del node[keyword]
+    return loosened
+
+
+def _fits_64_bits(keyword: str, bound: int) -> bool:
+    return abs(bound) <= _MAX_INTEGER or (keyword, bound) in (("minimum", -(2**63)), ("maximum", 2**63 - 1))
+
+
+def _adjust_object(node: Schema) -> list[str]:
+    node.setdefault("additionalProperties", True)
+    if "properties" in node and "propertyNames" in node:
+        del node["propertyNames"]
+        return ["propertyNames"]
+    # It tells further keys from listed ones byte by byte, so these could come again with any value.
+    is_misread = any(not re.fullmatch(r"[ !#-\[\]-~]*", name) for name in node.get("properties", ()))
+    return ["properties"] if is_misread and node["additionalProperties"] is not False else []
+
+
+SCHEMAS = SchemaSupport(
+    lacks=frozenset({"multipleOf"}),
+    flat=True,
+    adjust=functools.partial(_adjust, brief=False),
+    adjust_tool=functools.partial(_adjust, brief=True),
+)
+
+
+def fit_schema(prepared: PreparedRequest, schema: Schema, support: SchemaSupport) -> Schema:
+    fitted = constraints.fit_schema(prepared, schema, support)
+    _tell_apart([fitted])
+    return fitted
+
+
+def enforce_tools(tools: list[Json]) -> None:
+    """Without `strict`, a call's arguments are not constrained."""
+    for tool in tools:
+        tool["function"].setdefault("strict", True)
+    _tell_apart([tool["function"]["parameters"] for tool in tools])
+
+
+def _tell_apart(schemas: list[Schema]) -> None:
+    """Mark the objects that xgrammar's cache of rules would confuse.
+
+    Its key ignores the order of properties, and any that is named like an annotation, such as `title`.
+    """
+    seen: dict[str, list[str]] = {}
+    for schema in schemas:
+        for _, node in reversed(list(walk(schema))):
+            if properties := node.get("properties"):
+                kinds = seen.setdefault(json.dumps(_keyed(node), sort_keys=True), [])
+                kind = json.dumps([[name, _keyed(value)] for name, value in properties.items()])
+                if kind not in kinds:
+                    kinds.append(kind)
+                if number := kinds.index(kind):
+                    node["x-variant"] = number
+
+
+def _keyed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _keyed(inner) for key, inner in value.items() if key not in _UNKEYED}
+    return list(map(_keyed, value)) if isinstance(value, list) else value
