@@ -138,7 +138,7 @@ class ChunkDecoder:
         if self.aborted is not None:
             return None
         if self._last is None and self._skipped_any:
-            raise ProtocolError("No event of the reply has choices.", hint="Check base_url.")
+            raise ProtocolError("No event of the reply has choices.", hint="Check the server's URL.")
         if not (marked or self.finished):
             raise StreamInterrupted(
                 "The stream ended before the answer was complete, with neither a finish reason nor [DONE].",

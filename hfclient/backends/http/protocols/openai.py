@@ -101,9 +101,9 @@ def _continue_last_message(body: Json, request: Request, server: DetectedServer)
     is_marked = any(last.get(key) for key in PREFIX_KEYS) or extra.keys() & _CONTINUATION_FIELDS
     is_gateway_flag = dialect.name == "hfclient" and variables.get("continue_final_message")
     if not (is_opaque and (is_marked or is_gateway_flag)):
-        hint = 'Use text_generation(), or backend="local".'
+        hint = "Drop the mark, or use a local model or a server that can, such as vLLM."
         if is_opaque:
-            hint = 'If it reads "prefix": True on the last message, pass that. Or name its dialect=.'
+            hint = 'If it reads "prefix": True on the last message, pass that. Or name its dialect.'
         raise Unsupported(f"This {dialect.name} server cannot continue a chat message.", hint=hint)
 
 

@@ -135,7 +135,7 @@ def holds_text(value: object) -> bool:
 def unread_error(name: str, value: object) -> ProtocolError:
     return ProtocolError(
         f"The reply holds {name[:100]}, which hfclient does not read: {value!r:.300}.",
-        hint="It reads text and function calls in OpenAI's format. Check base_url, the model and extra_body.",
+        hint="It reads text and function calls in OpenAI's format. Check the server's URL and the model.",
     )
 
 
