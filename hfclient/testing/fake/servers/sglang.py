@@ -53,6 +53,8 @@ class FakeSGLang(FakeFastAPI):
     # Requests
 
     def parse(self, body: Json, *, chat: bool) -> ParsedRequest:
+        if body.get("tool_choice") == "required" and not body.get("tools"):
+            self.reject("Tools cannot be empty if tool choice is set to required.")
         request = super().parse(body, chat=chat)
         if chat and any(message["role"] not in _ROLES for message in body["messages"]):
             raise RequestRejected(self.malformed(f"'role' must be one of {', '.join(map(repr, _ROLES))}."))
