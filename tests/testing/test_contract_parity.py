@@ -52,7 +52,8 @@ NOT_PASSED = {
 @pytest.mark.servers
 @pytest.mark.parametrize("dialect", NOT_PASSED)
 def test_other_servers(request, dialect):
-    with Client(request.getfixturevalue(url_fixture(dialect))) as client:
+    fixture = "llamacpp" if dialect == "llamacpp" else url_fixture(dialect)  # its template has tools
+    with Client(request.getfixturevalue(fixture)) as client:
         # Where nothing is enforced, each answer would run to the limit.
         report = run_contract(client, max_tokens=16 if dialect == "transformers" else 64)
     assert (report.dialect, not_passed(report)) == (dialect, NOT_PASSED[dialect])

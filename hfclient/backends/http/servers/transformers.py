@@ -21,6 +21,7 @@ from hfclient.types.results import Token
 
 _NAME = "transformers"
 _DEFAULT_LIMIT = 1024  # unless the model's generation config has a higher one
+_CONFIG_ONLY = ("top_k", "min_p", "repetition_penalty")
 _NOT_ASSERTIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _NOT_ASSERTIONS |= {"definitions", "discriminator"}
 
@@ -48,7 +49,7 @@ def _encode(request: Request, server: DetectedServer) -> PreparedRequest:
 
 def _take_generation_config(params: Json) -> Json:
     """Move the settings that only `generate` knows out of `params`."""
-    config = {name: params.pop(name) for name in ("top_k", "min_p", "repetition_penalty") if name in params}
+    config: Json = {name: params.pop(name) for name in _CONFIG_ONLY if name in params}
     if "temperature" in params:
         samples = params["temperature"] > 0
     else:
