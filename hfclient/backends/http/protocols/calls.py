@@ -23,13 +23,13 @@ _PLACEHOLDER = re.compile(r"\A(\s*\{\s*\})+\s*(?=\{)")
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class _TrackedCall:
     """A call as the server has streamed it so far."""
 
     index: int
     id: str
     name: str = ""
-    namesakes: "list[_Call]" = field(default_factory=list)
+    namesakes: "list[_TrackedCall]" = field(default_factory=list)
     """Earlier calls of the same name and id, or else index, which this one may only repeat or complete."""
     sent: list[str] = field(default_factory=list)
     unsent: list[str] = field(default_factory=list)
@@ -57,8 +57,8 @@ class CallTracker:
     """Passes on calls numbered from 0, each with its id and its name only once."""
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
-        self._waiting: list[_Call] = []
+        self._calls: list[_TrackedCall] = []
+        self._waiting: list[_TrackedCall] = []
         self._count = 0
         self._dropped_empty_call = False
 
@@ -98,7 +98,9 @@ class CallTracker:
                 raise _ambiguous(namesakes[-1])
         return [fragment for call in self._calls for fragment in self._send(call, last=True)]
 
-    def _find(self, index: int, identity: str, name: str, text: str, earlier: list[_Call]) -> _Call:
+    def _find(
+        self, index: int, identity: str, name: str, text: str, earlier: list[_TrackedCall]
+    ) -> _TrackedCall:
         """The call that a fragment belongs to, which may be a new one."""
         at_index = [call for call in self._calls if NO_INDEX in (index, call.index) or call.index == index]
         same_id = [call for call in self._calls if identity and call.id == identity]
@@ -111,11 +113,13 @@ class CallTracker:
                     return call
         # Without ids, two whole calls in one delta are two calls.
         related = same_id or [call for call in fits if call in earlier or not name]
-        call = _Call(index, identity, namesakes=[other for other in related if name in ("", other.name)])
+        call = _TrackedCall(
+            index, identity, namesakes=[other for other in related if name in ("", other.name)]
+        )
         self._calls.append(call)
         return call
 
-    def _send(self, call: _Call, *, last: bool) -> list[ToolCallDelta]:
+    def _send(self, call: _TrackedCall, *, last: bool) -> list[ToolCallDelta]:
         fields: Json = call.provider_fields
         function = FunctionDelta(arguments=_take_arguments(call, last=last))
         if call.number is None:
@@ -129,14 +133,14 @@ class CallTracker:
         return [ToolCallDelta(index=call.number, function=function, **fields)]
 
 
-def _begins_call(known: _Call, name: str, text: str) -> bool:
+def _begins_call(known: _TrackedCall, name: str, text: str) -> bool:
     """Some servers repeat the name on every fragment, so only a new name, or new arguments, begin a call."""
     if name and known.name:
         return name != known.name or (text.lstrip()[:1] in ("", "{") and known.is_complete)
     return text.lstrip().startswith("{") and known.is_complete and not known.is_blank
 
 
-def _take_arguments(call: _Call, *, last: bool) -> str:
+def _take_arguments(call: _TrackedCall, *, last: bool) -> str:
     text = "".join(call.unsent)
     if not call.sent:
         text = _PLACEHOLDER.sub("", text)
@@ -148,7 +152,7 @@ def _take_arguments(call: _Call, *, last: bool) -> str:
     return text
 
 
-def _merge(call: _Call, original: _Call) -> bool:
+def _merge(call: _TrackedCall, original: _TrackedCall) -> bool:
     """Makes one call of the two, if that is what they are."""
     before, after = _parse(original.arguments), _parse(call.arguments)
     if call.is_blank or (after is not None and after == before):
@@ -174,7 +178,7 @@ def _parse(arguments: str) -> Any:
         return None
 
 
-def _ambiguous(call: _Call) -> ProtocolError:
+def _ambiguous(call: _TrackedCall) -> ProtocolError:
     return ProtocolError(
         f"choices.delta.tool_calls: {call.name[:100]!r} comes twice under one index or id, "
         "and it is not clear whether that is one call or two.",
