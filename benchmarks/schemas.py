@@ -8,17 +8,17 @@ instances use keys that their schemas merely allow.
 
 import argparse
 import contextlib
-import gzip
 import json
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import llguidance
 import transformers
+from maskbench import cases
 
 from hfclient import HFClientError
 from hfclient.structured.formats import ConstraintViolation, Format, resolve_format
@@ -73,13 +73,6 @@ def summarise(seconds: list[float]) -> str:
         f"median {statistics.median(ordered):.3f} ms, mean {statistics.mean(ordered):.3f}, "
         f"99th percentile {ordered[int(0.99 * len(ordered))]:.2f}, longest {ordered[-1]:.0f}"
     )
-
-
-def cases(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
-    with (gzip.open if packed else open)(path, "rt", encoding="utf-8-sig") as lines:
-        yield from (json.loads(line) for line in lines if line.strip())
 
 
 def validates(form: Format, text: str) -> bool:

@@ -19,6 +19,7 @@ def run_benchmark(monkeypatch, capsys):
 
     def run(path):
         monkeypatch.setattr(sys, "argv", ["schemas.py", str(path)])
+        monkeypatch.syspath_prepend(ROOT / "benchmarks")
         runpy.run_path(str(ROOT / "benchmarks/schemas.py"), run_name="__main__")
         return capsys.readouterr().out.splitlines()[-2:]
 

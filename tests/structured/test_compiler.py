@@ -182,6 +182,10 @@ def test_an_unusable_schema_is_refused_with_its_place(schema, message):
         check_schema(schema)
 
 
+def test_a_constant_too_large_for_a_float():
+    assert check_schema({"const": 10**400}).unenforced == []
+
+
 def test_combinations_that_explode_are_left_to_validation():
     either = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]
     assert check_schema({"type": "object", "allOf": either}).unenforced == ["allOf"]
@@ -191,10 +195,9 @@ def test_combinations_that_explode_are_left_to_validation():
     ("dialect", "unenforced"),
     [
         (None, ["uniqueItems"]),
-        ("llamacpp", ["format", "not", "uniqueItems"]),
-        ("ollama", ["format", "not", "uniqueItems"]),
-        ("tgi", ["format", "minimum", "not", "uniqueItems"]),
-        *[(name, ["not", "uniqueItems"]) for name in ("openai", "router", "vllm", "sglang")],
+        *[(name, ["uniqueItems"]) for name in ("llamacpp", "ollama", "vllm", "sglang")],
+        ("tgi", ["exclusiveMaximum", "exclusiveMinimum", "format", "minimum", "uniqueItems"]),
+        *[(name, ["not", "strict", "uniqueItems"]) for name in ("openai", "router")],
     ],
 )
 def test_each_backend_has_its_own_report(dialect, unenforced):

@@ -167,7 +167,9 @@ def test_parts_of_a_combination_stay_open():
 def test_what_is_loosened_is_listed():
     branches = [{"type": "string", "format": "colour"}, {"minLength": 2}]
     relaxed, unenforced = relax({"uniqueItems": True, "items": {"oneOf": branches}}, SUPPORT)
-    assert relaxed == {"items": {"anyOf": [{"type": "string"}, {"minLength": 2}]}}
+    assert relaxed == {
+        "items": {"anyOf": [{"type": "string", "description": "(Format: colour)"}, {"minLength": 2}]}
+    }
     assert unenforced == ["format", "oneOf", "uniqueItems"]
 
 

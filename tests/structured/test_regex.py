@@ -88,9 +88,7 @@ def test_the_fake_treats_a_timeout_as_a_mismatch(monkeypatch):
         sample(Regex(r"(a|aa){80,}(?<!a)"))
 
 
-@pytest.mark.parametrize(
-    ("pattern", "text"), [("(a)+b{e}", "ab{e}"), ("(a{9999}){9999}|b", "b")]
-)
+@pytest.mark.parametrize(("pattern", "text"), [("(a)+b{e}", "ab{e}"), ("(a{9999}){9999}|b", "b")])
 def test_patterns_are_read_as_re_reads_them(pattern, text):
     assert matching.matches(pattern, text, whole=True)
     assert not matching.matches(pattern, "ab", whole=True)

@@ -38,7 +38,7 @@ def _constant(value: ir.Scalar) -> str:
     if value.denominator > 1:
         return f"/{float(value)!r}/".replace(".", r"\.")
     short = repr(float(value)) if 10**16 <= abs(value) <= sys.float_info.max else f"{value}.0"
-    exact = Fraction(float(short)) == value  # or reading it as a float would change it
+    exact = float(short) == value  # or reading it as a float would change it
     return f"/{value}|{short}/".replace(".", r"\.").replace("+", r"\+") if exact else f"/{value}/"
 
 

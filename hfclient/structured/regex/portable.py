@@ -4,6 +4,7 @@ It matches a pattern in full, knows little of Python's syntax, and has its own `
 that means the same there is sent as it is. Any other is written anew, briefly, since a model may read it.
 """
 
+import functools
 import math
 import re
 import sys
@@ -50,8 +51,11 @@ class StringPattern(NamedTuple):
     """For one that matches the JSON between the quotes, if some of the strings have an escape there."""
     loosened: list[str]
     """The keywords that either fails to enforce."""
+    may_need_escape: bool = False
+    """Some part of it, such as `\\n`, has no spelling but an escape."""
 
 
+@functools.lru_cache(maxsize=1024)
 def string_pattern(
     pattern: str, min_length: int = 0, max_length: float = math.inf, *, brief: bool = False
 ) -> StringPattern:
@@ -66,13 +70,16 @@ def string_pattern(
             *(_limits(min_length, max_length) if fitted is not nodes and decoded.exact else ()),
         ]
     if escaping.has_escapes:
-        return StringPattern(f"^{decoded.expression}$", f"^{escaped.expression}$", loosened)
+        return StringPattern(
+            f"^{decoded.expression}$", f"^{escaped.expression}$", loosened, escaping.may_need_escape
+        )
     is_anchored = len(nodes) > 1 and (_anchor(nodes[0]), _anchor(nodes[-1])) == ("start", "end")
     if fitted is nodes and is_anchored and decoded.exact and _SAME_EVERYWHERE.fullmatch(pattern[1:-1]):
         return StringPattern(pattern, None, loosened)
     return StringPattern(f"^{decoded.expression}$", None, loosened)
 
 
+@functools.lru_cache(maxsize=1024)
 def escaped_string(min_length: int, max_length: float, *, brief: bool) -> tuple[str, list[str]]:
     """A pattern for the JSON of at least those strings of this length that have an escape."""
     nodes, flags = syntax.parse(r"^[\s\S]*$")
@@ -81,6 +88,7 @@ def escaped_string(min_length: int, max_length: float, *, brief: bool) -> tuple[
     return f"^{expression}$", [] if exact else _limits(min_length, max_length)
 
 
+@functools.lru_cache(maxsize=1024)
 def gbnf_string(
     pattern: str, min_length: int, max_length: float, max_repeat: int, *, brief: bool
 ) -> tuple[str, list[str]]:
@@ -195,6 +203,10 @@ class _JsonTranslator(_PortableTranslator):
     @property
     def has_escapes(self) -> bool:
         return self._escapes_in(self._written)
+
+    @property
+    def may_need_escape(self) -> bool:
+        return not all(plain for plain, _ in self._spellings.values())
 
     def _escapes_in(self, text: str) -> bool:
         return any(escapes in text for _, escapes in self._spellings.values())

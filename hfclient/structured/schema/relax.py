@@ -179,7 +179,8 @@ def _drop_unsupported(node: Schema, support: SchemaSupport) -> set[str]:
             unenforced.add(keyword)
     if support.plain_patterns and has_assertions(node.get("pattern", "")):
         try:
-            node["pattern"], _, loosened = string_pattern(node["pattern"], brief=True)
+            found = string_pattern(node["pattern"], brief=True)
+            node["pattern"], loosened = found.decoded, found.loosened
         except UnsupportedPattern:
             del node["pattern"]
             loosened = ["pattern"]

@@ -117,7 +117,7 @@ def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServ
                 expression, exact = translate(pattern, most=_MAX_REPEAT)
             except UnsupportedPattern as error:
                 raise pattern_error(error) from None
-            prepared.body["grammar"] = "root ::= " + (expression or '""')
+            prepared.body["grammar"] = server.gbnf(Grammar("root ::= " + (expression or '""')))
             list_unenforced(prepared, [] if exact else ["pattern"])
 
 

@@ -22,6 +22,8 @@ def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) 
     xgrammar.enforce_tools(body.get("tools", []))
     if body.get("tool_choice", "auto") not in ("auto", "none"):
         prepared.reader = TextCallReader()
+    if isinstance(body.get("tool_choice"), dict):  # or it may repeat the call until it is cut
+        body["parallel_tool_calls"] = False
 
 
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:

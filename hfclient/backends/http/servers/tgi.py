@@ -41,11 +41,11 @@ def _adjust_pattern(node: Schema, lengths: Mapping[str, int]) -> list[str]:
     """It puts the pattern between quotes as it is."""
     low, high = lengths.get("minLength", 0), lengths.get("maxLength", math.inf)
     try:
-        decoded, escaped, loosened = string_pattern(node.pop("pattern"), low, high, brief=True)
+        found = string_pattern(node.pop("pattern"), low, high, brief=True)
     except UnsupportedPattern:
         return ["pattern", *lengths]
-    node["pattern"] = escaped or decoded
-    return loosened
+    node["pattern"] = found.escaped or found.decoded
+    return found.loosened
 
 
 def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:

@@ -30,6 +30,7 @@ _PLACES = 6  # of a number that has a bound
 _MAX_COUNT = 100_000
 _MAX_AUTOMATON_COUNT = 128  # past it, a pattern's wide class admits a bare quote
 _MAX_AUTOMATON_PATTERN = 1000
+_MAX_DOUBLED = 10_000  # characters
 _UNKEYED = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _UNKEYED |= {"$comment", "$schema"}
 
@@ -53,6 +54,8 @@ def _adjust(node: Schema, *, brief: bool) -> list[str]:
             node.setdefault("items", {})
         case "object":
             loosened += _adjust_object(node)
+            if not brief:
+                _offer_authors_order(node)
     return loosened
 
 
@@ -79,7 +82,7 @@ def _adjust_string(node: Schema, brief: bool) -> list[str]:
         node["pattern"] = found.decoded if _suits_automaton(found.decoded) else _as_grammar(found.decoded)
         return loosened
     escaped, plain = {"pattern": _as_grammar(found.escaped)}, _ascii_pattern(found.decoded)
-    if plain is None:
+    if plain is None or found.may_need_escape:  # an automaton that admits nothing is read as a grammar
         node |= escaped
     else:  # xgrammar ignores a pattern beside anyOf, and to other engines it is the exact rule
         node |= _either_spelling(plain, escaped) | ({} if brief else plain)
@@ -178,6 +181,18 @@ def _adjust_object(node: Schema) -> list[str]:
     # It tells further keys from listed ones byte by byte, so these could come again with any value.
     is_misread = any(not re.fullmatch(r"[ !#-\[\]-~]*", name) for name in node.get("properties", ()))
     return ["properties"] if is_misread and node["additionalProperties"] is not False else []
+
+
+def _offer_authors_order(node: Schema) -> None:
+    """It keeps to the order of `properties`. If a program sorted them, `required` has the order that was meant."""
+    properties, required = node.get("properties", {}), node.get("required", [])
+    was_sorted = list(properties) == sorted(properties) and required != sorted(required)
+    if was_sorted and len(text := json.dumps(node)) <= _MAX_DOUBLED:
+        first, second = json.loads(text), json.loads(text)
+        second["properties"] = {name: second["properties"][name] for name in (*required, *properties)}
+        for keyword in node.keys() - {"$defs"}:
+            del node[keyword]
+        node["anyOf"] = [{key: one[key] for key in one if key != "$defs"} for one in (first, second)]
 
 
 SCHEMAS = SchemaSupport(
