@@ -13,18 +13,21 @@ from typing import Any
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.analysis import Analysis, emit_from
 from hfclient.structured.grammar.ir import Ref, Variant
+from hfclient.structured.grammar.normaliser import BudgetExceeded
 from hfclient.structured.regex.string_formats import GENERATED, format_keywords
-from hfclient.structured.schema.traversal import Schema
+from hfclient.structured.schema.traversal import Schema, walk
 
 _FORMATS = {pattern: name for name, pattern in GENERATED.items()}
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _MAX_LISTED_MULTIPLES = 128
+_MAX_ADDED_DEFINITIONS = 100
 
 
 def flatten(schema: Schema, *, close_objects: bool) -> tuple[Schema, set[str]]:
     """The plain form, with every array and object under `$defs`, and the keywords that it loosens."""
+    limit = _MAX_ADDED_DEFINITIONS + sum(1 for _ in walk(schema))
     return emit_from(
-        schema, lambda variant: False, lambda analysis: _Flattener(analysis, close_objects).emit()
+        schema, lambda variant: False, lambda found: _Flattener(found, close_objects).emit(limit)
     )
 
 
@@ -40,9 +43,11 @@ class _Flattener:
         self._pending: list[Variant] = []
         self._unenforced: set[str] = set()
 
-    def emit(self) -> tuple[Schema, set[str]]:
+    def emit(self, max_definitions: int) -> tuple[Schema, set[str]]:
         root = self._schema(self._analysis.root)
         for variant in self._pending:  # grows as definitions refer to others
+            if self._normaliser.negates and len(self._pending) > max_definitions:
+                raise BudgetExceeded  # negations can turn a few kilobytes into a megabyte
             body = self._definitions[self._names[id(variant)]]
             if isinstance(variant, ir.ObjectVariant):
                 body |= self._object(variant)

@@ -41,7 +41,7 @@ class Normaliser:
         """With `negates=False`, negated schemas (from `not`, `oneOf` and `if`) are left to validation."""
         self._schema = schema
         self._is_empty_string = is_empty_string
-        self._negates = negates
+        self.negates = negates
         self._nodes: dict[int, Any] = {0: False}  # by `id()`, which stays unique as they are kept alive here
         self._expanded: dict[Ref, list[Variant] | None] = {ANYTHING: ALL_VARIANTS, NOTHING: []}
         self._variants: dict[Ref, list[Variant]] = {}
@@ -220,7 +220,7 @@ class Normaliser:
             counts = Counter(value for enum in enums for value in enum.values)
             single = tuple(value for value, count in counts.items() if count == 1)
             return [ir.EnumVariant(single)] if single else []
-        if not self._negates:
+        if not self.negates:
             return _loosened(variants, "oneOf")
         self.spend(len(nodes) ** 2 // 4)
         nots = [Negation(self.ref(node), "oneOf") for node in nodes]
@@ -247,7 +247,7 @@ class Normaliser:
         """What is left of `variant` after its own negations and these."""
         pieces = [replace(variant, negations=()) if variant.negations else variant]
         for ref, keyword in variant.negations + negations:
-            if not self._negates or ref in self._in_progress:
+            if not self.negates or ref in self._in_progress:
                 pieces = _loosened(pieces, keyword)
                 continue
             for unwanted in self.variants(ref):
