@@ -111,9 +111,10 @@ def main() -> None:
 
     print(f"{totals['schemas']} schemas, with {totals['invalid']} invalid instances")
     for label, found in ("hfclient", ours), ("unchanged", unchanged):
+        share = found["usable"] / totals["schemas"]
         print(
-            f"{label}: {found['accepted']} accepted, {found['usable']} ({found['usable'] / totals['schemas']:.1%}) "
-            f"admit all their valid instances, {found['stopped']} invalid instances stopped"
+            f"{label}: {found['accepted']} accepted, {found['usable']} ({share:.1%}) admit all their "
+            f"valid instances, {found['stopped']} invalid instances stopped"
         )
     print(f"On the schemas that are accepted unchanged, hfclient stops {ours_on_common['stopped']}")
     print(

@@ -32,7 +32,7 @@ def _adjust(node: Schema) -> list[str]:
         del node["format"]
         loosened.append("format")
     if "format" in node or "pattern" in node:
-        lengths = {key: node.pop(key) for key in ("minLength", "maxLength") if key in node}
+        lengths: Schema = {key: node.pop(key) for key in ("minLength", "maxLength") if key in node}
         loosened += _adjust_pattern(node, lengths) if "pattern" in node else lengths
     return loosened
 
