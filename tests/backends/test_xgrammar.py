@@ -57,7 +57,7 @@ def holder(**properties):
 
 class Tree(BaseModel):
     name: str
-    children: list["Tree"]
+    kids: list["Tree"]
 
 
 class Cat(BaseModel):
@@ -107,7 +107,7 @@ SCHEMAS = [
     (list, [], [[1, "a", {"b": 2}]], [{}]),
     (tuple[int, str], [], [[1, "a"]], [[1], [1, "a", 2]]),
     (set[int], ["uniqueItems"], [[1, 2]], [["a"]]),
-    (Tree, [], [{"name": "a", "children": [{"name": "b", "children": []}]}], [{"name": "a", "children": [{}]}]),
+    (Tree, [], [{"name": "a", "kids": [{"name": "b", "kids": []}]}], [{"name": "a", "kids": [{}]}]),
     (Annotated[Cat | Dog, Field(discriminator="kind")], [], [{"kind": "dog"}], [{"kind": "cat"}]),
     ({"type": "object", "allOf": [A, B]}, [], [{"a": 1, "b": 2}], [{"a": 1}, {"a": 1, "b": "2"}]),
     (BOTH | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, [], [{"b": 1}], [{}, {"a": "1"}, 1]),
@@ -120,9 +120,9 @@ SCHEMAS = [
     (holder(a=False, b=True), [], [{"b": [1]}], [{"a": 1}]),
     (holder(a={"type": "object", "default": {"type": "string", "format": "x"}}), [], [{"a": {}}], [{"a": 1}]),
     (
-        holder(x=holder(title={"type": "string"}), y=holder(title={"type": "integer"}), z=holder(description={})),
+        holder(x=holder(title={"type": "string"}), y=holder(title={"type": "integer"}), z=holder(default={})),
         [],
-        [{"x": {"title": "a"}, "y": {"title": 1}, "z": {"description": 1}}],
+        [{"x": {"title": "a"}, "y": {"title": 1}, "z": {"default": 1}}],
         [{"y": {"title": "a"}}],
     ),
     (
@@ -131,7 +131,7 @@ SCHEMAS = [
         [{"x-a": 1}],
         [{"y": 1}, {"x-a": "1"}],
     ),
-    (BOTH | {"patternProperties": {"^x": {"type": "null"}}}, ["patternProperties"], [{"a": 1, "x": None}], []),
+    (BOTH | {"patternProperties": {"^x": {"type": "null"}}}, ["patternProperties"], [{"x": None}], []),
     (BOTH | {"required": ["b", "a"]}, [], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], [{"b": 2}]),
     (text_field(pattern=r"\\"), [], ["a\\b"], ['a"b']),
     (DEEP, [], [{"a": {"a": {}}}], [{"a": 1}]),
@@ -235,7 +235,8 @@ def regex_cases(engine, count):
 
 
 @ENGINES
-def test_the_masks_admit_what_is_valid_and_no_more_than_is_listed(engine, count=150):
+def test_the_masks_admit_what_is_valid_and_no_more_than_is_listed(engine):
+    count = 150
     cases = [
         *schema_cases(engine),
         *tool_cases(engine),

@@ -11,9 +11,9 @@ from typing import Any
 from hfclient.errors import UsageError
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.ir import ALL_VARIANTS, ANYTHING, NOTHING, Negation, Ref, Variant
+from hfclient.structured.regex.foreign import is_valid_pattern
 from hfclient.structured.regex.matching import matches_in_time
 from hfclient.structured.regex.string_formats import GENERATED, generated_format
-from hfclient.structured.regex.syntax import is_valid_pattern
 from hfclient.structured.schema.closing import mentions_unlisted_keys
 from hfclient.structured.schema.references import ANNOTATIONS
 from hfclient.structured.schema.traversal import Schema

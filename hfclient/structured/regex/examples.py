@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hfclient.structured.regex import syntax
+from hfclient.structured.regex.foreign import to_python
 from hfclient.structured.regex.syntax import Ranges, UnsupportedPattern
 
 MAX_LENGTH = 100_000
@@ -19,7 +20,7 @@ def examples(pattern: str, min_length: int = 0, rng: random.Random | None = None
     """Aims at `min_length` characters or more. Without `rng`, the first two take no random choices."""
     source = rng or random.Random(0)
     with contextlib.suppress(UnsupportedPattern, OverflowError):
-        nodes, flags = syntax.parse(syntax.to_python(pattern))
+        nodes, flags = syntax.parse(to_python(pattern))
         for attempt in range(_ATTEMPTS):
             draw = source if rng or attempt > 1 else None
             with contextlib.suppress(UnsupportedPattern):  # an empty class, which another branch may avoid

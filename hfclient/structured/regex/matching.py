@@ -10,7 +10,7 @@ import math
 import re
 from typing import Any
 
-from hfclient.structured.regex.syntax import to_python
+from hfclient.structured.regex.foreign import to_python
 
 TIMEOUT = 1.0
 

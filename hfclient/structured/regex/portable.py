@@ -11,6 +11,7 @@ import sys
 from typing import Any, NamedTuple
 
 from hfclient.structured.regex import syntax
+from hfclient.structured.regex.foreign import to_python
 from hfclient.structured.regex.syntax import SURROGATES, UNBOUNDED, Ranges, difference, invert
 from hfclient.structured.regex.translation import (
     JSON_ESCAPED,
@@ -34,7 +35,7 @@ _SAME_IN_RUST = re.compile(rf"(\((\?:)?|\||({_ATOM}|\.|\\[wsnt]|\[({_MEMBER}|\\[
 
 def portable_regex(pattern: str, *, rust: bool = False) -> Translation:
     """A `Regex` for xgrammar or, with `rust`, for an engine that has Unicode's `\\w` and Python's `.`."""
-    nodes, flags = syntax.parse(syntax.to_python(pattern))
+    nodes, flags = syntax.parse(to_python(pattern))
     bare = re.sub(r"\A\^|(?<!\\)\$\Z", "", pattern)
     if (_SAME_IN_RUST if rust else _SAME_EVERYWHERE).fullmatch(bare):
         return Translation(bare or "()", True)
@@ -60,7 +61,7 @@ def string_pattern(
     pattern: str, min_length: int = 0, max_length: float = math.inf, *, brief: bool = False
 ) -> StringPattern:
     """With `brief`, a class such as `\\w`, which takes thousands of characters to write, is widened."""
-    nodes, flags = syntax.parse(syntax.to_python(pattern))
+    nodes, flags = syntax.parse(to_python(pattern))
     fitted, loosened = _with_lengths(nodes, flags, min_length, max_length)
     plain, escaping = _PortableTranslator(search=True, brief=brief), _JsonTranslator(brief=brief)
     decoded, escaped = plain.whole(fitted, flags), escaping.whole(fitted, flags)
@@ -93,7 +94,7 @@ def gbnf_string(
     pattern: str, min_length: int, max_length: float, max_repeat: int, *, brief: bool
 ) -> tuple[str, list[str]]:
     """The same for llama.cpp, which matches the JSON between the quotes and passes classes on to GBNF."""
-    nodes, flags = syntax.parse(syntax.to_python(pattern))
+    nodes, flags = syntax.parse(to_python(pattern))
     fitted, loosened = _with_lengths(nodes, flags, min_length, max_length)
     expression, exact = _GbnfTranslator(max_repeat, brief).whole(fitted, flags)
     return expression, loosened if exact else [*loosened, "pattern"]
@@ -194,7 +195,7 @@ class _JsonTranslator(_PortableTranslator):
 
     def whole(self, nodes: Any, flags: int) -> Translation:
         self._written, exact = super().whole(nodes, flags)
-        # A search for one character, such as `\S`, is masked 50 times quicker if no group ends before the rest.
+        # A search for one character, such as `\S`, masks 50 times faster with the rest inside the group.
         for text, (plain, escapes) in self._spellings.items():
             if plain and self._written == self._anything + text + (rest := self._anything):
                 self._written = f"{rest}({plain}{rest}|{escapes}{rest})"

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hfclient.structured.regex import syntax
+from hfclient.structured.regex.foreign import to_python
 from hfclient.structured.regex.syntax import SURROGATES, UNBOUNDED, Ranges, difference, invert
 from hfclient.structured.regex.syntax import UnsupportedPattern as UnsupportedPattern
 
@@ -36,7 +37,7 @@ def translate(pattern: str, *, search: bool = False, most: int = sys.maxsize) ->
 
     With `search` the pattern may match anywhere, as in JSON Schema. Counts above `most` are loosened.
     """
-    return RegexTranslator(search, most).whole(*syntax.parse(syntax.to_python(pattern)))
+    return RegexTranslator(search, most).whole(*syntax.parse(to_python(pattern)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,7 +47,7 @@ def json_string_terminal(pattern: str, *, wide: bool) -> Translation:
     Engines differ on `\\w`, `\\s` and `$`. This admits what all of them do or, if `wide`, what any does.
     """
     try:
-        nodes, flags = syntax.parse(syntax.to_python(pattern))
+        nodes, flags = syntax.parse(to_python(pattern))
         conditions, exact = [], True
         # Look-aheads at the very start, as in `^(?=.*[0-9])(?!admin)`, are further patterns for the whole.
         while len(nodes) > 1 and _name(nodes[0]) in _START_ANCHORS and _is_lookahead(nodes[1]):

@@ -15,9 +15,9 @@ import referencing
 from jsonschema import ValidationError
 
 from hfclient.errors import UsageError, Violation
+from hfclient.structured.regex.foreign import is_valid_pattern, to_python
 from hfclient.structured.regex.matching import matches
 from hfclient.structured.regex.string_formats import ACCEPTED, conforms
-from hfclient.structured.regex.syntax import is_valid_pattern, to_python
 from hfclient.structured.schema.traversal import MAX_PARTS, Schema, children, resolve, shallow
 
 _ANNOTATIONS = {

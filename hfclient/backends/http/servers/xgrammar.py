@@ -184,7 +184,7 @@ def _adjust_object(node: Schema) -> list[str]:
 
 
 def _offer_authors_order(node: Schema) -> None:
-    """It keeps to the order of `properties`. If a program sorted them, `required` has the order that was meant."""
+    """It keeps to the order of `properties`. If a program sorted them, `required` has the author's."""
     properties, required = node.get("properties", {}), node.get("required", [])
     was_sorted = list(properties) == sorted(properties) and required != sorted(required)
     if was_sorted and len(text := json.dumps(node)) <= _MAX_DOUBLED:
