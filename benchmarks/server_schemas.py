@@ -44,9 +44,14 @@ class Matcher:
         self._command = [python, HERE / "xgrammar_matcher.py"]
         self._process: subprocess.Popen[str] | None = None
 
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.communicate()
+
     def judge(self, schema: dict[str, Any], texts: list[str]) -> dict[str, Any]:
         if self._process is None:
             env = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+            env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
             pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
             self._process = subprocess.Popen(
                 self._command, stdin=pipe, stdout=pipe, stderr=nowhere, text=True, env=env
@@ -109,6 +114,7 @@ def main() -> None:
                 print(f"{name}: invalid instance {index} is admitted, and nothing is listed")
                 totals.update(unlisted=1)
 
+    matcher.close()
     print(f"{totals['schemas']} schemas, with {totals['invalid']} invalid instances")
     for label, found in ("hfclient", ours), ("unchanged", unchanged):
         share = found["usable"] / totals["schemas"]

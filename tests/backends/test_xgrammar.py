@@ -2,10 +2,13 @@
 
 import dataclasses
 import datetime
+import gzip
 import itertools
 import json
 import random
 import re
+import subprocess
+import sys
 from decimal import Decimal
 from typing import Annotated, Literal
 
@@ -21,6 +24,7 @@ from hfclient.types.request import Request
 from tests.support import servers
 from tests.support.parts import ROOT
 
+SAMPLE = ROOT.parent / "shared/workloads/maskbench-sample.jsonl.gz"
 pytestmark = pytest.mark.servers
 ENGINES = pytest.mark.parametrize("engine", ["vLLM", "SGLang"])  # in capitals, since no server is started
 
@@ -134,6 +138,7 @@ SCHEMAS = [
     (BOTH | {"patternProperties": {"^x": {"type": "null"}}}, ["patternProperties"], [{"x": None}], []),
     (BOTH | {"required": ["b", "a"]}, [], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], [{"b": 2}]),
     (text_field(pattern=r"\\"), [], ["a\\b"], ['a"b']),
+    (text_field(pattern="^a*(-b{1,6}b{1,6})?$"), [], ["a-bb"], ["ab"]),
     (DEEP, [], [{"a": {"a": {}}}], [{"a": 1}]),
 ]  # fmt: skip
 
@@ -253,3 +258,21 @@ def test_the_masks_admit_what_is_valid_and_no_more_than_is_listed(engine):
         ]:
             wrong.append(f"{name!s:.200}: {faults!s:.200}")
     assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.skipif(not SAMPLE.exists(), reason="MaskBench is outside data, and is not in the repository")
+def test_real_schemas(tmp_path):
+    """A part of what benchmarks/server_schemas.py measures."""
+    servers.require(servers.INSTALLED / "vllm/bin/python")
+    with gzip.open(SAMPLE, "rt", encoding="utf-8") as lines:
+        chosen = [line for line in lines if len(line) < 20_000][::8]
+    (path := tmp_path / "cases.jsonl").write_text("".join(chosen), encoding="utf-8")
+    command = [sys.executable, ROOT / "benchmarks/server_schemas.py", path]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ours, unchanged = (
+        list(map(int, found)) for found in re.findall(r"(\d+) accepted, (\d+) .*, (\d+) invalid", report)
+    )
+    assert ours[0] == len(chosen)
+    assert ours[1] >= 0.95 * len(chosen)
+    assert ours[2] >= unchanged[2]
+    assert report.endswith("\n0 invalid instances are admitted with nothing listed as unenforced\n")

@@ -116,13 +116,13 @@ def _as_grammar(pattern: str) -> str:
 
 
 def _suits_automaton(pattern: str) -> bool:
-    """It reads `a(cb+)?` as admitting "ab". Past its limits, a wide class admits a bare quote."""
+    """It misreads a repeat in a repeat, so `a(cb+)?` admits "ab". Past its limits, it admits a bare quote."""
     outside_classes = re.sub(r"\\.|\[(\\.|[^\\\]])*\]", "a", pattern)
     counts = [int(count) for count in re.findall(r"([0-9]+)\}", outside_classes)]
     return (
         len(pattern) <= _MAX_AUTOMATON_PATTERN
         and max(counts, default=0) <= _MAX_AUTOMATON_COUNT
-        and not re.search(r"\(.*([*+]|,\}).*\)[?*+{]", outside_classes)
+        and not re.search(r"\(.*([*+,]|[^(]\?).*\)[?*+{]", outside_classes)
     )
 
 
