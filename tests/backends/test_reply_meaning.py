@@ -495,3 +495,32 @@ def test_any_json_in_any_field_is_read_or_raises_one_of_our_errors(answering, se
         except HFClientError as error:
             outcomes.add(type(error))
     assert {ChatCompletion, ProtocolError} <= outcomes
+
+
+@pytest.mark.all_modes
+@pytest.mark.parametrize("text", ["", "\n"])
+@pytest.mark.parametrize("fields", [{"provider": "Groq"}, {"x_groq": {"id": "req_1"}}, {"region": "eu"}])
+def test_a_blank_answer_is_not_blamed_on_the_usage_event(client, server, text, fields):
+    accounts = chunk() | {"choices": [], "usage": USAGE} | fields
+    server.script(events(chunk(text) | fields, STOP | fields, accounts, DONE))
+    result = client.chat_stream("Hi").final()
+    assert (result.text, result.finish_reason) == (text, "stop")
+
+
+def test_only_an_unknown_field_beside_the_usage_may_hide_a_missing_reason(client, server):
+    accounts = chunk() | {"choices": [], "usage": USAGE}
+    server.script(events(chunk("Hi"), accounts | {"provider": "Groq"}, DONE))
+    assert client.chat_stream("Hi").final().text == "Hi"
+    server.script(events(chunk("Hi"), accounts | {"base_resp": {"status_msg": "overloaded"}}, DONE))
+    with pytest.raises(ProtocolError, match="overloaded"):
+        client.chat_stream("Hi").final()
+
+
+def test_an_answer_of_only_togethers_end_token_is_empty(client, server):
+    server.script(events(with_choice(chunk("", "eos"), text="</s>"), DONE))
+    assert client.chat_stream("Hi").final().text == ""
+
+
+def test_token_counts_may_be_whole_floats(client, server):
+    server.script(document(completion("Hi") | {"usage": {"prompt_tokens": 3.0, "completion_tokens": 1.0}}))
+    assert client.chat("Hi").usage.total_tokens == 4

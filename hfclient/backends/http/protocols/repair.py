@@ -197,6 +197,9 @@ def _split_parts(content: Any) -> tuple[str, str]:
 def _repair_usage(chunk: Json) -> None:
     usage = chunk["usage"]
     drop_nulls(usage)
+    for name, count in usage.items():
+        if name.endswith("_tokens") and isinstance(count, float) and count.is_integer():
+            usage[name] = int(count)
     for details in objects_in(list(usage.values())):
         drop_nulls(details)
     if "prompt_tokens" not in usage or "completion_tokens" not in usage:

@@ -41,6 +41,8 @@ _METADATA = {
     *("stop_reason", "matched_stop", "native_finish_reason", "finish_details", "finishReason"),
     *("content_filter_results", "content_filter_result", "prompt_filter_results", "obfuscation"),
     *("prompt_logprobs", "provider_specific_fields", "description", "cache_control", "usage"),
+    *("provider", "x_groq", "metadata", "meta_info", "request_id", "prompt", "prompt_text", "raw_output"),
+    *("annotations", "citations", "search_results"),
 }
 _DELTA_KEYS = Delta.model_fields.keys() | PROVIDER_FIELDS
 _CALL_KEYS = ToolCallDelta.model_fields.keys() | PROVIDER_FIELDS
@@ -54,6 +56,7 @@ class UnreadFields:
 
     def __init__(self) -> None:
         self._in_reply: tuple[str, object] | None = None
+        self._beside_usage: tuple[str, object] | None = None
         self._in_choices: dict[str, tuple[str, object]] = {}
         self._in_calls: dict[str, tuple[str, object]] = {}
 
@@ -71,7 +74,9 @@ class UnreadFields:
             is_output = key in _TEXTS or key in _CALLS
             if not choices and (is_output or key in _NOTICES):
                 raise unread_error(key, value)
-            if is_output or not choices:
+            if not choices and chunk.get("usage"):  # where servers put their accounts, and never the answer
+                self._beside_usage = self._beside_usage or (key, value)
+            elif is_output or not choices:
                 self._in_reply = self._in_reply or (key, value)
 
     def check_empty_answer(self, index: int) -> None:
@@ -84,8 +89,8 @@ class UnreadFields:
 
     def check_missing_reason(self) -> None:
         """An event that we skipped may have said why the answer stopped."""
-        if self._in_reply:
-            raise unread_error(*self._in_reply)
+        if found := self._in_reply or self._beside_usage:
+            raise unread_error(*found)
 
     def _remove_from_choice(self, choice: Json) -> bool:
         """Returns whether the choice brings output that we do read."""
@@ -104,7 +109,8 @@ class UnreadFields:
                 is_copy = has_output or (holder is choice and key == "text")
                 if key in NOT_TEXT or (key in _TEXTS and not is_copy):
                     raise unread_error(prefix + key, value)
-                if not (has_output and key in _TEXTS):
+                is_end_token = key == "text" and choice.get("finish_reason") == "eos"
+                if not ((has_output and key in _TEXTS) or is_end_token):
                     self._in_choices.setdefault(index, (prefix + key, value))
         for call in objects_in(delta.get("tool_calls")):
             if call.get("name") and not call.get("function"):
