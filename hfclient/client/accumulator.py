@@ -86,11 +86,13 @@ class _PartialChoice:
             **(self.provider_fields.build() if self.calls else {}),
         )
         if self.calls:
+            # A filter may have cut a call before its arguments, and it must not run with its defaults.
+            no_arguments = "" if self.reason == "content_filter" else "{}"
             message.tool_calls = [
                 ToolCall(
                     id=call.id or f"call_{number}",
                     type="function",
-                    function=Function(name=call.name, arguments="".join(call.arguments) or "{}"),
+                    function=Function(name=call.name, arguments="".join(call.arguments) or no_arguments),
                     **call.provider_fields.build(),
                 )
                 for number, call in sorted(self.calls.items())

@@ -45,6 +45,8 @@ ONE_CALL = {
     "its name once more": [piece(A, identity=None), piece("", identity=None)],
     "empty type": [piece(A[:5]), piece(A[5:], identity="", name="", type="")],
     "new ids": [piece(A[:5]), piece(A[5:], identity="b", name=""), piece("", identity="c", name="")],
+    "new ids, and the name again": [piece(A[:5]), piece(A[5:], identity="b")],
+    "its name, then all under a new id": [piece(""), piece(A, identity="b")],
     "new indexes": [piece(A[:5]), piece(A[5:], 1, name=None)],
     "name last": [piece(A, name=None), piece("")],
     "an empty fragment": [piece(A), piece("", 1, "", "")],
@@ -88,6 +90,7 @@ def test_a_closing_message_does_not_repeat_the_calls(client, server):
         (deltas([piece(A), piece(A, 0, "b")]), ["A", "A"]),
         (deltas([piece(A, identity=None), piece(A, 1, None)]), ["A", "A"]),
         ([chunk(tool_calls=[piece(A, None, None)] * 2)], ["A", "A"]),
+        ([chunk(tool_calls=[piece(A), piece("{}", 1)])], ["A", "everything"]),
         (deltas([piece("{}"), piece(A, 1, "b")]), ["everything", "A"]),
         (deltas([piece(A), piece(B, 1), piece(A, 2), piece("{}", 3, "b")]), ["A", "B", "everything"]),
         (deltas([piece(A, None, None), piece("", None, None), piece(B, None, None, None)]), ["A", "B"]),
@@ -129,3 +132,10 @@ def test_arguments_are_passed_on_as_they_come(client, server):
         A[5:],
         B,
     ]
+
+
+@pytest.mark.all_modes
+def test_a_call_that_a_filter_cut_does_not_run_with_its_defaults(client, server):
+    server.script(events(*deltas([piece("")]), chunk(reason="content_filter"), DONE))
+    with pytest.raises(OutputInvalid, match="content filter"):
+        client.chat_stream("Hi", tools=[search]).final()

@@ -111,8 +111,12 @@ class CallTracker:
             for call in reversed(same_id or at_index):
                 if not call.is_complete or (text and call.is_blank):
                     return call
+        if index != NO_INDEX and at_index and at_index[-1] in earlier and _goes_on(at_index[-1], name, text):
+            return at_index[-1]
         # Without ids, two whole calls in one delta are two calls.
         related = same_id or [call for call in fits if call in earlier or not name]
+        if name and "".join(text.split()) == "{}":  # listed after a call with arguments, it is no placeholder
+            related = [other for other in related if other in earlier or other.is_blank]
         call = _TrackedCall(
             index, identity, namesakes=[other for other in related if name in ("", other.name)]
         )
@@ -138,6 +142,13 @@ def _begins_call(known: _TrackedCall, name: str, text: str) -> bool:
     if name and known.name:
         return name != known.name or (text.lstrip()[:1] in ("", "{") and known.is_complete)
     return text.lstrip().startswith("{") and known.is_complete and not known.is_blank
+
+
+def _goes_on(known: _TrackedCall, name: str, text: str) -> bool:
+    """Whether a fragment with a new id, and the name again, brings what an unfinished call lacks."""
+    if name != known.name or not text or known.is_complete:
+        return False
+    return not (known.arguments and text.lstrip().startswith("{"))
 
 
 def _take_arguments(call: _TrackedCall, *, last: bool) -> str:
