@@ -230,6 +230,9 @@ def test_an_unknown_server_gets_the_callers_own_mark(client, server):
     assert sent(client, server, [ASK, BEGUN | {"prefix": True}])[1] == BEGUN | {"prefix": True}
     with pytest.raises(Unsupported, match="prefix"):
         client.chat([ASK, BEGUN], chat_template_kwargs={"continue_final_message": True})
+    flags = {"continue_final_message": True, "add_generation_prompt": False}
+    client.chat([ASK, BEGUN], chat_template_kwargs=flags)
+    assert server.posts[-1].body["chat_template_kwargs"] == flags
 
 
 def test_a_server_that_cannot_continue_is_not_asked(client, server):

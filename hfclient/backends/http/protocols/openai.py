@@ -99,8 +99,9 @@ def _continue_last_message(body: Json, request: Request, server: DetectedServer)
     is_opaque = dialect.name in ("openai", "router", "hfclient") and dialect.host != "api.openai.com"
     extra = request.extra_body
     is_marked = any(last.get(key) for key in PREFIX_KEYS) or extra.keys() & _CONTINUATION_FIELDS
-    is_gateway_flag = dialect.name == "hfclient" and variables.get("continue_final_message")
-    if not (is_opaque and (is_marked or is_gateway_flag)):
+    # With both flags, it is vLLM's own form, which reaches a template through a proxy.
+    reads_flag = dialect.name == "hfclient" or variables.get("add_generation_prompt") is False
+    if not (is_opaque and (is_marked or (reads_flag and variables.get("continue_final_message")))):
         hint = "Drop the mark, or use a local model or a server that can, such as vLLM."
         if is_opaque:
             hint = 'If it reads "prefix": True on the last message, pass that. Or name its dialect.'
