@@ -78,6 +78,12 @@ def test_a_refused_keyword_is_left_out_listed_and_still_validated(client, server
     assert len(server.posts) == 4  # the client remembers
 
 
+def test_a_refusal_that_names_no_keyword_costs_all_that_can_go(client, server):
+    answer = says('{"code": "AB", "sizes": [1]}')
+    server.script(refuses(["pattern"], "Unsupported JSON schema fields", answer))
+    assert client.chat("Hi", response_format=Order).meta.unenforced == ["minItems", "pattern"]
+
+
 def test_a_keyword_is_left_out_of_a_tool(client, server):
     server.script(refuses(["maxItems"], cerebras, says(None, "tool_calls", tool_calls=[CALL])))
     result = client.chat("Hi", tools=[find])

@@ -39,6 +39,7 @@ _VAGUE = re.compile(
     re.IGNORECASE,
 )
 _FAULTS_SCHEMA = re.compile(r"(invalid|unsupported) (json.)?schema", re.IGNORECASE)
+_FAULTS_KEYWORDS = re.compile(r"unsupported (json.)?schema (field|keyword|feature)s?\W*$", re.IGNORECASE)
 
 _MAX_REMEMBERED_SCHEMAS = 1024
 _REASONING_KEYS = PROVIDER_FIELDS | {"reasoning"}
@@ -212,5 +213,6 @@ def _refused_keywords(error: BadRequest, text: str, body: Json) -> frozenset[str
         _named(text, sent - _STRUCTURAL - _REFERENCES, plain_words=terms)
         or _named(text, strict, plain_words=strict)
         or _named(text, sent)
+        or frozenset(sent - _STRUCTURAL - _REFERENCES if _FAULTS_KEYWORDS.search(text) else ())
         or (strict if _FAULTS_SCHEMA.search(text) else frozenset())
     )
