@@ -12,7 +12,6 @@ import pydantic
 import pydantic_core
 
 from hfclient.errors import UsageError, Violation
-from hfclient.structured.grammar.gbnf import normalise
 from hfclient.structured.regex.matching import matches
 from hfclient.structured.schema.adapter import adapter_for, validator_for, violations
 from hfclient.structured.schema.from_type import schema_of
@@ -60,7 +59,9 @@ def resolve_format(value: Any) -> Format | None:
         return _from_choice(value)
     if isinstance(value, Grammar):
         if not value.is_lark:
-            normalise(value.source)  # raises if it is not GBNF
+            from hfclient.structured.grammar.gbnf import parse  # only now, to keep `import hfclient` quick
+
+            parse(value.source)  # raises if it is not GBNF
         return Format(value, str, validates=False)
     if isinstance(value, Mapping):
         return _from_dict(dict(value))

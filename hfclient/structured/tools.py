@@ -116,7 +116,7 @@ def _not_a_tool(item: object) -> UsageError:
 
 
 def _schema_of(source: object) -> tuple[Schema, _Parser]:
-    form = resolve_format(source)
+    form = None if isinstance(source, str | list | tuple) else resolve_format(source)
     if form is None or not isinstance(form.constraint, JsonSchema):
         raise UsageError(f"A tool's parameters must be a JSON schema, not {source!r:.100}.")
     if inline_root(form.constraint.schema).get("type", "object") != "object":

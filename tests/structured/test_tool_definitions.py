@@ -438,3 +438,9 @@ def test_checkpoints_know_a_tool_as_the_first_release_did(tool, description, nam
     found = {name for _, node in walk(function["parameters"]) for name in node.get("properties", ())}
     assert sorted(found) == names.split()
     assert description in function["description"] if description else not function.get("description")
+
+
+@pytest.mark.parametrize("parameters", ['{"type": "object"}', ["query"]])
+def test_parameters_of_the_wrong_kind_are_not_blamed_on_response_format(parameters):
+    with pytest.raises(UsageError, match="parameters must be a JSON schema"):
+        ToolSet([{"name": "search", "parameters": parameters}], None)
