@@ -128,7 +128,8 @@ class TestTools:
         body, unenforced = send(dialect, tools=[Folder])
         (sent,) = parameters_in(body)
         assert jsonschema.Draft202012Validator(sent).is_valid({"folders": [{"folders": [{"folders": []}]}]})
-        assert ("$ref" in json.dumps(sent)) == (dialect in ("openai", "router", "vllm")) == (unenforced == [])
+        is_kept = dialect in ("openai", "router", "vllm", "llamacpp")
+        assert ("$ref" in json.dumps(sent)) == is_kept == (unenforced == [])
 
     def test_a_look_around_is_listed_and_the_callers_dict_is_untouched(self, send, dialect):
         given = tool(holder(name={"type": "string", "pattern": "^(?!admin)[a-z]+$"}))

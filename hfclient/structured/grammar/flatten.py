@@ -81,9 +81,10 @@ class _Flattener:
         if id(variant) not in self._names:
             source = variant.source if isinstance(variant, ir.ObjectVariant) else ir.ANYTHING
             annotations = self._normaliser.annotations(source)
-            name = re.sub(r"[^A-Za-z0-9_]", "", str(annotations.get("title", "")))[:40] or "part"
-            if name in self._definitions:
-                name = f"{name}-{len(self._definitions)}"
+            # Only letters and digits: llama.cpp would confuse `A_b` with the property `b` of `A`.
+            name = re.sub(r"[^A-Za-z0-9]", "", str(annotations.get("title", "")))[:40] or "part"
+            while name in self._definitions:
+                name += str(len(self._definitions))
             self._names[id(variant)] = name
             self._definitions[name] = {key: annotations[key] for key in annotations if key != "default"}
             self._pending.append(variant)

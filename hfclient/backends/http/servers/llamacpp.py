@@ -1,7 +1,9 @@
 """llama.cpp's server. It generates free text when a grammar fails to build, so ours must build."""
 
 import functools
+import json
 import math
+import re
 
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.protocols.constraints import (
@@ -11,6 +13,9 @@ from hfclient.backends.http.protocols.constraints import (
     schema_format,
 )
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
+from hfclient.errors import UsageError
+from hfclient.structured.grammar.gbnf.syntax import tokenize
+from hfclient.structured.grammar.gbnf.writing import normalise
 from hfclient.structured.regex.portable import gbnf_string
 from hfclient.structured.regex.string_formats import GENERATED, brief_format, generated_format
 from hfclient.structured.regex.translation import UnsupportedPattern, alternation, translate
@@ -21,27 +26,77 @@ from hfclient.types.request import Request
 
 _MAX_REPEAT = 1000  # llama.cpp unrolls counts, and refuses large ones
 _MAX_BOUND = 10**15  # it writes at most 16 digits, and refuses bounds near 2**63
+_MAX_INTEGER = 10**16 - 1
 _RANDOM_SEED = 2**32 - 1
 _FORMATS = {"date", "time", "date-time", "uuid"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_TYPES = ("string", "number", "boolean", "object", "array", "null")
+# Only a count in braces gives its group a rule of its own, which keeps it under the limit on unrolling.
+_AS_PATTERN = {"*": "{0,}", "+": "{1,}", "?": "{0,1}", '""': "()"}
+_UNFIT_FOR_CLASS = re.compile(r'[^ -~]|["\\\]^]|\A\*\Z')  # and `*` is its own name for other keys
+# A rule is named after its property, and these would take the place of its own rules, `root` for one.
+_TAKEN_NAME = re.compile(r"|(integral|decimal)[^A-Za-z0-9]+part")
 
 
 def _adjust(node: Schema, *, brief: bool) -> list[str]:
     loosened = [key for key in _COUNTS if node.get(key, 0) > _MAX_REPEAT]
     is_whole = node.get("type") == "integer"
-    loosened += [key for key in _BOUNDS if key in node and not (is_whole and abs(node[key]) < _MAX_BOUND)]
+    loosened += [key for key in BOUNDS if key in node and not (is_whole and abs(node[key]) < _MAX_BOUND)]
     for key in loosened:
         del node[key]
+    for key in ("default", "examples"):
+        if '"$ref"' in json.dumps(node.get(key)):  # it follows a `$ref` in data too
+            del node[key]
     match node.get("type"):
+        case None if not node.keys() & {"anyOf", "$ref"}:  # it takes `{}` for an object
+            node |= _any_value()
+        case "integer":
+            loosened += _adjust_integer(node)
         case "string" if "pattern" in node or "format" in node:
             loosened += _adjust_string(node, brief)
         case "array" if "prefixItems" in node:
             loosened += _adjust_tuple(node)
         case "array":
-            node.setdefault("items", {})
-        case "object" if node.get("additionalProperties") is False:
-            node.setdefault("properties", {})
+            node.setdefault("items", _any_value())  # without them it ignores the counts
+        case "object":
+            loosened += _adjust_object(node)
+            if not brief and any(map(_TAKEN_NAME.fullmatch, node.get("properties", ()))):
+                own = {key: node.pop(key) for key in list(node) if key not in ("type", "$defs")}
+                node["anyOf"] = [{"type": "object", **own}]  # which puts a prefix on its rules' names
+    return loosened
+
+
+def _any_value() -> Schema:
+    return {"anyOf": [{"type": name} for name in _TYPES]}
+
+
+def _adjust_integer(node: Schema) -> list[str]:
+    """A lone bound away from zero gives a wrong range: a minimum of 100 admits 10. Two give a right one."""
+    low = max(node.get("minimum", -math.inf), node.get("exclusiveMinimum", -math.inf) + 1)
+    high = min(node.get("maximum", math.inf), node.get("exclusiveMaximum", math.inf) - 1)
+    if low > 9 and high == math.inf:
+        node["maximum"] = _MAX_INTEGER
+    if high < 0 and low == -math.inf:
+        node["minimum"] = -_MAX_INTEGER
+    is_rounded = any(not -(2**63) <= value < 2**64 for value in node.get("enum", ()))
+    return ["enum"] if is_rounded else []
+
+
+def _adjust_object(node: Schema) -> list[str]:
+    loosened = []
+    if node.get("additionalProperties") is False:
+        node.setdefault("properties", {})
+    if "$ref" in node.get("properties", ()):  # it would take the whole of `properties` for a reference
+        del node["properties"]["$ref"]
+        node["additionalProperties"] = True
+        loosened += ["additionalProperties", "properties"]
+        if "$ref" in node.get("required", ()):
+            node["required"].remove("$ref")
+            loosened.append("required")
+    # To tell other keys from the listed ones, it puts each byte of their names in a class, unescaped.
+    if any(map(_UNFIT_FOR_CLASS.search, node.get("properties", ()))):
+        node["additionalProperties"] = False
     return loosened
 
 
@@ -61,10 +116,22 @@ def _adjust_string(node: Schema, brief: bool) -> list[str]:
         expression, unmet = gbnf_string(
             GENERATED[name] if name else pattern, low, high, _MAX_REPEAT, brief=brief
         )
-    except UnsupportedPattern:
+        node["pattern"] = f"^{_buildable(expression)}$"
+    except (UnsupportedPattern, UsageError):
         return [*loosened, *lengths, "pattern"]
-    node["pattern"] = f"^{expression}$"
     return loosened + ["format" if name and keyword == "pattern" else keyword for keyword in unmet]
+
+
+def _buildable(expression: str) -> str:
+    """The pattern with the repairs that a grammar gets. `(a*)*`, for one, crashes Ollama."""
+    lines = normalise("root ::= " + (expression or '""')).split("\n")
+    rules = {line.partition(" ")[0]: tokenize(line)[1:] for line in lines}
+
+    def inline(name: str) -> str:
+        parts = [f"({inline(text)})" if kind == "name" else text for kind, text in rules[name]]
+        return "".join(_AS_PATTERN.get(part, part) for part in parts)
+
+    return inline("root")
 
 
 def _adjust_tuple(node: Schema) -> list[str]:
@@ -87,7 +154,6 @@ SCHEMAS = SchemaSupport(
     flat=True,
     adjust=functools.partial(_adjust, brief=False),
     adjust_tool=functools.partial(_adjust, brief=True),
-    keeps_tool_definitions=False,
 )
 
 
