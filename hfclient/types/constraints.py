@@ -31,9 +31,11 @@ class Regex(ParsesTo[str]):
         try:
             re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
-            raise UsageError(
-                f"The pattern {pattern[:200]!r} is not one that `re` accepts: {error}."
-            ) from None
+            from hfclient.structured.regex.foreign import is_valid_pattern  # it is rarely needed
+
+            if not is_valid_pattern(pattern):  # as `\p{Greek}` is
+                message = f"The pattern {pattern[:200]!r} is not one that `re` accepts: {error}."
+                raise UsageError(message) from None
         object.__setattr__(self, "pattern", pattern)
 
 

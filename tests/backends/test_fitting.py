@@ -150,6 +150,15 @@ class TestTools:
         assert ("anyOf" in sent) != (unenforced == ["anyOf"])
 
 
+def test_ollama_may_continue_a_message_and_says_so(connect, server):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Go", "prefix": True}]
+    with pytest.warns(UserWarning, match="template"):
+        assert (
+            connect("m", base_url=server.script(says(" on")).url, dialect="ollama").chat(messages).text
+            == " on"
+        )
+
+
 def test_a_gateway_gets_tools_as_they_are(send):
     given = tool(holder(a={"not": {"const": 1}}))
     assert send("hfclient", tools=[given])[0]["tools"] == [given]

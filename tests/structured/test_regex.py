@@ -57,6 +57,16 @@ def test_digits_are_ascii_and_non_digits_exclude_every_script():
     assert not re.fullmatch(translate(r"\d|\D|[^\d]").expression, "٣")
 
 
+def test_a_regex_may_name_a_script():
+    form = Regex(r"\p{Script=Greek}+")
+    assert resolve_format(form).parse(sample(form))
+    assert re.fullmatch(translate(form.pattern).expression, "αβ")
+    with pytest.raises(ConstraintViolation):
+        resolve_format(form).parse("ab")
+    with pytest.raises(UsageError, match="not one that"):
+        Regex(r"\p{Script=Nowhere}")
+
+
 def test_alternation_is_literal():
     options = ["a.b", "(c)|d", "e\\f $^", "[g]{2}*+?"]
     assert all(re.fullmatch(alternation(options), option) for option in options)

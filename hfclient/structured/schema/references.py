@@ -20,7 +20,8 @@ def inline_references(
     """
     references = [node["$ref"] for _, node in walk(schema) if "$ref" in node]
     if not all(reference == "#" or _place(schema, reference) for reference in references):
-        return _copy(schema)  # a pointer into a part, or an anchor, might not find its target afterwards
+        # A pointer into a part, or an anchor, might not find its target afterwards.
+        return dict(_copy(schema))
     copied: set[str] = set()
     kept: list[str] = []
 

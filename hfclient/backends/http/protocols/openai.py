@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -94,6 +95,11 @@ def _continue_last_message(body: Json, request: Request, server: DetectedServer)
         body |= dialect.continuation
         if dialect.name == "llamacpp":
             _settle_echo(body, request)
+        return
+    if dialect.name == "ollama" and any(last.get(key) for key in PREFIX_KEYS):
+        warnings.warn(
+            "Ollama continues a last message only if the model's template leaves it open.", stacklevel=1
+        )
         return
     # We cannot tell what is behind these, and Mistral, DeepSeek and others read the caller's own words.
     is_opaque = dialect.name in ("openai", "router", "hfclient") and dialect.host != "api.openai.com"

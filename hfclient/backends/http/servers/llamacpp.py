@@ -17,9 +17,9 @@ from hfclient.errors import UsageError
 from hfclient.structured.grammar.gbnf.syntax import tokenize
 from hfclient.structured.grammar.gbnf.writing import normalise
 from hfclient.structured.regex.portable import gbnf_string
-from hfclient.structured.regex.string_formats import GENERATED, brief_format, generated_format
 from hfclient.structured.regex.translation import UnsupportedPattern, alternation, translate
 from hfclient.structured.schema.relax import SchemaSupport
+from hfclient.structured.schema.strings import fit_string
 from hfclient.structured.schema.traversal import Schema
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 from hfclient.types.request import Request
@@ -54,7 +54,9 @@ def _adjust(node: Schema, *, brief: bool) -> list[str]:
         case "integer":
             loosened += _adjust_integer(node)
         case "string" if "pattern" in node or "format" in node:
-            loosened += _adjust_string(node, brief)
+            loosened += fit_string(
+                node, functools.partial(_write_pattern, brief=brief), _FORMATS, brief=brief
+            )
         case "array" if "prefixItems" in node:
             loosened += _adjust_tuple(node)
         case "array":
@@ -100,26 +102,12 @@ def _adjust_object(node: Schema) -> list[str]:
     return loosened
 
 
-def _adjust_string(node: Schema, brief: bool) -> list[str]:
-    """It takes one of a format, a pattern and lengths."""
-    lengths = {key: node.pop(key) for key in _COUNTS[:2] if key in node}
-    name, pattern, loosened = generated_format(node), node.pop("pattern", None), []
-    node.pop("format", None)
-    if name and pattern is not None:
-        name, loosened = None, ["format"]
-    if name and brief:
-        keywords, exact = brief_format(name, _FORMATS)
-        node |= keywords
-        return [*lengths, *([] if exact else ["format"])]
-    low, high = lengths.get("minLength", 0), lengths.get("maxLength", math.inf)
+def _write_pattern(pattern: str, low: int, high: float, *, brief: bool) -> tuple[Schema, list[str]]:
+    expression, loosened = gbnf_string(pattern, low, high, _MAX_REPEAT, brief=brief)
     try:
-        expression, unmet = gbnf_string(
-            GENERATED[name] if name else pattern, low, high, _MAX_REPEAT, brief=brief
-        )
-        node["pattern"] = f"^{_buildable(expression)}$"
-    except (UnsupportedPattern, UsageError):
-        return [*loosened, *lengths, "pattern"]
-    return loosened + ["format" if name and keyword == "pattern" else keyword for keyword in unmet]
+        return {"pattern": f"^{_buildable(expression)}$"}, loosened
+    except UsageError as error:
+        raise UnsupportedPattern(str(error)) from None
 
 
 def _buildable(expression: str) -> str:

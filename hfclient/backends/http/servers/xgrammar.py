@@ -14,9 +14,8 @@ from typing import Any
 from hfclient.backends.http.protocols import constraints
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.structured.regex.portable import escaped_string, string_pattern
-from hfclient.structured.regex.string_formats import GENERATED, brief_format, generated_format
-from hfclient.structured.regex.syntax import UnsupportedPattern
 from hfclient.structured.schema.relax import SchemaSupport
+from hfclient.structured.schema.strings import fit_string
 from hfclient.structured.schema.traversal import Schema, walk
 from hfclient.types.json import Json
 
@@ -46,8 +45,12 @@ def _adjust(node: Schema, *, brief: bool) -> list[str]:
     for keyword in loosened:
         del node[keyword]
     match node.get("type"):
-        case "string" if "enum" not in node:
-            loosened += _adjust_string(node, brief)
+        case "string" if "format" in node or "pattern" in node:
+            loosened += fit_string(
+                node, functools.partial(_write_pattern, brief=brief), _FORMATS, brief=brief
+            )
+        case "string" if "minLength" in node or "maxLength" in node:
+            loosened += _adjust_lengths(node, brief)
         case "integer" | "number":
             loosened += _adjust_constants(node) if "enum" in node else _adjust_bounds(node)
         case "array" if "prefixItems" not in node:
@@ -59,37 +62,20 @@ def _adjust(node: Schema, *, brief: bool) -> list[str]:
     return loosened
 
 
-def _adjust_string(node: Schema, brief: bool) -> list[str]:
-    """It takes one of a format, a pattern and lengths, so all are made one pattern."""
-    low, high = node.pop("minLength", 0), node.pop("maxLength", math.inf)
-    lengths = ({"minLength": low} if low else {}) | ({"maxLength": high} if high < math.inf else {})
-    name, pattern, loosened = generated_format(node), node.pop("pattern", None), []
-    node.pop("format", None)
-    if name and pattern is not None:
-        name, loosened = None, ["format"]
-    if name and brief:
-        keywords, exact = brief_format(name, _FORMATS)
-        node |= keywords
-        return [*lengths, *([] if exact else ["format"])]
-    if not (name or pattern):
-        return _adjust_lengths(node, lengths, brief) if lengths else loosened
-    try:
-        found = string_pattern(GENERATED[name] if name else pattern, low, high, brief=brief)
-    except UnsupportedPattern:
-        return [*loosened, *lengths, "pattern"]
-    loosened += ["format" if name and keyword == "pattern" else keyword for keyword in found.loosened]
+def _write_pattern(pattern: str, low: int, high: float, *, brief: bool) -> tuple[Schema, list[str]]:
+    found = string_pattern(pattern, low, high, brief=brief)
     if found.escaped is None:
-        node["pattern"] = found.decoded if _suits_automaton(found.decoded) else _as_grammar(found.decoded)
-        return loosened
+        suits = _suits_automaton(found.decoded)
+        return {"pattern": found.decoded if suits else _as_grammar(found.decoded)}, found.loosened
     escaped, plain = {"pattern": _as_grammar(found.escaped)}, _ascii_pattern(found.decoded)
     if plain is None or found.may_need_escape:  # an automaton that admits nothing is read as a grammar
-        node |= escaped
-    else:  # xgrammar ignores a pattern beside anyOf, and to other engines it is the exact rule
-        node |= _either_spelling(plain, escaped) | ({} if brief else plain)
-    return loosened
+        return escaped, found.loosened
+    # xgrammar ignores a pattern beside anyOf, and to other engines it is the exact rule.
+    return _either_spelling(plain, escaped) | ({} if brief else plain), found.loosened
 
 
-def _adjust_lengths(node: Schema, lengths: Schema, brief: bool) -> list[str]:
+def _adjust_lengths(node: Schema, brief: bool) -> list[str]:
+    lengths: Schema = {key: node.pop(key) for key in ("minLength", "maxLength") if key in node}
     if lengths.get("maxLength") == 0:
         node["enum"] = [""]
         return []
