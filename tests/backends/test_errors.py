@@ -1,5 +1,6 @@
 """Refusals, and keeping keys out of them."""
 
+import importlib.util
 import logging
 import pickle
 import traceback
@@ -167,7 +168,8 @@ class TestTokenLookUp:
         for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
             monkeypatch.delenv(name, raising=False)
         # First, since huggingface_hub reads HF_HOME once, when it is imported.
-        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+        if importlib.util.find_spec("huggingface_hub"):  # the core install lacks it
+            monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setenv("HF_HOME", str(tmp_path))
 
     def sent(self, **options):
