@@ -333,7 +333,7 @@ def test_a_stream_left_early_harms_nothing(real):
     ("backend", "mode", "count"),
     [
         ("local", "asyncio", 8),
-        pytest.param("llamacpp", "sync", 32, marks=pytest.mark.servers),
+        pytest.param("llamacpp", "sync", 8, marks=pytest.mark.servers),  # twice its slots
     ],
 )
 def test_every_ticket_comes_back_valid(real, count):

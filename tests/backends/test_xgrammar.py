@@ -136,11 +136,12 @@ SCHEMAS = [
         [{"y": 1}, {"x-a": "1"}],
     ),
     (BOTH | {"patternProperties": {"^x": {"type": "null"}}}, ["patternProperties"], [{"x": None}], []),
-    (BOTH | {"required": ["b", "a"]}, [], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], [{"b": 2}]),
     (text_field(pattern=r"\\"), [], ["a\\b"], ['a"b']),
     (text_field(pattern="^a*(-b{1,6}b{1,6})?$"), [], ["a-bb"], ["ab"]),
     (DEEP, [], [{"a": {"a": {}}}], [{"a": 1}]),
 ]  # fmt: skip
+# A tool does not get the second order, which would double its share of the prompt.
+SORTED_KEYS = (BOTH | {"required": ["b", "a"]}, [], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], [{"b": 2}])
 
 
 def random_pattern(rng, depth=0):
@@ -182,7 +183,7 @@ def random_cases(count):
 
 def schema_cases(engine):
     """Each is a name, what to judge, and for each text True, False, or None where either will do."""
-    for form, unenforced, good, bad in SCHEMAS:
+    for form, unenforced, good, bad in (*SCHEMAS, SORTED_KEYS):
         prepared = encode(engine, form)
         texts = [json.dumps(value, ensure_ascii=False) for value in (*good, *bad)]
         assert prepared.unenforced == unenforced, form
