@@ -62,7 +62,7 @@ def string_pattern(
 ) -> StringPattern:
     """With `brief`, a class such as `\\w`, which takes thousands of characters to write, is widened."""
     nodes, flags = syntax.parse(to_python(pattern))
-    fitted, loosened = _with_lengths(nodes, flags, min_length, max_length)
+    fitted, loosened = _with_lengths(nodes, min_length, max_length)
     plain, escaping = _PortableTranslator(search=True, brief=brief), _JsonTranslator(brief=brief)
     decoded, escaped = plain.whole(fitted, flags), escaping.whole(fitted, flags)
     if not (decoded.exact and escaped.exact):
@@ -84,7 +84,7 @@ def string_pattern(
 def escaped_string(min_length: int, max_length: float, *, brief: bool) -> tuple[str, list[str]]:
     """A pattern for the JSON of at least those strings of this length that have an escape."""
     nodes, flags = syntax.parse(r"^[\s\S]*$")
-    fitted, _ = _with_lengths(nodes, flags, min_length, max_length)
+    fitted, _ = _with_lengths(nodes, min_length, max_length)
     expression, exact = _JsonTranslator(brief=brief, needs_escape=True).whole(fitted, flags)
     return f"^{expression}$", [] if exact else _limits(min_length, max_length)
 
@@ -95,7 +95,7 @@ def gbnf_string(
 ) -> tuple[str, list[str]]:
     """The same for llama.cpp, which matches the JSON between the quotes and passes classes on to GBNF."""
     nodes, flags = syntax.parse(to_python(pattern))
-    fitted, loosened = _with_lengths(nodes, flags, min_length, max_length)
+    fitted, loosened = _with_lengths(nodes, min_length, max_length)
     expression, exact = _GbnfTranslator(max_repeat, brief).whole(fitted, flags)
     return expression, loosened if exact else [*loosened, "pattern"]
 
@@ -110,7 +110,7 @@ def _anchor(node: Any) -> str | None:
     return "start" if name.startswith("AT_BEGINNING") else "end" if name.startswith("AT_END") else None
 
 
-def _with_lengths(nodes: list[Any], flags: int, low: int, high: float) -> tuple[list[Any], list[str]]:
+def _with_lengths(nodes: list[Any], low: int, high: float) -> tuple[list[Any], list[str]]:
     """The nodes with the lengths folded in, and the length keywords for which that was not possible.
 
     They fold into the count of a pattern that has one part of variable length, such as `^#[a-z]+$`.

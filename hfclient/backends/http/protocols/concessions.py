@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hfclient.backends.http.protocols.base import NO_EFFECT, PreparedRequest
+from hfclient.backends.http.protocols.constraints import list_unenforced
 from hfclient.errors import BadRequest
 from hfclient.structured.schema.references import cut_references, inline_references
 from hfclient.structured.schema.traversal import Schema, walk
@@ -75,7 +76,7 @@ class Concessions(NamedTuple):
             for field in prepared.body.keys() & {"tools", "response_format"} - request.extra_body.keys():
                 prepared.body[field] = copy.deepcopy(prepared.body[field])  # it may be the request's own
                 for definition in _definitions({field: prepared.body[field]}):
-                    prepared.unenforced = sorted({*prepared.unenforced, *self._loosen(definition)})
+                    list_unenforced(prepared, self._loosen(definition))
         return prepared
 
     def _loosen(self, definition: Json) -> list[str]:

@@ -21,8 +21,8 @@ from hfclient.types.json import Json
 
 # Its other formats are wrong in ways that lose right answers: a `hostname` has no capitals, for one.
 _FORMATS = {"date", "time", "date-time", "duration", "email", "ipv4", "ipv6", "uri", "uuid"}
-_LOWER = ("minimum", "exclusiveMinimum")
-_UPPER = ("maximum", "exclusiveMaximum")
+_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")  # the lower ones first
+_COUNTS = ("maxLength", "maxItems", "maxProperties", "minLength", "minItems", "minProperties")
 _MAX_INTEGER = 2**63 - 2
 _MAX_FLOAT_BOUND = 10**15
 _PLACES = 6  # of a number that has a bound
@@ -36,12 +36,10 @@ _UNKEYED |= {"$comment", "$schema"}
 
 def _adjust(node: Schema, *, brief: bool) -> list[str]:
     for keyword in node.keys() & {"default", "examples"}:
-        if re.search(
-            r'"(type|allOf)": ', json.dumps(node[keyword])
-        ):  # vLLM's gate takes data for schemas too
+        # vLLM's gate takes data for schemas too.
+        if re.search(r'"(type|allOf)": ', json.dumps(node[keyword])):
             del node[keyword]
-    loosened = [key for key in ("maxLength", "maxItems", "maxProperties") if node.get(key, 0) > _MAX_COUNT]
-    loosened += [key for key in ("minLength", "minItems", "minProperties") if node.get(key, 0) > _MAX_COUNT]
+    loosened = [key for key in _COUNTS if node.get(key, 0) > _MAX_COUNT]
     for keyword in loosened:
         del node[keyword]
     match node.get("type"):
@@ -139,7 +137,7 @@ def _is_on_grid(value: float) -> bool:
 
 
 def _adjust_bounds(node: Schema) -> list[str]:
-    bounds = {keyword: node[keyword] for keyword in (*_LOWER, *_UPPER) if keyword in node}
+    bounds = {keyword: node[keyword] for keyword in _BOUNDS if keyword in node}
     if node["type"] == "integer":
         loosened = [keyword for keyword, bound in bounds.items() if not _fits_64_bits(keyword, bound)]
     else:
