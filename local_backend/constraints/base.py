@@ -31,6 +31,17 @@ class TokenMask:
         return None if self.allowed is None else np.packbits(self.allowed, bitorder="little")
 
 
+class StepDeferred(Exception):
+    """A step is too costly for the engine's thread. Call `compute` on another, and then ask again.
+
+    `next_step` and a mask's `bitmask` and `allowed` raise it. `compute` blocks without the GIL, and its error
+    is the request's. Nothing else may touch the constraint meanwhile.
+    """
+
+    def __init__(self, compute: Callable[[], None]) -> None:
+        self.compute = compute
+
+
 class TokenConstraint:
     """Follows one reply token by token, and says what may come next. This base allows every token."""
 
