@@ -1,12 +1,12 @@
 """The checkpoint's format, as in docs/batches.md. What one release writes, every later one reads."""
 
-import contextlib
 import json
-import tempfile
 import threading
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeGuard
 
-from hfclient.batch.lines import LineFile, disk_error
+from hfclient.batch.index import AnswerIndex
+from hfclient.batch.lines import LineFile
 from hfclient.errors import UsageError
 
 Record = dict[str, Any]
@@ -16,8 +16,6 @@ _FORMAT = "hfclient-checkpoint"
 _OPENING = f'{{"format":"{_FORMAT}"'.encode()
 _MAX_HEADER_BYTES = 1024 * 1024
 _MAX_ROWS = 2**32
-_OFFSETS_IN_MEMORY = 256 * 1024
-_SLOT = 8
 
 
 class Checkpoint:
@@ -27,8 +25,7 @@ class Checkpoint:
         self._path = path
         self._lock = threading.Lock()
         self._file = LineFile(path)
-        # Records are in arrival order. Slot `index` of this table holds the offset of that row's record.
-        self._offsets = tempfile.SpooledTemporaryFile(_OFFSETS_IN_MEMORY)  # noqa: SIM115
+        self.index = AnswerIndex()
         self.last_index = -1
         """The highest index that an earlier run stored."""
         try:
@@ -43,17 +40,15 @@ class Checkpoint:
             record = _parse(line)
             if not line.endswith(b"\n"):
                 self._file.repair_on_append(offset, whole=bool(record))
-            index = record.get("index")
-            if type(index) is int and 0 <= index < _MAX_ROWS and isinstance(record.get("input"), str):
-                self._index_record(index, offset)
+            index, digest, occurrence = map(record.get, ("index", "input", "occurrence"))
+            if _is_position(index) and isinstance(digest, str) and digest.isascii():
+                self.index.add(digest, occurrence if _is_position(occurrence) else None, index, offset)
+                self.last_index = max(self.last_index, index)
 
-    def find(self, index: int) -> Record | None:
-        """The last record that an earlier run stored for this row."""
-        if index > self.last_index:
-            return None
-        self._offsets.seek(index * _SLOT)
-        offset = int.from_bytes(self._offsets.read(_SLOT))
-        return _parse(self._file.read(offset)) if offset else None
+    def take(self, digest: str, occurrence: int) -> Iterator[Record]:
+        """The records of earlier runs that may answer this row, the best first."""
+        for offset in self.index.take(digest, occurrence) if self.last_index >= 0 else ():
+            yield _parse(self._file.read(offset))
 
     def add(self, fingerprint: Record, record: Record) -> None:
         """The header is written with the first answer, so any job may reuse a file that has none."""
@@ -65,8 +60,7 @@ class Checkpoint:
 
     def close(self) -> None:
         self._file.close()
-        with contextlib.suppress(OSError):
-            self._offsets.close()
+        self.index.close()
 
     def _read_header(self) -> tuple[Record | None, int]:
         line = self._file.read(0, _MAX_HEADER_BYTES)
@@ -89,15 +83,9 @@ class Checkpoint:
             self._file.repair_on_append(0, whole=True)
         return header, len(line)
 
-    def _index_record(self, index: int, offset: int) -> None:
-        try:
-            if index * _SLOT >= _OFFSETS_IN_MEMORY:
-                self._offsets.rollover()  # before the seek, which in memory would fill the gap
-            self._offsets.seek(index * _SLOT)
-            self._offsets.write(offset.to_bytes(_SLOT))
-        except OSError as error:
-            raise disk_error(f"A temporary file in {tempfile.gettempdir()}", error) from error
-        self.last_index = max(self.last_index, index)
+
+def _is_position(value: object) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value < _MAX_ROWS
 
 
 def _line(record: Record) -> bytes:

@@ -4,7 +4,8 @@ import logging
 import operator
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TypeGuard
+from dataclasses import dataclass
+from typing import Any, TypeGuard, cast
 
 from hfclient.client.handle import ClientHandle
 from hfclient.client.keywords import check_keywords
@@ -16,6 +17,21 @@ from hfclient.types.settings import check_range
 
 _REMOTE_CONCURRENCY = 16
 END = object()
+
+
+@dataclass(frozen=True, slots=True)
+class RowRequest:
+    """A row whose own settings win over the batch's. The command passes these as conversations."""
+
+    source: str | list[dict[str, Any]]
+    """Messages, or a prompt to continue."""
+    settings: dict[str, Any]
+    """Keywords of a call, as plain JSON."""
+
+    def arguments(self, shared: Mapping[str, Any]) -> Arguments:
+        params = {**shared, **self.settings}
+        method = "text_generation" if isinstance(self.source, str) else "chat"
+        return check_call(method, self.source, params.pop("response_format", None), cast(Params, params))
 
 
 class BatchJob:
@@ -31,6 +47,7 @@ class BatchJob:
         progress: bool,
     ) -> None:
         self.sample = check_shared_settings(response_format, params)
+        self._shared = {**params, "response_format": response_format}
         # Logged warnings would break up the progress bar.
         self.handle = handle.replace(max_log_level=logging.INFO) if progress else handle
         self.response_format = params.get("grammar") if response_format is None else response_format
@@ -44,6 +61,8 @@ class BatchJob:
         self.progress = progress
 
     def arguments(self, conversation: object) -> Arguments:
+        if isinstance(conversation, RowRequest):
+            return self._own_arguments(conversation)
         turns = list_messages(conversation)
         arguments = self.sample._replace(request=with_messages(self.sample.request, turns))
         if self.checkpoint is None:
@@ -51,6 +70,14 @@ class BatchJob:
         from hfclient.batch.fingerprint import input_digest  # here, to keep `import hfclient` quick
 
         return arguments._replace(input_digest=input_digest(turns, arguments.request))
+
+    def _own_arguments(self, row: RowRequest) -> Arguments:
+        from hfclient.batch.fingerprint import digest
+
+        if not (row.settings or isinstance(row.source, str)):
+            return self.arguments(row.source)
+        key = digest({"source": row.source, "settings": row.settings})
+        return row.arguments(self._shared)._replace(input_digest=key)
 
 
 def check_shared_settings(response_format: object, params: Params) -> Arguments:

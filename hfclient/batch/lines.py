@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from hfclient.errors import HFClientError, UsageError
+from hfclient.forks import after_fork, disown
 
 
 class DiskError(HFClientError, OSError):
@@ -50,6 +51,7 @@ class LineFile:
                     hint="Wait for that one to end, or name another file.",
                 )
             self._unlock = filelock.unlock_descriptor
+            after_fork(self._file, disown)
             opened.pop_all()
 
     def read(self, offset: int, limit: int = -1) -> bytes:

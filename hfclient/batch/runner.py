@@ -23,7 +23,9 @@ from hfclient.batch.store import ResultStore
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import Arguments
 from hfclient.errors import HFClientError, StreamInterrupted, UsageError
-from hfclient.types.results import BatchItem, ChatCompletion, Status
+from hfclient.forks import after_fork, current_process, inherited_error, keep_forever
+from hfclient.types.results import BatchItem, ChatCompletion, Status, TextGeneration
+from hfclient.types.wire import ChatChoice, Message
 
 # Both in multiples of the concurrency.
 _UNANSWERED = 2  # so that a worker finds its next row ready
@@ -41,6 +43,8 @@ class _WindowRow:
 
     index: int
     item: BatchItem[Any] | None = None
+    occurrence: int = 0
+    """Under a checkpoint, how many earlier rows have the same input."""
 
 
 class BatchRunner:
@@ -57,6 +61,7 @@ class BatchRunner:
         self._read = 0
         self._begun = self._exhausted = self._closed = False
         self._input_error: Exception | None = None
+        self._process: object = None
         # Shared with the workers.
         self._lock = threading.Lock()
         self._queue: deque[tuple[_WindowRow, Arguments]] = deque()
@@ -67,6 +72,8 @@ class BatchRunner:
 
     async def next(self) -> BatchItem[Any] | None:
         """`None` at the end. After that, or after an error, the caller must `close`."""
+        if self._is_inherited:
+            raise inherited_error("This batch", "Read it there, or call batch() again here.")
         if not self._begun:
             await self._begin()
         while not self._closed:
@@ -92,6 +99,8 @@ class BatchRunner:
 
     def close(self) -> None:
         """Does not wait, and takes no lock that a worker holds, because a finalizer may call it anywhere."""
+        if self._is_inherited:
+            return
         self._closed = True
         self._executor.stop()
         if self._store is not None:
@@ -99,12 +108,18 @@ class BatchRunner:
         self._progress.close()
 
     async def _begin(self) -> None:
-        self._begun = True
+        self._begun, self._process = True, current_process()
+        after_fork(self, keep_forever)
         if self._job.checkpoint is not None:
             self._store = ResultStore(self._job, self._job.checkpoint)
         self._progress.open()
         if self._store is not None:
             await self._store.load(self._source.rereadable, self._progress.show_status)
+
+    @property
+    def _is_inherited(self) -> bool:
+        """Whether it began in the process that this one was forked from."""
+        return self._process not in (None, current_process())
 
     @property
     def _has_item(self) -> bool:
@@ -143,8 +158,10 @@ class BatchRunner:
         except UsageError as error:
             row.item = BatchItem(row.index, error=error)
         else:
-            if self._store and (stored := self._store.lookup(row.index, arguments)) is not None:
-                row.item = BatchItem(row.index, stored, resumed=True)
+            if self._store is not None:
+                row.occurrence = self._store.count(arguments)
+                if (stored := self._store.lookup(row.occurrence, arguments)) is not None:
+                    row.item = BatchItem(row.index, stored, resumed=True)
         self._window.append(row)
         with self._lock:
             if row.item is not None:
@@ -183,7 +200,7 @@ class BatchRunner:
                 self._finish(row, BatchItem(row.index, error=outcome))
             else:
                 if self._store is not None:  # first, so that whatever the caller sees is stored
-                    self._store.save(row.index, arguments, outcome)
+                    self._store.save(row.index, row.occurrence, arguments, outcome)
                 self._finish(row, BatchItem(row.index, outcome))
         except Exception as error:
             self._fail(error)  # before the slot is released, so that the next in line sends nothing
@@ -244,7 +261,26 @@ async def _answer_row(
             raise
         return error
     slot.limiter.record_success()
+    if isinstance(result, TextGeneration):
+        return _as_chat(result)
     return cast("ChatCompletion[Any] | errors.OutputError", result)
+
+
+def _as_chat(result: TextGeneration[Any]) -> ChatCompletion[Any]:
+    """Items and checkpoints hold chat completions, also for a `RowRequest` that continues a prompt."""
+    choices = []
+    for choice in result.choices:
+        message = Message(role="assistant", content=choice.text, refusal=None)
+        message._parsed = choice.parsed
+        reason, logprobs = choice.finish_reason, choice.logprobs
+        choices.append(
+            ChatChoice(index=choice.index, message=message, finish_reason=reason, logprobs=logprobs)
+        )
+    chat: ChatCompletion[Any] = ChatCompletion(
+        id="", created=0, model=result.model, object="chat.completion", choices=choices, usage=result.usage
+    )
+    chat._meta = result.meta
+    return chat
 
 
 async def _is_fatal(

@@ -1,7 +1,6 @@
 """Saving a job's answers as checkpoint records, and checking that stored records belong to the job."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -28,8 +27,6 @@ class ResultStore:
         self._path = path
         self._checkpoint = Checkpoint(path)
         self._fingerprint: fingerprint.Fingerprint = {}
-        self._verified_index = -1
-        """Up to this index, the stored answers are known to belong to this input."""
         self._answering_model: str | None = None
 
     async def load(self, conversations: Collection[object], on_status: Callable[[Status], object]) -> None:
@@ -38,26 +35,61 @@ class ResultStore:
         header = self._checkpoint.header
         if header and (found := fingerprint.differences(header, self._fingerprint)):
             raise self._mismatch(" and ".join(found))
-
-        def check_inputs() -> None:
-            self._checkpoint.scan()
-            stored = itertools.islice(conversations, self._checkpoint.last_index + 1)
-            for index, conversation in enumerate(stored):
-                if isinstance(conversation, Iterator):  # it can be read only once, and is checked then
-                    continue
-                try:
-                    arguments = self._job.arguments(conversation)
-                except UsageError:
-                    continue
-                self._matching_record(index, arguments)
-
         if header:
-            await self._job.handle.runtime.compute(check_inputs)
+            await self._job.handle.runtime.compute(lambda: self._match_inputs(conversations))
 
-    def lookup(self, index: int, arguments: Arguments) -> ChatCompletion[Any] | None:
-        """The stored answer, if there is one and it is still valid. Raises if it answers another input."""
-        if (record := self._matching_record(index, arguments)) is None:
-            return None
+    def count(self, arguments: Arguments) -> int:
+        """How many rows before this one have the same input. Call it once for each row, in order."""
+        return self._checkpoint.index.count(arguments.input_digest)
+
+    def lookup(self, occurrence: int, arguments: Arguments) -> ChatCompletion[Any] | None:
+        """A stored answer to this input that is still valid, and that no other row has."""
+        for record in self._checkpoint.take(arguments.input_digest, occurrence):
+            if (chat := self._restore(record, arguments)) is not None:
+                return chat
+        return None
+
+    def save(self, index: int, occurrence: int, arguments: Arguments, chat: ChatCompletion[Any]) -> None:
+        self._check_model(chat.model)
+        record = {
+            "index": index,
+            "input": arguments.input_digest,
+            "occurrence": occurrence,
+            "answer": chat.to_dict(),
+            "meta": {name: getattr(chat.meta, name) for name in _META},
+        }
+        self._checkpoint.add(self._fingerprint, record)
+
+    def close(self) -> None:
+        self._checkpoint.close()
+
+    def _match_inputs(self, conversations: Collection[object]) -> None:
+        """Refuse an input that shares no row with the checkpoint: it would all be paid for by mistake."""
+        self._checkpoint.scan()
+        stored = self._checkpoint.index
+        shares_row = has_changed = False
+        for index, conversation in enumerate(conversations):
+            if index > self._checkpoint.last_index and (shares_row or not has_changed):
+                break
+            if isinstance(conversation, Iterator):  # it can be read only once, and may well match
+                shares_row = True
+                continue
+            try:
+                digest = self._job.arguments(conversation).input_digest
+            except UsageError:
+                continue
+            occurrence = stored.count(digest)
+            shares_row = shares_row or stored.has(digest)
+            has_changed = has_changed or stored.has_other_at(index, digest)
+            if not has_changed:
+                stored.pin(digest, occurrence, index)
+        else:
+            stored.loosen_uncounted()
+        stored.restart_count()
+        if has_changed and not shares_row:
+            raise self._mismatch("other inputs (it has an answer to none of these rows)")
+
+    def _restore(self, record: Record, arguments: Arguments) -> ChatCompletion[Any] | None:
         try:
             chat: ChatCompletion[Any] = ChatCompletion.model_validate(record.get("answer"))
         except pydantic.ValidationError:
@@ -70,31 +102,6 @@ class ResultStore:
                 validate_result(arguments, chat)
                 return chat
         return None
-
-    def save(self, index: int, arguments: Arguments, chat: ChatCompletion[Any]) -> None:
-        self._check_model(chat.model)
-        record = {
-            "index": index,
-            "input": arguments.input_digest,
-            "answer": chat.to_dict(),
-            "meta": {name: getattr(chat.meta, name) for name in _META},
-        }
-        # A lazy input may still turn out to be the wrong one. Its answers must not block the right one.
-        if self._verified_index < self._checkpoint.last_index:
-            record["tentative"] = True
-        self._checkpoint.add(self._fingerprint, record)
-
-    def close(self) -> None:
-        self._checkpoint.close()
-
-    def _matching_record(self, index: int, arguments: Arguments) -> Record | None:
-        record = self._checkpoint.find(index)
-        if record and record["input"] != arguments.input_digest:
-            if not record.get("tentative"):
-                raise self._mismatch(f"other inputs (the row at index {index} has changed or moved)")
-            record = None
-        self._verified_index = max(self._verified_index, index)
-        return record or None
 
     def _check_model(self, model: str) -> None:
         """An endpoint can be given another model in mid-run. A named one may go by several names."""

@@ -3,18 +3,22 @@
 import contextlib
 import os
 import sys
-import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
-from hfclient import BatchItem, HFClientError, UsageError
+from hfclient import Client, HFClientError, UsageError
 from hfclient.cli.errors import FAILED, CommandError, exit_code_for, format_error
+from hfclient.cli.files import temporary_file
 from hfclient.cli.options import AnswerFormat, client_options, connect, generation_options, number_option
-from hfclient.cli.rows.reader import FORMATS, InputRow, RowSpool, read_rows
+from hfclient.cli.refusals import RefusalWatch
+from hfclient.cli.rows.output import OutputFile
+from hfclient.cli.rows.reader import FORMATS, read_rows, source_name
+from hfclient.cli.rows.requests import Requests
+from hfclient.cli.rows.results import Results
 from hfclient.cli.rows.template import PromptTemplate
-from hfclient.cli.rows.writer import OutputFile, RowResult, row_writer
 from hfclient.cli.terminal import note, pluralize
 
 _RETRY_HINT = (
@@ -32,13 +36,16 @@ _RETRY_HINT = (
 @number_option("--validation-retries", "N", "Ask again after an invalid answer.")
 @click.option("--checkpoint", metavar="FILE", help="Where answers are stored.  [default: OUT.checkpoint]")
 @click.option("--input-format", type=click.Choice(FORMATS), help="[default: detected]")
+@click.option("--sheet", metavar="NAME", help="That of a workbook.  [default: the one with the columns]")
+@click.option("--keep-going", is_flag=True, help="Send every row, even if all get the same refusal.")
 @click.option("--encoding", metavar="NAME", help="That of IN.  [default: detected]")
 @generation_options
 @client_options
 def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, **options: Any) -> None:
-    """Answer each row of IN: JSON Lines, CSV, TSV, or text with a prompt on each line.
+    """Answer each row of IN: JSON, JSON Lines, CSV, TSV, Parquet, xlsx, or text with a prompt on each line.
 
-    Rows bring a "prompt" or "messages", or any columns for --template. All are checked before any is sent.
+    Rows bring a "prompt" or "messages", or any columns for --template. OpenAI's batch file and gzip are read
+    too. All rows are checked before any is sent.
     Run the same command again to resume, or to retry the rows that failed.
 
     \b
@@ -49,36 +56,74 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
     if checkpoint is None and output.path is not None:
         checkpoint = f"{output.name}.checkpoint"
     input_path = "/dev/stdin" if source == "-" else source
-    _check_distinct(input=input_path, schema=answer_format.path, output=output.path, checkpoint=checkpoint)
+    paths = {"output": output.path, "partial output": output.path and output.partial_name}
+    _check_distinct(input=input_path, schema=answer_format.path, **paths, checkpoint=checkpoint)
     template = PromptTemplate(options["template"], options["system"])
-    rows = read_rows(source, template, options["input_format"], options["encoding"])
-    params |= {name: options[name] for name in ("concurrency", "validation_retries")}
-    with (
-        output.open() as file,
-        connect(settings, has_progress_bar=True) as (client, status),
-        tempfile.TemporaryFile() as spool_file,
-    ):
-        spool = RowSpool(rows, spool_file)
-        write_row = row_writer(file, output.name, spool.columns, answer_format)
-        stats = _RunStats(len(spool), answer_format)
-        items = client.batch(spool, checkpoint=checkpoint, progress=sys.stderr.isatty(), **params)
-        try:
-            with contextlib.closing(items):
-                for row, item in zip(spool.rows(), items, strict=True):
-                    write_row(row.fields, stats.record(row, item))
-                    status.log(stats.summary(status.elapsed))
-        except HFClientError as error:
-            if isinstance(error, UsageError) or os.environ.get("HFCLIENT_DEBUG"):
-                raise
-            resume = " Run the same command again to go on." if checkpoint else ""
-            message = f"{format_error(error)} Stopped, with no output yet.{resume}"
-            raise CommandError(message, exit_code_for(error)) from None
-    note(f"{stats.summary(status.elapsed)} Wrote {output.name}.")
-    if stats.truncated:
-        note(f"{stats.truncated:,} of the answers reached their token limit. For more, raise --max-tokens.")
-    if stats.first_failure:
-        failure = f"The first failure is on {stats.first_failure}"
+    rows = read_rows(source, template, options["input_format"], options["encoding"], options["sheet"])
+    params["validation_retries"] = options["validation_retries"]
+    with output.scratch_file() as results_file, temporary_file() as rows_file:
+        requests = Requests(rows, rows_file, source_name(source), params)
+        results = Results(requests, results_file, answer_format)
+        settings["model"] = requests.choose_model(settings["model"])
+        with connect(settings, has_progress_bar=True) as (client, status):
+            run = {"concurrency": options["concurrency"], "checkpoint": checkpoint}
+            items = client.batch(
+                cast("Iterable[Any]", requests), progress=sys.stderr.isatty(), **run, **params
+            )
+            watch = RefusalWatch(lambda: _probe(client, requests.neutral(), params))
+            with _reporting_stop(results, output, checkpoint), contextlib.closing(items):
+                for row, item in zip(requests.rows, items, strict=True):
+                    results.record(row, item)
+                    status.log(results.summary(status.elapsed))
+                    may_stop = row.messages and item.index + 1 < len(requests) and not options["keep_going"]
+                    if may_stop and (reason := watch.reason_to_stop(item)) and item.error:
+                        way_on = "Mend the cause, or pass --keep-going to send every row."
+                        raise _SameRefusal(
+                            f"{format_error(item.error)} {reason} {way_on}", exit_code_for(item.error)
+                        )
+        target = OutputFile(output.partial_name) if results.are_worse_than(output) else output
+        results.write(target)
+    kept = "" if target is output else f" {output.name} is left as it was, since this run did worse."
+    note(f"{results.summary(status.elapsed)} Wrote {target.name}.{kept}")
+    if results.truncated:
+        hint = f"For more, raise --max-tokens{', with a new checkpoint' if checkpoint else ''}."
+        note(f'{results.truncated:,} of the answers reached their token limit (see "finish_reason"). {hint}')
+    if results.first_failure:
+        failure = f"The first failure is on {results.first_failure}"
         raise CommandError(f"{failure} {_RETRY_HINT}" if checkpoint else failure, FAILED)
+
+
+class _SameRefusal(CommandError):
+    """Every row is refused alike, so the run stops."""
+
+
+@contextlib.contextmanager
+def _reporting_stop(results: Results, output: OutputFile, checkpoint: str | None) -> Iterator[None]:
+    """A run that stops writes no file. A pipe with no checkpoint gets the rows so far, which are paid for."""
+    try:
+        yield
+    except BaseException as error:
+        outcome = "Stopped, with no output yet."
+        if checkpoint:
+            outcome += " Run the same command again to go on."
+        elif results.answered:
+            results.write(output)
+            note(f"Wrote only the first {pluralize(len(results), 'row')}. With --checkpoint, a run resumes.")
+            outcome = "Stopped."
+        if isinstance(error, _SameRefusal):
+            raise CommandError(f"{error.message} Stopped early.", error.exit_code) from None
+        if (
+            not isinstance(error, HFClientError)
+            or isinstance(error, UsageError)
+            or os.environ.get("HFCLIENT_DEBUG")
+        ):
+            raise
+        raise CommandError(f"{format_error(error)} {outcome}", exit_code_for(error)) from None
+
+
+def _probe(client: Client, request: Any, params: dict[str, Any]) -> HFClientError | None:
+    (item,) = client.batch([request], progress=False, **params)
+    return item.error
 
 
 def _check_distinct(**paths: str | Path | None) -> None:
@@ -90,41 +135,3 @@ def _check_distinct(**paths: str | Path | None) -> None:
             identity = (stat.st_dev, stat.st_ino) if stat else os.path.realpath(path)
             if (other := roles.setdefault(identity, role)) != role:
                 raise CommandError(f"The {role} {path} is the {other} too. Name another file for it.")
-
-
-class _RunStats:
-    """Turns batch items into output rows, and counts them for the summary line."""
-
-    def __init__(self, total: int, answer_format: AnswerFormat) -> None:
-        self._total = total
-        self._format = answer_format
-        self._answered = self._resumed = self._failed = self._tokens = self.truncated = 0
-        self.first_failure: str | None = None
-
-    def record(self, row: InputRow, item: BatchItem[Any]) -> RowResult:
-        billed = item.result or getattr(item.error, "result", None)  # an invalid answer costs tokens too
-        if billed is not None and billed.usage and not item.resumed:
-            self._tokens += billed.usage.total_tokens
-        if (result := item.result) is None:
-            empty = "UsageError: The row's prompt is empty, so it was not sent."
-            return self._fail(row, format_error(item.error) if item.error and row.messages else empty)
-        if result.message.refusal and not result.text:
-            return self._fail(row, f"The model refused: {result.message.refusal}")
-        if result.finish_reason == "content_filter":
-            return self._fail(row, "The server's content filter cut the answer short.", result.text)
-        self._answered += 1
-        if item.resumed:
-            self._resumed += 1
-        if result.finish_reason == "length" and self._format.response_format is None:
-            self.truncated += 1
-        return RowResult(result.text, self._format.to_json(result.parsed), None)
-
-    def _fail(self, row: InputRow, error: str, text: str | None = None) -> RowResult:
-        self._failed += 1
-        self.first_failure = self.first_failure or f"line {row.line}: {error}"
-        return RowResult(text, None, error)
-
-    def summary(self, seconds: float) -> str:
-        resumed = f" ({self._resumed:,} in an earlier run)" if self._resumed else ""
-        rows = f"{self._answered:,} of {pluralize(self._total, 'row')} answered{resumed}"
-        return f"{rows}, {self._failed:,} failed; {pluralize(self._tokens, 'token')} in {seconds:.1f} s."

@@ -10,6 +10,7 @@ import click
 
 from hfclient import ChatCompletion, ChatStream, HFClientError, TextGeneration, TextStream
 from hfclient.cli.errors import BAD_ANSWER, CommandError, format_error
+from hfclient.cli.files import naming
 from hfclient.cli.options import AnswerFormat, client_options, connect, generation_options
 from hfclient.cli.terminal import StatusLine, escape_controls, note
 from hfclient.cli.text import decode, dump_json
@@ -113,6 +114,7 @@ def _read_stdin() -> str:
     return decode(data, "Standard input").removesuffix("\n") if data else ""
 
 
+@naming("Standard output")
 def _print_answer(
     stream: ChatStream[Any] | TextStream[Any], answer_format: AnswerFormat, status: StatusLine
 ) -> str:

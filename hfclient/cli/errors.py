@@ -11,6 +11,7 @@ import click
 
 from hfclient import errors
 from hfclient.batch.lines import DiskError
+from hfclient.cli.files import naming
 from hfclient.cli.terminal import note
 
 FAILED, USAGE, UNAVAILABLE, REFUSED, BAD_ANSWER = 1, 2, 3, 4, 5
@@ -100,7 +101,8 @@ def handle_errors() -> Iterator[None]:
         try:
             yield
         finally:
-            sys.stdout.flush()  # a failure to flush at exit could no longer be reported
+            with naming("Standard output"):
+                sys.stdout.flush()  # a failure to flush at exit could no longer be reported
     except (CommandError, click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
         raise
     except (KeyboardInterrupt, click.Abort):

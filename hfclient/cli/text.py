@@ -10,12 +10,17 @@ from hfclient.cli.errors import CommandError
 from hfclient.cli.terminal import note
 
 MAX_LINE_LENGTH = 16 << 20
+START_LENGTH = 4096
 _MAX_DEPTH = 300
 _MAX_CHAOS = 0.8  # read as Windows-1252, other scripts mostly score above this, and Western text far below
 _OTHER_FILE_TYPES = {
     b"PK\x03\x04": "a workbook or a zip archive. Save or unpack it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an old Office file (.xls), or one with a password. Save it as CSV",
     b"\x1f\x8b": "compressed with gzip. Unpack it",
+    b"\xfd7zXZ": "compressed with xz. Unpack it",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it",
+    **{b"BZh%d1AY&" % level: "compressed with bzip2. Unpack it" for level in range(1, 10)},
+    b"ARROW1\0": "an Arrow file. Convert it to Parquet",
     b"PAR1\x15": "a Parquet file. Convert it to JSON Lines",
     b"%PDF-": "a PDF. Extract its text",
     b"{\\rtf": "rich text. Save it as plain text",
@@ -69,9 +74,22 @@ class LineReader:
                 yield line.lstrip("\ufeff").rstrip("\x1a")
                 number += 1
         except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):  # the decoder reads ahead
-                number += error.object[: error.start].count(b"\n")
-            raise self.error(number, f"this is not {self._text.encoding} text. {self._hint}") from None
+            raise self._not_text(number, error) from None
+
+    def rewind(self) -> None:
+        self._text.seek(0)
+
+    def read(self, size: int, number: int) -> str:
+        """The next characters, however long their lines are. `number` is the line that they begin in."""
+        try:
+            return self._text.read(size)
+        except UnicodeError as error:
+            raise self._not_text(number, error) from None
+
+    def start(self) -> str:
+        """The beginning of the file, from its first character that is not blank."""
+        self.rewind()
+        return self.read(START_LENGTH, 1).lstrip("\ufeff \t\n")
 
     def nonblank(self) -> Iterator[tuple[int, str]]:
         return ((number, line) for number, line in enumerate(self, 1) if line.strip())
@@ -79,12 +97,17 @@ class LineReader:
     def error(self, number: int, message: str) -> CommandError:
         return CommandError(f"{self.name}, line {number}: {message}")
 
+    def _not_text(self, number: int, error: UnicodeError) -> CommandError:
+        if isinstance(error, UnicodeDecodeError):  # the decoder reads ahead
+            number += error.object[: error.start].count(b"\n")
+        return self.error(number, f"this is not {self._text.encoding} text. {self._hint}")
+
 
 def decode(data: bytes, name: str) -> str:
     return "".join(LineReader(io.BytesIO(data), name, None, "Save it as UTF-8."))
 
 
-class _ExactFloat(float):
+class ExactFloat(float):
     """A float that remembers its digits."""
 
     def __init__(self, literal: str) -> None:
@@ -108,7 +131,7 @@ def load_json(text: str, name: str, line: int = 1) -> Any:
 
 
 def dump_json(value: Any) -> str:
-    if isinstance(value, _ExactFloat):
+    if isinstance(value, ExactFloat):
         return value.literal
     if isinstance(value, dict):
         return "{" + ", ".join([f"{_ENCODE(key)}: {dump_json(item)}" for key, item in value.items()]) + "}"
@@ -140,5 +163,5 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_ExactFloat, parse_constant=lambda _: None)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=ExactFloat, parse_constant=lambda _: None)
 _ENCODE = json.JSONEncoder(ensure_ascii=False).encode

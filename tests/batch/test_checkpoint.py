@@ -1,8 +1,10 @@
 """A rerun asks only for what is missing, and never takes an answer to something else."""
 
+import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -14,7 +16,6 @@ import pytest
 from tqdm import tqdm
 
 from hfclient import BadRequest, Choice, Client, HFClientError, Regex, UsageError
-from hfclient.batch import checkpoint as checkpoints
 from hfclient.structured import formats
 from hfclient.types.wire import Message
 from tests.batch.parts import BAD, Echo, asked, echo, echo_but, prompt_of, prompts, run, said, until
@@ -64,14 +65,62 @@ def test_the_input_may_be_shorter_or_longer_and_a_failed_row_may_be_corrected(pl
     assert asked(server) == ["row 1", "row 3"]
 
 
-@pytest.mark.parametrize("order", [[0, 1, 3, 2], [1, 2, 3], [9, 0, 1, 2, 3], [0, 1, 2, 9]])
+@pytest.mark.all_modes
 @pytest.mark.parametrize("kind", [list, iter])
-def test_other_inputs_are_refused(plain, server, path, order, kind):
+def test_rows_that_moved_keep_their_answers(client, server, path, kind):
+    server.script(echo)
+    known = set()
+    for order in ("abcd", "abdc", "bcd", "xabcd", "abcy", "stuvwa", "dcbayx"):
+        items = run(client, kind(list(order)), checkpoint=path)
+        assert said(items) == list(order)
+        assert [item.resumed for item in items] == [row in known for row in order]
+        assert asked(server) == sorted(set(order) - known)
+        known |= set(order)
+
+
+@pytest.fixture
+def sample(plain, server, path):
+    """Runs a row for each letter. An answer is the letter and the request's number; those in `bad` fail."""
+    numbers = itertools.count()
+
+    def answers(rows, kind=list, bad=()):
+        server.script(lambda seen: BAD if (n := next(numbers)) in bad else says(f"{prompt_of(seen)}{n}"))
+        items = run(plain, kind(list(rows)), checkpoint=path, concurrency=1)
+        return " ".join(item.result.text if item.result else "-" for item in items)
+
+    return answers
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_equal_rows_keep_their_own_samples(sample, kind):
+    assert sample("baaa", kind, bad=[2]) == "b0 a1 - a3"
+    assert sample("baaa", kind) == "b0 a1 a4 a3"
+    assert sample("xbaaa", kind) == "x5 b0 a1 a4 a3"
+    for _ in range(2):  # the last is stored under an index that an equal row has used
+        assert sample("aaaa", kind) == "a1 a4 a3 a6"
+
+
+def test_deleting_a_failed_row_does_not_cost_its_twins_answer(sample):
+    assert sample("aab", bad=[0]) == "- a1 b2"
+    assert sample("ab") == "a1 b2"
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind", "answers"),
+    [("aaab", list, "a0 a4 a2 b3"), ("xaab", list, "x4 a0 a2 b3"), ("baaa", iter, "b3 a0 a2 a4")],
+)
+def test_equal_rows_that_the_first_release_stored(sample, path, rows, kind, answers):
+    sample("aaab", bad=[1])
+    path.write_text(re.sub(r'"occurrence":\d+,', "", path.read_text()))
+    assert sample(rows, kind) == sample(rows, kind) == answers
+
+
+def test_an_input_that_shares_no_row_is_refused(plain, server, path):
     run(plain, prompts(4), checkpoint=path)
     before = path.read_bytes()
     asked(server)
     with pytest.raises(UsageError, match="other inputs"):
-        run(plain, kind([f"row {index}" for index in order]), checkpoint=path)
+        run(plain, list("abcdef"), checkpoint=path)
     assert (path.read_bytes(), asked(server)) == (before, [])
 
 
@@ -145,19 +194,12 @@ def test_a_stored_call_keeps_its_providers_fields(plain, server, path):
     )
 
 
-def test_a_wrong_lazy_input_does_not_lock_the_right_one_out(plain, server, path):
-    def wrong():
-        yield "other 0"
-        until(lambda: path.read_bytes().count(b"\n") == 3)
-        yield "other 1"
-
-    server.script(BAD, echo)
-    run(plain, prompts(2), checkpoint=path, concurrency=1)
-    with pytest.raises(UsageError, match="index 1"):
-        run(plain, wrong(), checkpoint=path)
+def test_a_wrong_lazy_input_costs_no_stored_answer(plain, server, path):
+    run(plain, prompts(2), checkpoint=path)
+    assert said(run(plain, iter("ab"), checkpoint=path)) == ["a", "b"]
     asked(server)
     assert said(run(plain, prompts(2), checkpoint=path)) == prompts(2)
-    assert asked(server) == ["row 0"]
+    assert asked(server) == []
 
 
 def shape(**fields):
@@ -284,8 +326,7 @@ def test_a_file_that_is_cut_anywhere_resumes(plain, server, path):
         assert len(lines(path)) == 4
 
 
-def test_a_damaged_line_costs_only_its_own_row(plain, server, path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_OFFSETS_IN_MEMORY", 16)
+def test_a_damaged_line_costs_only_its_own_row(plain, server, path):
     run(plain, prompts(5), checkpoint=path, concurrency=1)
     header, *records = lines(path)
     records[1]["answer"]["choices"] = []

@@ -1,8 +1,10 @@
 """`hfclient batch`, from a file to a file."""
 
 import csv
+import gzip
 import json
 import os
+import resource
 import signal
 import threading
 from pathlib import Path
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from hfclient.batch.lines import LineFile, disk_error
+from hfclient.cli import refusals
 from tests.cli.support import PERSON, only_line, started, terminal
 from tests.support.fake import HOLD, Answer, document, says
 from tests.support.parts import Person
@@ -82,6 +85,130 @@ def test_a_filtered_answer_fails_and_is_kept(batch, server):
 def test_no_formula_hides_behind_a_semicolon(batch):
     batch("in.txt", "x;=1+1\nx;-SUM(A1)\na; b;-1", out="out.csv")
     assert [row[1] for row in cells()[1:]] == ["x;'=1+1", "x;'-SUM(A1)", "a; b;-1"]
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.tsv"])
+def test_no_formula_appears_whichever_separator_opens_the_table(batch, out):
+    formulas = ["=1+1", "@SUM(1)", "-2+3", "+cmd|' /C x'!A0", '"=1"', " =1", "- A(1)", "-1,5+x|y!z", "＝1"]
+    texts = [f"Summary:{gap}{formula};\nend" for gap in [*",;|\t\n\r", "\r\n"] for formula in formulas]
+    batch("in.json", json.dumps(texts), out=out)
+    for delimiter in ",;|\t":
+        starts = {cell.lstrip()[:4] for row in cells(out, delimiter=delimiter) for cell in row}
+        assert {start for start in starts if start.startswith((*"=@+-＝",))} <= {"-1"}
+    own = cells(out, delimiter="," if out == "out.csv" else "\t")
+    assert [row[1].replace("'", "") for row in own[1:]] == [text.replace("'", "") for text in texts]
+
+
+def test_lists_rules_and_numbers_are_not_taken_for_formulas(batch):
+    text = "Pros:\n- Quiet (mostly)!\n- **Cheap**, - so\n---\n|a|b|\n|---|:--|\n-5\n[1,-2], @ana"
+    batch("in.json", json.dumps([text]), out="out.tsv")
+    assert cells("out.tsv", delimiter="\t")[1][1] == text
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv"])
+def test_cut_rows_are_marked_also_when_they_come_from_the_checkpoint(batch, server, out):
+    server.script(lambda seen: says("x", prompt_of(seen)))
+    for _ in range(2):
+        result = batch("in.txt", "stop\nlength\ncontent_filter", out=out)
+        assert "1 failed, 2 cut short;" in result.stderr
+        if out == "out.csv":
+            assert cells()[0] == ["prompt", "text", "error", "finish_reason"]
+            assert [row[-1] for row in cells()[1:]] == ["", "length", "content_filter"]
+        else:
+            assert [row.get("finish_reason", "-") for row in rows()] == ["-", "length", "content_filter"]
+    assert sorted(map(prompt_of, server.posts)) == ["content_filter", "content_filter", "length", "stop"]
+
+
+def test_the_mark_gives_way_to_an_input_column_and_spares_a_whole_value(batch, server):
+    server.script(lambda seen: says(prompt_of(seen), "length"))
+    batch("in.csv", "prompt,finish_reason\n{},mine\n{,mine", "--schema", '{"type": "object"}')
+    marks = [(row["finish_reason"], row.get("output_finish_reason")) for row in rows()]
+    assert marks == [("mine", None), ("mine", "length")]
+
+
+def numbered(count):
+    return "".join(f"{number}\n" for number in range(count))
+
+
+def refusing(is_bad):
+    def answer(seen):
+        return document({"error": f"No: {prompt_of(seen)}"}, 400) if is_bad(prompt_of(seen)) else echo(seen)
+
+    return answer
+
+
+@pytest.mark.parametrize("good", [0, 5])
+def test_the_same_refusal_on_every_row_stops_the_run(batch, server, good):
+    Path("out.jsonl").write_text("old")
+    server.script(*[echo] * good, refusing(lambda prompt: True))
+    message = only_line(batch("in.txt", numbered(300), "--concurrency", 1), 4)
+    assert ("10 rows in a row" in message, "--keep-going" in message) == (True, True)
+    assert (len(server.posts) < 100, Path("out.jsonl").read_text()) == (True, "old")
+    assert "0 of 15" in batch("in.txt", numbered(15), "--keep-going", out="all.jsonl").stderr
+    assert len(rows("all.jsonl")) == 15
+
+
+def test_a_run_of_bad_rows_does_not_stop_it(batch, server):
+    server.script(refusing(lambda prompt: prompt.isdigit() and int(prompt) < 25))
+    for resumed in ("", " (5 in an earlier run)"):
+        assert f"5 of 30 rows answered{resumed}, 25 failed" in batch("in.txt", numbered(30)).stderr
+        assert len(rows()) == 30
+
+
+def test_a_run_that_nothing_answers_stops_even_if_the_probe_passes(batch, server, monkeypatch):
+    monkeypatch.setattr(refusals, "_MAX_UNANSWERED", 15)
+    server.script(refusing(str.isdigit))
+    assert "none was answered" in only_line(batch("in.txt", numbered(30)), 4)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_a_failed_run_replaces_only_a_worse_output(batch, server, suffix):
+    def run(bad):
+        Path(f"out.{suffix}.checkpoint").unlink(missing_ok=True)
+        server.script(refusing(lambda prompt: prompt in bad))
+        return batch("in.txt", "a\nb\nc", out=f"out.{suffix}").stderr
+
+    assert f"Wrote out.{suffix}" in run("ab")
+    assert f"Wrote out.{suffix}" in run("a")
+    assert f"Wrote out.partial.{suffix}" in run("abc")
+    assert f"Wrote out.{suffix}" in run("")
+    good = Path(f"out.{suffix}").read_bytes()
+    assert f"out.{suffix} is left as it was" in run("b")
+    assert Path(f"out.{suffix}").read_bytes() == good
+    assert Path(f"out.partial.{suffix}").read_text("utf-8").count("No: b") == 1
+
+
+def test_a_stopped_run_with_no_checkpoint_gives_up_the_rows_that_it_has(batch, server):
+    server.script(echo, document({"error": "No credit"}, 402))
+    result = batch("in.txt", "a\nb\nc\n", "--concurrency", 1, out="-")
+    assert (result.exit_code, json.loads(result.stdout)["text"]) == (4, "a")
+    assert "only the first 1 row" in result.stderr
+
+
+def test_rows_that_moved_are_not_asked_again(batch, server):
+    batch("in.txt", "a\nb\nc\n")
+    assert "(2 in an earlier run)" in only_line(batch("in.txt", "c\nx\nb\n"), 0)
+    assert ([row["text"] for row in rows()], len(server.posts)) == (["c", "x", "b"], 4)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "named"),
+    [("x" * 9000, "", "A temporary file in"), ("x", "x" * 9000, "checkpoint"), ("x" * 900, "", "out.jsonl:")],
+    ids=["rows", "checkpoint", "output"],
+)
+def test_a_full_disk_names_the_file_and_spares_the_old_output(hfclient, at, server, prompt, answer, named):
+    server.script(says(answer))
+    Path("out.jsonl").write_text("old")
+    Path("in.jsonl").write_text(json.dumps({"prompt": prompt, "pad": "\1" * 900}))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, before[1]))
+    try:
+        result = hfclient("batch", "in.jsonl", "-o", "out.jsonl", *at)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert named in only_line(result, 1)
+    assert Path("out.jsonl").read_text() == "old"
+    assert not list(Path().glob(".*"))
 
 
 def test_a_full_disk_is_not_the_endpoints_fault(batch, monkeypatch):
@@ -164,7 +291,7 @@ def test_a_doomed_run_leaves_the_old_output_and_resumes(batch, server):
 
 
 @pytest.mark.parametrize(
-    ("content", "options"), [("a\nc\n", []), ("a\nb\n", ["--system", "x"]), ("a\nb\n", ["--seed", 1])]
+    ("content", "options"), [("c\nd\n", []), ("a\nb\n", ["--system", "x"]), ("a\nb\n", ["--seed", 1])]
 )
 def test_another_job_is_not_mixed_in(batch, server, content, options):
     batch("in.txt", "a\nb\n")
@@ -213,6 +340,8 @@ def test_pipes(hfclient, at, server):
     server.script(echo)
     result = hfclient("batch", "-", "-o", "-", *at, stdin="id;Prompt\r\n1;é\r\n".encode("utf-16"))
     assert json.loads(result.stdout) == {"id": "1", "Prompt": "é", "text": "é", "parsed": None, "error": None}
+    result = hfclient("batch", "-", "-o", "-", *at, stdin=gzip.compress(b'[{"prompt": "a"}]'))
+    assert json.loads(result.stdout)["text"] == "a"
     os.mkfifo("pipe")
     read = []
     reader = threading.Thread(target=lambda: read.extend(rows("pipe")), daemon=True)

@@ -19,6 +19,7 @@ from hfclient.cli import main
 for name in ([], *([name] for name in main.list_commands(None))):
     assert main([*name, "--help"], standalone_mode=False) == 0
 heavy = {"torch", "transformers", "starlette", "uvicorn", "ray", "jsonschema", "charset_normalizer"}
+heavy |= {"pyarrow", "openpyxl"}
 heavy &= set(sys.modules)
 assert not heavy, heavy
 """
@@ -81,7 +82,8 @@ def test_a_closed_pipe_is_quiet(at, server):
 def test_a_full_disk_is_one_line(at, server):
     server.script(streams("1"))
     with open("/dev/full", "w") as full, started("chat", *at, "--regex", "1", "Hi", stdout=full) as process:
-        assert (process.wait(120), process.stderr.read()) == (1, b"hfclient: No space left on device.\n")
+        assert process.wait(120) == 1
+        assert process.stderr.read() == b"hfclient: Standard output: No space left on device.\n"
 
 
 def test_ctrl_c_is_quiet_between_making_a_coroutine_and_starting_it(at):

@@ -1,9 +1,12 @@
 """Files as people save them give the same rows as clean ones, or a message that names the cause."""
 
+import bz2
 import contextlib
 import csv
+import gzip
 import io
 import json
+import lzma
 import random
 import re
 
@@ -11,6 +14,7 @@ import pytest
 
 from hfclient.cli import text as text_module
 from hfclient.cli.errors import CommandError
+from hfclient.cli.rows import json_rows
 from hfclient.cli.rows.reader import read_rows
 from hfclient.cli.rows.template import PromptTemplate
 from hfclient.cli.text import decode, dump_json, load_json
@@ -118,6 +122,8 @@ def test_untidy_tables(read, text):
         ("a.csv", "kind,prompt\nx,Hi\n\ny,prompt\nz,Yo\n", None, ["Hi", "prompt", "Yo"]),
         ("a.csv", "id;prompt\na;x, prompt, y\nb;c, d, e\n", None, ["x, prompt, y", "c, d, e"]),
         ("a.txt", '{"a": 1} means?\n', None, ['{"a": 1} means?']),
+        ("a.txt", '[\n "a",\n "b"\n]', None, ["a", "b"]),
+        ("a.txt", '["a"] is a list?\n', None, ['["a"] is a list?']),
         ("a.txt", "one\ntwo\n", "Say {line}", ["Say one", "Say two"]),
         ("a.csv", "a,a.__class__\n{a},b\n", "{{{a}}} {a.__class__}", ["{{a}} b"]),
         ("a.csv", "a\nx\n", 'Like {"b": {"c": 1}}, {}: {a}', ['Like {"b": {"c": 1}}, {}: x']),
@@ -172,7 +178,19 @@ def test_no_column_is_lost(read, capsys):
         ("a.jsonl", JSONL + '{"id": 1}', 'line 3: there is no field "review"'),
         ("a.jsonl", JSONL + "[1]", "line 3: a row must be an object"),
         ("a.jsonl", '{"review": ' + "[" * 10_000, "line 1: it is nested too deeply"),
-        ("a.json", json.dumps(ROWS, indent=2), "not JSON Lines"),
+        ("a.json", json.dumps(ROWS[0], indent=2), "not JSON Lines"),
+        ("a.json", json.dumps(ROWS, indent=2)[:-2], "line 9: the array has no end"),
+        ("a.json", json.dumps(ROWS, indent=2)[:-9], "line 8: item 2 is not valid JSON"),
+        ("a.json", json.dumps(ROWS) * 2, "the array has ended, and more follows"),
+        ("a.json", json.dumps(ROWS).replace("}, {", "} {"), "expected ','"),
+        ("a.json", json.dumps([*ROWS, {"id": 1}]), r'item 3 \(line 1\): there is no field "review"'),
+        ("a.json", json.dumps([*ROWS, 12]), "item 3 .*must be an object"),
+        ("a.json", '[{"review": "a", "review": "b"}]', "occurs twice"),
+        ("a.json", "[" * 10_000, "nested too deeply"),
+        ("a.txt", " [ ]\n", "no rows"),
+        ("a.jsonl.bz2", bz2.compress(JSONL.encode()), "bzip2"),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode()), "with xz"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", r"\.xls"),
     ],
 )
 def test_what_is_ambiguous_is_refused(read, name, data, cause):
@@ -185,7 +203,7 @@ def test_what_is_ambiguous_is_refused(read, name, data, cause):
     [
         ("id\treview\n1\tx\n", "--template.*--input-format text"),
         ("id,Review Text\n1,Good\n", "--template.*--input-format text"),
-        ('[\n "a",\n "b"\n]', "not JSON Lines"),
+        ('[\n ["a"],\n ["b"]\n]', "no column names"),
         ('{"messages": {"role": "user", "content": "Hi"}}', "must be a list"),
     ],
 )
@@ -304,17 +322,43 @@ def test_no_row_of_one_column_is_dropped_or_cut(read):
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "values"])
 @pytest.mark.parametrize("name", ["a.json", "a.txt"])
 @pytest.mark.parametrize(("column", "template"), [("prompt", None), ("data", "{data}")])
-def test_a_data_frames_json_is_refused_with_the_cause(read, orient, name, column, template):
+def test_a_data_frames_json_is_read_or_refused_with_the_cause(read, orient, name, column, template):
     pandas = pytest.importorskip("pandas")
     for frame in (
         pandas.DataFrame({column: ["a"]}),
         pandas.DataFrame({"n": [1, 2], column: ["a", "b"]}, [*"xy"]),
     ):
         for indent in 0, 2:
+            text = frame.to_json(orient=orient, indent=indent)
+            if orient == "records":
+                assert read(name, text, template, prompts=True) == list(frame[column])
+                continue
             with pytest.raises(CommandError, match='not JSON Lines.*orient="records", lines=True'):
-                read(name, frame.to_json(orient=orient, indent=indent), template)
+                read(name, text, template)
         lines = frame.to_json(orient="records", lines=True)
         assert read(name, lines, template, prompts=True) == list(frame[column])
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.txt"])
+def test_an_array_is_read_in_pieces_however_long_its_line(read, monkeypatch, name):
+    rows = [{"review": f'{number} ]}},"é' * number} for number in range(1, 60)]
+    for module in (text_module, json_rows):
+        monkeypatch.setattr(module, "MAX_LINE_LENGTH", 1000)
+    monkeypatch.setattr(json_rows, "_CHUNK", 7)
+    assert read(name, json.dumps(rows)) == read(name, json.dumps(rows, indent=1).encode("utf-16")) == rows
+    with pytest.raises(CommandError, match="item 60 .* or it is over"):
+        read(name, json.dumps([*rows, "x" * 5000]))
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.jsonl", JSONL), ("a.CSV", CSV), ("a.json", json.dumps(ROWS))])
+def test_gzip_is_read_whole_or_not_at_all(read, name, text):
+    data = gzip.compress(text.encode())
+    members = gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode())
+    assert read(f"{name}.gz", data) == read(name, data) == read("a", members) == ROWS
+    wrong_sum = data[:-8] + bytes(4) + data[-4:]
+    for damaged in (*(data[:end] for end in range(2, len(data))), wrong_sum, data + b"more"):
+        with pytest.raises(CommandError, match="gzip that is cut or damaged"):
+            read(f"{name}.gz", damaged)
 
 
 def test_a_lone_row_may_hold_an_object(read):

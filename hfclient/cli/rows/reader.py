@@ -1,119 +1,142 @@
 """The rows of an input file, in any of the formats."""
 
 import contextlib
+import gzip
 import io
 import itertools
-import pickle
 import re
+import shutil
 import sys
-import tempfile
-from collections.abc import Collection, Iterable, Iterator
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from hfclient.cli.errors import CommandError
+from hfclient.cli.files import temporary_file
+from hfclient.cli.rows.json_rows import read_json
+from hfclient.cli.rows.parquet import read_parquet
 from hfclient.cli.rows.tables import CsvTable
 from hfclient.cli.rows.template import SYSTEM_FIELDS, PromptTemplate, normalize_name
+from hfclient.cli.rows.workbook import read_workbook
 from hfclient.cli.terminal import note
-from hfclient.cli.text import LineReader, load_json
+from hfclient.cli.text import START_LENGTH, LineReader
 
-FORMATS = ("jsonl", "csv", "tsv", "text")
-_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv"}
+FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet", "xlsx")
+_SUFFIXES = {f".{name}": name for name in FORMATS if name != "text"} | {".ndjson": "jsonl"}
+_SIGNATURES = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx", b"PK\x05\x06": "xlsx"}
+_GZIP = b"\x1f\x8b"
 _LINE_FIELDS = ("prompt", "line", "text")
-_REQUEST_FIELDS = (*SYSTEM_FIELDS, "max_tokens", "temperature", "top_p", "response_format", "tools")
-_JSON_START = re.compile(r'\s*((\[|(\[\s*)?\{)\s*"|\[\s*\[\s*(["\d-]|null|true|false))')
+_SETTING_FIELDS = (*SYSTEM_FIELDS, "max_tokens", "temperature", "top_p", "response_format", "tools")
+_JSON_START = re.compile(r'\s*((\[|(\[\s*)?\{)\s*"|\[\s*\[\s*(["\d{-]|null|true|false)|\[\s*\]\s*$)')
 
 
 class InputRow(NamedTuple):
-    """A row and its messages. A row with none fails unsent, but keeps its index in the checkpoint."""
+    """A row and its request. A row with no messages fails unsent, but keeps its index in the checkpoint."""
 
-    line: int
+    place: str
+    """As in "line 3"."""
     fields: dict[str, Any]
-    messages: list[dict[str, Any]]
+    messages: list[dict[str, Any]] | str
+    """Or a prompt to continue."""
+    settings: dict[str, Any]
+    model: str | None
 
 
-class RowSpool(Collection[list[dict[str, Any]]]):
-    """The conversations of a batch, kept with their rows in a temporary file to save memory."""
-
-    def __init__(self, rows: Iterable[InputRow], file: IO[bytes]) -> None:
-        self._file = file
-        self._length = 0
-        self.columns: dict[str, None] = {}
-        for row in rows:
-            pickle.dump(row, file)
-            self.columns |= dict.fromkeys(row.fields)
-            self._length += 1
-
-    def rows(self) -> Iterator[InputRow]:
-        """Each pass has its own offset, since the requests run ahead of the answers."""
-        offset = 0
-        for _ in range(self._length):
-            self._file.seek(offset)
-            row = pickle.load(self._file)
-            offset = self._file.tell()
-            yield row
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[list[dict[str, Any]]]:
-        return (row.messages for row in self.rows())
-
-    def __contains__(self, messages: object) -> bool:
-        return any(messages == other for other in self)
+def source_name(path: str) -> str:
+    return "Standard input" if path == "-" else path
 
 
 def read_rows(
-    name: str, template: PromptTemplate, input_format: str | None = None, encoding: str | None = None
+    path: str,
+    template: PromptTemplate,
+    input_format: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Iterator[InputRow]:
-    with _open_seekable(name) as file:
-        hint = "Save it as UTF-8, or name its encoding with --encoding."
-        lines = LineReader(file, "Standard input" if name == "-" else name, encoding, hint)
-        if not any(lines.nonblank()):
-            raise CommandError(f"{lines.name} has no rows.")
-        declared = input_format or _SUFFIXES.get(Path(name).suffix.lower())
-        input_format = declared or _detect_format(lines, template)
-        if input_format == "jsonl":
-            records = _read_json_lines(lines)
-        elif input_format == "text":
-            records = ((number, {"prompt": line.strip()}) for number, line in lines.nonblank())
+    name = source_name(path)
+    with _open_unpacked(path) as file:
+        suffix = Path(path.lower().removesuffix(".gz")).suffix
+        signed = (kind for signature, kind in _SIGNATURES.items() if _starts_with(file, signature))
+        input_format = next(signed, input_format or _SUFFIXES.get(suffix))
+        if sheet is not None and input_format != "xlsx":
+            raise CommandError(f"{name} is not a workbook, so it has no sheets. Drop --sheet.")
+        if input_format == "parquet":
+            records = read_parquet(file, name, template)
+        elif input_format == "xlsx":
+            records = read_workbook(file, name, template, sheet)
         else:
-            hint = "" if declared else "If each line is a prompt, pass --input-format text."
-            records = iter(CsvTable(lines, template, hint))
+            lines = LineReader(
+                file, name, encoding, "Save it as UTF-8, or name its encoding with --encoding."
+            )
+            input_format, records = _read_text(lines, template, input_format)
         has_prompt, columns = False, dict[str, Any]()
-        for number, fields in records:
+        for place, fields in records:
             values = dict.fromkeys(_LINE_FIELDS, fields["prompt"]) if input_format == "text" else fields
-            messages = template.render(values, f"{lines.name}, line {number}")
-            has_prompt = has_prompt or bool(messages)
+            row = InputRow(place, fields, *template.render(values, f"{name}, {place}"))
+            has_prompt = has_prompt or bool(row.messages)
             columns |= fields
-            yield InputRow(number, fields, messages)
+            yield row
     if not has_prompt:
-        raise CommandError(f"{lines.name} has {'only empty prompts' if columns else 'no rows'}.")
+        raise CommandError(f"{name} has {'only empty prompts' if columns else 'no rows'}.")
     for column in columns:
-        if normalize_name(column) in map(normalize_name, _REQUEST_FIELDS) and not template.uses(column):
-            note(f'{lines.name}: "{column}" is only copied to the output. It is not sent to the model.')
+        if normalize_name(column) in map(normalize_name, _SETTING_FIELDS) and not template.uses(column):
+            note(f'{name}: "{column}" is only copied to the output. It is not sent to the model.')
+
+
+def _read_text(
+    lines: LineReader, template: PromptTemplate, declared: str | None
+) -> tuple[str, Iterator[tuple[str, dict[str, Any]]]]:
+    """The format, and the place and fields of each row."""
+    if not lines.start().strip("\x1a").strip() and not any(lines.nonblank()):
+        raise CommandError(f"{lines.name} has no rows.")
+    kind = declared or _detect_format(lines, template)
+    if kind in ("json", "jsonl"):
+        return kind, read_json(lines)
+    if kind == "text":
+        return kind, ((f"line {number}", {"prompt": line.strip()}) for number, line in lines.nonblank())
+    hint = "" if declared else "If each line is a prompt, pass --input-format text."
+    return kind, ((f"line {number}", fields) for number, fields in CsvTable(lines, template, hint))
 
 
 @contextlib.contextmanager
-def _open_seekable(name: str) -> Iterator[IO[bytes]]:
+def _open_unpacked(path: str) -> Iterator[IO[bytes]]:
+    """A seekable file. What comes from a pipe or from gzip is copied to a temporary one."""
     with contextlib.ExitStack() as stack:
         try:
-            file: IO[bytes] = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
+            file: IO[bytes] = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
         except OSError as error:
-            raise CommandError(f"{name}: {error.strerror}.") from None
-        if name == "-" or not file.seekable():
-            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+            raise CommandError(f"{path}: {error.strerror}.") from None
+        if path == "-" or not file.seekable():
+            pipe, file = file, stack.enter_context(temporary_file())
             while data := cast(io.BufferedReader, pipe).read1():  # read() would need a second Ctrl-D
                 file.write(data)
-            file.seek(0)
+        if _starts_with(file, _GZIP):
+            packed, file = file, stack.enter_context(temporary_file())
+            try:
+                with gzip.GzipFile(fileobj=packed, mode="rb") as unpacked:
+                    shutil.copyfileobj(unpacked, file)
+            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+                problem = f"{source_name(path)} is gzip that is cut or damaged ({error})"
+                raise CommandError(f"{problem}. Copy or download it again.") from None
+        file.seek(0)
         yield file
+
+
+def _starts_with(file: IO[bytes], signature: bytes) -> bool:
+    file.seek(0)
+    start = file.read(len(signature))
+    file.seek(0)
+    return start == signature
 
 
 def _detect_format(lines: LineReader, template: PromptTemplate) -> str:
     """A .txt file may be in any format: Excel gives that suffix to its tab-separated "Unicode Text"."""
+    # Its last character is not looked at if the first line is long, since a whole array may be on it.
+    first_line = (start := lines.start()).partition("\n")[0].rstrip()
+    if _JSON_START.match(start) and (len(first_line) > START_LENGTH // 2 or first_line[-1] in "{}[],"):
+        return "json"
     head = [line for _, line in itertools.islice(lines.nonblank(), 20)]
-    if _JSON_START.match("".join(head[:3])) and head[0].rstrip()[-1] in "{}[],":
-        return "jsonl"
     if not template.matches(_LINE_FIELDS) or CsvTable(lines, template).has_header():
         return "csv"
     # A table that lacks the prompt's column must be refused, and not sent line by line.
@@ -122,31 +145,3 @@ def _detect_format(lines: LineReader, template: PromptTemplate) -> str:
     name = r'"?\w[\w -]{0,40}"?' if is_delimited else r'"?\w+"?'  # in prose, a space follows a comma
     has_names = re.fullmatch(f"({name}[,;])+{name}", head[0].strip())
     return "csv" if len(head) > 1 and (has_names or (len(tab_counts) == 1 and tab_counts != {0})) else "text"
-
-
-def _read_json_lines(lines: LineReader) -> Iterator[tuple[int, dict[str, Any]]]:
-    (number, first), *others = itertools.islice(lines.nonblank(), 2)
-    hint = 'In pandas, use to_json(orient="records", lines=True).'
-    if re.match(r"\s*(\[|\{\s*$)", first):
-        jq = "`jq -c '.[]'` converts an array, and `jq -c .` objects that span lines."
-        raise lines.error(number, f"this is not JSON Lines, with one whole object on each line. {jq} {hint}")
-    if not others and _is_data_frame(load_json(first.rstrip(), lines.name, number)):
-        raise lines.error(number, f"this is a whole table in one object, and not JSON Lines. {hint}")
-    for number, line in lines.nonblank():
-        value = load_json(line.rstrip(), lines.name, number)
-        if not isinstance(value, dict | str):
-            raise lines.error(number, 'a row must be an object, such as {"prompt": "Hi"}.')
-        yield number, value if isinstance(value, dict) else {"prompt": value}
-
-
-def _is_data_frame(value: Any) -> bool:
-    """Whether pandas' `to_json()` wrote this, with the orient "split", "table", "columns" or "index"."""
-    if not isinstance(value, dict) or not value:
-        return False
-    if isinstance(value.get("data"), list) and value.keys() - {"index", "data"} in ({"columns"}, {"schema"}):
-        return True
-    first = next(iter(value.values()))
-    if not all(isinstance(part, dict) and part.keys() == first.keys() for part in value.values()):
-        return False
-    # A lone nested object may well be an ordinary row's field.
-    return len(value) > 1 or "prompt" in map(normalize_name, value) or any(map(str.isdigit, [*value, *first]))

@@ -16,7 +16,7 @@ from hfclient.cli.rows.template import PromptTemplate, normalize_name
 from hfclient.cli.terminal import note, pluralize
 from hfclient.cli.text import MAX_LINE_LENGTH, LineReader
 
-_MAX_HEADER_LINE = 50
+MAX_HEADER_LINE = 50
 
 
 class _CsvRow(NamedTuple):
@@ -36,13 +36,13 @@ class CsvTable:
         """`hint` ends the error for a missing column."""
         csv.field_size_limit(MAX_LINE_LENGTH)
         self._lines, self._template, self._hint = lines, template, hint
-        self._text = list(itertools.islice(lines, 2 * _MAX_HEADER_LINE))
+        self._text = list(itertools.islice(lines, 2 * MAX_HEADER_LINE))
         declared = re.fullmatch(r'(?i)"?sep=(.)"?\n', self._text[0])
         self._heads = {
             delimiter: list(self._parse(self._text, 2 if declared else 1, delimiter, skipinitialspace=True))
             for delimiter in (declared[1] if declared else ",;\t|")
         }
-        rows = (row for head in self._heads.values() for row in head if row.line <= _MAX_HEADER_LINE)
+        rows = (row for head in self._heads.values() for row in head if row.line <= MAX_HEADER_LINE)
         self._candidates = sorted(rows, key=lambda row: (row.line, -len(row.cells)))
 
     def has_header(self) -> bool:
@@ -65,7 +65,8 @@ class CsvTable:
             raise CommandError(f"{file} has {mismatch} {self._hint}")
         self._check_title(header)
         given = [" ".join(cell.split()) for cell in header.cells]
-        names, width, below = self._unique_names(header.line, given), len(given), self._below(header)
+        names = unique_names(given, f"{file}, line {header.line}", self._template)
+        width, below = len(given), self._below(header)
         has_trailing_delimiters = 2 * sum(len(row.cells) > width for row in below) > len(below) > 1
         repeats = short_rows = first_short_row = 0
         for row in self._read_body(header):
@@ -159,7 +160,7 @@ class CsvTable:
             if row.end == block[-1].line and not row.cells[0].startswith("# "):
                 block.append(row)
         # With one column, or a header that reads as prose, only their number tells rows from a title.
-        longest_title = 3 if len(header.cells) == 1 else _MAX_HEADER_LINE
+        longest_title = 3 if len(header.cells) == 1 else MAX_HEADER_LINE
         if self._is_prose(header) and self._template.uses(header.cells[0]):
             longest_title = 1
         wide = [row for row in block[1:] if len(row.values) >= len(header.values) > 1]
@@ -200,15 +201,17 @@ class CsvTable:
             raise self._lines.error(row.line, f"{problem}. Give both parts one order, or run them apart.")
         return found == expected
 
-    def _unique_names(self, line: int, header: list[str]) -> list[str]:
-        names: dict[str, None] = {}
-        for position, given in enumerate(header, 1):
-            if given in names and self._template.uses(given):
-                raise self._lines.error(line, f'two columns are named "{given}". Rename one.')
-            name = given
-            while not name or name in names or (name != given and name in header):
-                name = f"{name or 'column'}_{position}"
-            if given and name != given:
-                note(f'{self._lines.name}: two columns are named "{given}". The later one is now "{name}".')
-            names[name] = None
-        return list(names)
+
+def unique_names(header: list[str], where: str, template: PromptTemplate) -> list[str]:
+    """Columns with no name, or the same one, are named after their place."""
+    names: dict[str, None] = {}
+    for position, given in enumerate(header, 1):
+        if given in names and template.uses(given):
+            raise CommandError(f'{where}: two columns are named "{given}". Rename one.')
+        name = given
+        while not name or name in names or (name != given and name in header):
+            name = f"{name or 'column'}_{position}"
+        if given and name != given:
+            note(f'{where}: two columns are named "{given}". The later one is now "{name}".')
+        names[name] = None
+    return list(names)

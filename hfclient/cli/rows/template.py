@@ -1,4 +1,4 @@
-"""From a row's fields to its messages."""
+"""From a row's fields to its request."""
 
 import difflib
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 from hfclient import UsageError
 from hfclient.cli.errors import CommandError, with_hint
+from hfclient.cli.rows.openai_batch import REQUEST_FIELDS, RequestBody, read_body
 from hfclient.cli.text import load_json, to_text
 from hfclient.client.parameters import check_call
 
@@ -24,7 +25,7 @@ def normalize_name(name: str) -> str:
 
 
 class PromptTemplate:
-    """`--template` and `--system`. Without a template, rows bring their own `prompt` or `messages`."""
+    """`--template` and `--system`. Without a template, rows bring a `prompt`, `messages` or `body`."""
 
     def __init__(self, source: str | None, system: str | None = None) -> None:
         self._system = system
@@ -45,11 +46,15 @@ class PromptTemplate:
         self.names = list(dict.fromkeys(self._placeholders.values())) or ["messages", "prompt"]
 
     def matches(self, columns: Collection[str]) -> bool:
-        missing = self._missing(columns)
-        return not missing if self._placeholders else len(missing) < len(self.names)
+        if self._placeholders:
+            return not self._missing(columns)
+        return len(self._missing(columns)) < len(self.names) or self._is_request(columns)
 
-    def uses(self, column: str) -> bool:
+    def uses(self, column: str, columns: Collection[str] = ()) -> bool:
+        """Whether the column is sent. Only all the `columns` can tell that of a "body"."""
         names = self.names if self._placeholders else [*self.names, *SYSTEM_FIELDS]
+        if self._is_request(columns):
+            names = [*names, "body"]
         return normalize_name(column) in map(normalize_name, names)
 
     def describe_mismatch(self, columns: Collection[str], noun: str) -> str:
@@ -64,17 +69,35 @@ class PromptTemplate:
         hint = f"Did you mean {{{nearest[0]}}}?" if nearest else "To keep a brace in the template, double it."
         return f'no {noun} "{name}", which --template names. {has} {hint}'
 
-    def render(self, fields: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
-        """The row's messages, or none if its prompt is empty. `where` names the row in errors."""
+    def render(self, fields: Mapping[str, Any], where: str) -> RequestBody:
+        """The row's request, whose source is empty if its prompt is. `where` names the row in errors."""
         if not self.matches(fields):
             raise CommandError(f"{where}: there is {self.describe_mismatch(fields, 'field')}")
-        values = {name: _get_field(fields, name, where) for name in self.names}
-        if not (prompt := self._fill(values) if self._placeholders else _own_prompt(values, where)):
-            return []
         try:
-            messages = check_call("chat", prompt, None, {}).request.messages or []
+            if not self._is_request(fields):
+                values = {name: _get_field(fields, name, where) for name in self.names}
+                prompt = self._fill(values) if self._placeholders else _own_prompt(values, where)
+                return RequestBody(self._messages(prompt, fields, where), {}, None)
+            body = read_body({name: _get_field(fields, name, where) for name in REQUEST_FIELDS}, where)
+            if isinstance(body.source, list):
+                return body._replace(source=self._messages(body.source, fields, where))
         except UsageError as error:
             raise CommandError(f"{where}: {with_hint(error)}") from None
+        if self._system or any(_get_field(fields, name, where) for name in SYSTEM_FIELDS):
+            raise CommandError(f"{where}: /v1/completions takes no system message. Put it in the prompt.")
+        return body
+
+    def _is_request(self, columns: Collection[str]) -> bool:
+        """Whether these are the columns of OpenAI's batch file."""
+        present = set(map(normalize_name, columns))
+        if self._placeholders or "body" not in present or present.intersection(self.names):
+            return False
+        return "customid" in present or present >= {"method", "url"}
+
+    def _messages(self, prompt: Any, fields: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
+        if not prompt:
+            return []
+        messages = check_call("chat", prompt, None, {}).request.messages or []
         for message in messages:  # a chat template may silently skip a turn whose role is "User"
             if (role := normalize_name(message["role"]).rstrip(".:")) in _ROLES:
                 message["role"] = role

@@ -1,26 +1,40 @@
-"""Rows with their answers, as JSON Lines, CSV or TSV, in a file that appears whole or not at all."""
+"""Rows with their answers, as the lines of JSON Lines, CSV or TSV."""
 
-import codecs
-import contextlib
 import csv
-import os
+import io
+import itertools
+import json
 import re
-import shutil
-import sys
-import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from hfclient.cli.errors import CommandError
 from hfclient.cli.options import AnswerFormat
-from hfclient.cli.terminal import escape_controls, note
+from hfclient.cli.terminal import note
 from hfclient.cli.text import dump_json, to_text
 
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
-# Where the decimal mark is a comma, Excel splits a line at semicolons, whatever the file's delimiter.
-_FORMULA_AFTER_SEMICOLON = re.compile(r";(?=[=@]|[-+][^;]{0,200}[(|!])")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+# Opened with another separator, a file's quotes no longer hold a cell together. A new cell then begins after
+# that separator, and after each line break.
+_BREAKS = r"\n\r\v\f\x85\u2028\u2029"
+_INNER_FORMULA = re.compile(
+    rf"""([,;|\t{_BREAKS}])(
+        ["\x20\xa0\ufeff]*+ (?=[=\uff1d])
+        | "*+ (?=[@\uff20])
+        | "*+ (?=[-+\uff0d\uff0b])
+          # Not a number,
+          (?! . [0-9]++ (?:[.,][0-9]++)?+ (?:[eE][-+]?[0-9]++)?+ (?:[,;\t\]}}{_BREAKS}]|\Z) )
+          # nor a rule in Markdown,
+          (?! [-+:|\x20]{{1,2000}}+ (?:[{_BREAKS}]|\Z) )
+          # nor a list's item that calls no function or program.
+          (?! .\x20+ (?:\*\*)? (?=[^\W\d])
+              (?: (?!\w\(|\("|!\w) [^|{_BREAKS}] ){{1,2000}}+ (?:[{_BREAKS}]|\Z) )
+    )""",
+    re.VERBOSE,
+)
 
 
 class RowResult(NamedTuple):
@@ -29,102 +43,75 @@ class RowResult(NamedTuple):
     text: str | None
     parsed: Any
     error: str | None
+    extras: dict[str, Any]
+    """Fields that only some rows have, such as the `finish_reason` of one that was cut."""
 
 
-class OutputFile:
-    """The file that `-o` names. `path` is `None` for a pipe or a device, which cannot be replaced."""
-
-    def __init__(self, name: str) -> None:
-        self._is_stdout = name in ("-", "/dev/stdout")
-        self.name = "standard output" if self._is_stdout else name
-        if os.path.isdir(name) or name.endswith(("/", os.sep)) or not name:
-            raise CommandError(f"-o {name} is a folder. Name a file, such as answers.jsonl.")
-        if (suffix := Path(name).suffix.lower()) in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip"):
-            raise CommandError(f"{suffix} files are not written. Name a .jsonl, .csv or .tsv file.")
-        if not self._is_stdout and os.path.exists(name) and not os.access(name, os.W_OK):
-            raise CommandError(f"{name} is read-only. Name another output.")
-        is_stream = self._is_stdout or (os.path.exists(name) and not os.path.isfile(name))
-        self.path = None if is_stream else Path(os.path.realpath(name))
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """An unnamed file, which even a killed run cannot leave behind. It is published on success."""
-        try:
-            buffer = tempfile.TemporaryFile(dir=self.path and self.path.parent)  # noqa: SIM115
-        except OSError as error:
-            raise CommandError(f"{self.name} cannot be written in its folder: {error.strerror}.") from None
-        with buffer:
-            yield buffer
-            buffer.seek(0)
-            if self._is_stdout and sys.stdout.isatty():
-                sys.stdout.writelines(escape_controls(line.decode()) for line in buffer)
-            elif self._is_stdout:
-                shutil.copyfileobj(buffer, sys.stdout.buffer)
-            elif self.path is None:
-                with open(self.name, "wb") as device:
-                    shutil.copyfileobj(buffer, device)
-            else:
-                _replace_atomically(self.path, buffer)
-
-
-def _replace_atomically(path: Path, data: IO[bytes]) -> None:
-    partial = path.with_name(f".hfclient-{os.urandom(6).hex()}.part")
-    try:
-        with partial.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
-            shutil.copyfileobj(data, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def row_writer(
-    file: IO[bytes], name: str, columns: Collection[str], answer_format: AnswerFormat
-) -> Callable[[dict[str, Any], RowResult], object]:
-    """A function that writes one row, in the format that the suffix of `name` asks for."""
-    text = codecs.getwriter("utf-8")(file, "backslashreplace")  # lone surrogates come out as JSON escapes
-    delimiter = {".csv": ",", ".tsv": "\t"}.get(Path(name).suffix.lower())
+def format_rows(
+    rows: Iterable[tuple[dict[str, Any], RowResult]],
+    name: str,
+    columns: Collection[str],
+    extras: Collection[str],
+    answer_format: AnswerFormat,
+) -> Iterator[str]:
+    """The lines of the format that the suffix of `name` asks for. `columns` are the input's."""
+    delimiter = _DELIMITERS.get(Path(name).suffix.lower())
     keys = answer_format.property_names() if delimiter and answer_format.schema is not None else []
     has_parsed_column = not delimiter or (answer_format.schema is not None and not keys)
     parsed_columns = [f"parsed.{key}" if key in ("text", "error") else key for key in keys]
     output_columns = [*(["parsed"] if has_parsed_column else parsed_columns), "text", "error"]
-    names = _rename_clashes(columns, output_columns)
+    names = _rename_clashes(columns, output_columns, "input")
+    # These come last and give way, so that every other column has one name and place in all runs.
+    extra_names = _rename_clashes(extras, [*names.values(), *output_columns], "output")
 
-    def write_json(fields: dict[str, Any], result: RowResult) -> None:
-        row = {names[column]: value for column, value in fields.items()} | result._asdict()
-        text.write(dump_json(row) + "\n")
+    def json_line(fields: dict[str, Any], result: RowResult) -> str:
+        row = {names[column]: value for column, value in fields.items()}
+        row |= {"text": result.text, "parsed": result.parsed, "error": result.error}
+        return dump_json(row | {extra_names[key]: value for key, value in result.extras.items()}) + "\n"
 
-    def write_cells(fields: dict[str, Any], result: RowResult) -> None:
+    def cells(fields: dict[str, Any], result: RowResult) -> list[Any]:
         answer = result.parsed if isinstance(result.parsed, dict) else {}
         parsed = [result.parsed] if has_parsed_column else map(answer.get, keys)
-        table.writerow(map(_escape_formula, [*map(fields.get, names), *parsed, result.text, result.error]))
+        return [*map(fields.get, names), *parsed, result.text, result.error, *map(result.extras.get, extras)]
 
     if not delimiter:
-        return write_json
-    text.write("\ufeff")  # without a byte order mark, Excel misreads UTF-8
-    table = csv.writer(text, delimiter=delimiter)
-    table.writerow(map(_escape_formula, [*names.values(), *output_columns]))
-    return write_cells
+        yield from itertools.starmap(json_line, rows)
+        return
+    yield "\ufeff"  # without a byte order mark, Excel misreads UTF-8
+    header = [*names.values(), *output_columns, *extra_names.values()]
+    for values in itertools.chain([header], itertools.starmap(cells, rows)):
+        line = io.StringIO()
+        csv.writer(line, delimiter=delimiter).writerow(_escape_formulas(value, delimiter) for value in values)
+        yield line.getvalue()
 
 
-def _escape_formula(value: Any) -> str:
-    """A leading apostrophe makes a spreadsheet show a formula as text."""
+def count_outcomes(path: Path, name: str) -> tuple[int, int] | None:
+    """The answered and the failed rows of an earlier output, or `None` if the file is something else."""
+    delimiter = _DELIMITERS.get(Path(name).suffix.lower())
+    csv.field_size_limit(2**31 - 1)
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = csv.DictReader(file, delimiter=delimiter) if delimiter else map(json.loads, file)
+            has_error = Counter(bool(row["error"]) for row in rows)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError, csv.Error):
+        return None
+    return has_error[False], has_error[True]
+
+
+def _escape_formulas(value: Any, delimiter: str) -> str:
+    """An apostrophe makes a spreadsheet show a formula as text."""
     text = to_text(value).replace("\0", "\ufffd")  # many CSV readers refuse or skip a NUL
-    text = _FORMULA_AFTER_SEMICOLON.sub(";'", text)
+    text = _INNER_FORMULA.sub(lambda match: match[0] if match[1] == delimiter else f"{match[0]}'", text)
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
 
-def _rename_clashes(columns: Collection[str], reserved: Collection[str]) -> dict[str, str]:
-    """The output name of each input column. The answer's columns always keep their names."""
+def _rename_clashes(columns: Collection[str], taken: Collection[str], side: str) -> dict[str, str]:
     names = {column: column for column in columns}
     for column in columns:
-        if column in reserved:
+        if column in taken:
             name = column
-            while name in reserved or name in names.values():
-                name = f"input_{name}"
+            while name in taken or name in names.values():
+                name = f"{side}_{name}"
             names[column] = name
-            note(f'The answers need the name "{column}", so the input\'s "{column}" is kept as "{name}".')
+            note(f'Two columns would be named "{column}", so the {side}\'s is kept as "{name}".')
     return names
