@@ -1,7 +1,7 @@
 """One HTTP request and its response, within a call's limits and in our own errors."""
 
 import contextlib
-import functools
+import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -10,15 +10,21 @@ import httpx
 from hfclient import errors
 from hfclient.backends.base import CallContext
 from hfclient.backends.http.credentials import redactor, request_headers
+from hfclient.backends.http.failures import connection_error, proxy_login_error
 from hfclient.backends.http.protocols.errors import decode_error
 from hfclient.backends.http.transport.gzip import ACCEPTED, GzipDecoder
-from hfclient.backends.http.transport.transports import ResponseBody, Transport
+from hfclient.backends.http.transport.transports import (
+    CLOSED_EXTENSION,
+    RequestAborted,
+    ResponseBody,
+    Transport,
+)
 from hfclient.backends.http.urls import Endpoint
+from hfclient.types.json import Json
 
 MAX_BODY_BYTES = 256 * 1024 * 1024
 _MAX_ERROR_BYTES = 64 * 1024
 _DRAIN_SECONDS = 0.25
-_TLS_FAILURES = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 _DecodeError = Callable[[int, str, Mapping[str, str]], errors.APIError]
 
 
@@ -54,7 +60,7 @@ class Exchange:
             return await self._body.read(self._context.next_timeout(self.idle))
         except (TimeoutError, httpx.TimeoutException):
             failure: Exception = self._context.timeout_error()
-        except (httpx.HTTPError, httpx.StreamError) as error:
+        except (httpx.HTTPError, httpx.StreamError, ssl.SSLError) as error:
             reason = self.redact(str(error) or type(error).__name__)
             failure = errors.StreamInterrupted(
                 f"The connection broke before the answer was complete: {reason}."
@@ -92,7 +98,7 @@ class Exchange:
 
     async def drain(self) -> None:
         """Read the end of a body whose content is complete, so that its connection can be used again."""
-        with contextlib.suppress(TimeoutError, httpx.HTTPError, httpx.StreamError):
+        with contextlib.suppress(TimeoutError, httpx.HTTPError, httpx.StreamError, ssl.SSLError):
             await self._body.read(_DRAIN_SECONDS)
 
     async def close(self) -> None:
@@ -104,21 +110,38 @@ async def send(
     endpoint: Endpoint,
     context: CallContext,
     path: str,
-    json: object = None,
+    json: Json | bytes | None = None,
     constrained: bool = False,
+    *,
+    source: Json | None = None,
 ) -> Exchange:
-    """GET `path`, or POST `json` to it. Any status but success raises."""
+    """GET `path`, or POST `json` to it. If that is already encoded, `source` is what it was made from.
+
+    Any status but success raises.
+    """
     url = endpoint.route(path)
     headers = await request_headers(endpoint, context)
     request = transport.build("GET" if json is None else "POST", url, headers, json)
     request.headers["Accept-Encoding"] = ACCEPTED
+    request.extensions[CLOSED_EXTENSION] = getattr(context, "closed", None)
     if context.proxy_hold >= 1 and not endpoint.is_hosted:
         request.headers.setdefault("X-Scale-Up-Timeout", str(int(context.proxy_hold)))
-    redact = redactor(request)
-    decode = functools.partial(
-        decode_error, redact=redact, can_sleep=not endpoint.is_hosted, constrained=constrained
-    )
+    redact, sent = redactor(request), json if isinstance(json, dict) else source
     seconds, started = context.next_timeout(), time.monotonic()
+
+    def decode(status: int, text: str, headers: Mapping[str, str]) -> errors.APIError:
+        generating = time.monotonic() - started if _awaits_answer(path, sent, context) else 0.0
+        return decode_error(
+            status,
+            text,
+            headers,
+            redact=redact,
+            can_sleep=not endpoint.is_hosted,
+            constrained=constrained,
+            sent=sent,
+            generating=generating,
+        )
+
     try:
         body = await transport.send(request, seconds)
     except httpx.HTTPStatusError as error:  # from a hook on the user's own client
@@ -127,19 +150,14 @@ async def send(
         with contextlib.suppress(httpx.ResponseNotRead):
             text = response.text
         failure: Exception = decode(response.status_code, text, response.headers)
-    except (TimeoutError, httpx.HTTPError) as error:
+    except RequestAborted:
+        failure = _closed_error(context)
+    except (TimeoutError, ssl.SSLError, httpx.HTTPError) as error:  # async httpcore lets TLS alerts through
         connecting = isinstance(error, httpx.ConnectTimeout) and time.monotonic() - started < seconds - 0.01
         if isinstance(error, TimeoutError | httpx.TimeoutException) and not connecting:
             failure = context.timeout_error()
         else:
-            reason = redact(str(error) or type(error).__name__).rstrip(".")
-            code = "disconnected"
-            if any(sign in reason for sign in _TLS_FAILURES):  # which no retry can mend
-                code = "tls_failed"
-            elif connecting or isinstance(error, httpx.ConnectError | httpx.ProxyError):
-                code = "unreachable"
-            hint = "Check base_url, and that the server is running and not paused."
-            failure = errors.ConnectionFailed(f"No answer from {endpoint}: {reason}.", code=code, hint=hint)
+            failure = connection_error(error, request, endpoint, redact)
     else:
         opened = Exchange(body, context, redact, decode)
         if body.response.is_success:
@@ -148,4 +166,26 @@ async def send(
             failure = await opened.read_error()
         finally:
             await opened.close()
+    if isinstance(failure, errors.APIError) and failure.status == 407:
+        failure = proxy_login_error(endpoint)
     raise failure
+
+
+def _awaits_answer(path: str, sent: Json | None, context: CallContext) -> bool:
+    """Whether the response's headers come only once a whole answer has been generated."""
+    if sent is None or sent.get("stream") or path.endswith("_stream"):
+        return False
+    # A warm-up request, or a poll that a proxy holds, waits for the model to load.
+    return sent.get("max_tokens") != 1 and not context.proxy_hold
+
+
+def _closed_error(context: CallContext) -> errors.HFClientError:
+    if hasattr(context, "closed") and context.closed.done():
+        return errors.StreamInterrupted(
+            "The stream was closed before its answer began.", code="stream_closed"
+        )
+    return errors.UsageError(
+        "This client was closed during the call.",
+        code="client_closed",
+        hint="Close it once its calls have ended.",
+    )

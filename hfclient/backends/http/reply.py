@@ -12,6 +12,7 @@ from hfclient.backends.base import Event
 from hfclient.backends.http.exchange import Exchange
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.protocols.decoder import ChunkDecoder
+from hfclient.backends.http.protocols.error_body import page_text
 from hfclient.backends.http.protocols.errors import is_error, request_id
 from hfclient.backends.http.protocols.unread import is_status_event
 from hfclient.backends.http.transport.sse import ServerSentEvent, SSEDecoder
@@ -23,6 +24,7 @@ _ERROR_EVENT = re.compile(r"error|fail|exception", re.IGNORECASE)
 _KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _PING = re.compile(r'\{\s*"type":\s*"ping"\s*\}')
+_MAX_PAGE_BYTES = 64 * 1024
 _MAX_PREAMBLE = 16  # chunks with only a role, or with text that is being held back
 
 
@@ -114,7 +116,13 @@ class HttpReply:
         try:
             payload, has_surrogates = _parse(data)
         except ValueError as error:
-            start = self._exchange.redact(_text(data[:1000]))[:80]
+            redact = self._exchange.redact
+            if page := page_text(redact(_text(data[:_MAX_PAGE_BYTES])), redact):
+                raise ProtocolError(
+                    f"The server's reply is a web page, and not JSON: {page[:200]!r}.",
+                    hint="Check base_url, and that no proxy or login page stands in the way.",
+                ) from None
+            start = redact(_text(data[:1000]))[:80]
             kind: type[HFClientError] = StreamInterrupted if whole and "EOF" in str(error) else ProtocolError
             raise kind(
                 f"The server's reply is not whole JSON ({error}). It begins {start!r}.",

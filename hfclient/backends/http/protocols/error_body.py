@@ -1,6 +1,8 @@
 """Find the cause in an error body, whichever server wrote it and however many proxies wrapped it."""
 
+import html
 import json
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +12,11 @@ _MAX_DEPTH = 8
 _MESSAGE_KEYS = ("message", "error", "detail", "errors", "msg")
 # These quote the request or the model, whose words must not be taken for the server's.
 _ECHO_KEYS = ("input", "failed_generation", "flagged_input")
+_PAGE = re.compile(r"\s*<(!doctype html|!--|\?xml|html|head|body|title|h1|center|div|p\b)", re.IGNORECASE)
+_UNSEEN = re.compile(r"<(script|style|svg)\b.*?(</\1>|\Z)|<!--.*?(-->|\Z)", re.IGNORECASE | re.DOTALL)
+_TITLE = re.compile(r"<title\b[^<>]*>([^<]*)", re.IGNORECASE)
+_TAG = re.compile(r"<[^<>]*(>|\Z)")
+_MAX_PAGE_TEXT = 200
 
 
 class ErrorBody(NamedTuple):
@@ -29,8 +36,25 @@ def parse_error_body(text: str, redact: Callable[[str], str]) -> ErrorBody:
     try:
         data = _clean(json.loads(text), redact)
     except (ValueError, RecursionError):
-        return ErrorBody(text, {}, None, [text])
+        return ErrorBody(text, {}, page_text(text, redact), [text])
     return ErrorBody(data, _error_object(data), _message(data), _words(data))
+
+
+def page_text(text: str, redact: Callable[[str], str]) -> str | None:
+    """What an HTML page says, in one line: all of it if that is short, and else its title."""
+    if not _PAGE.match(text):
+        return None
+    text = _UNSEEN.sub(" ", text)
+    found = _TITLE.search(text)
+    title, content = (
+        redact(" ".join(html.unescape(_TAG.sub(" ", part)).split()))
+        for part in (found[1] if found else "", _TITLE.sub(" ", text))
+    )
+    if title and len(content) > _MAX_PAGE_TEXT:
+        return title
+    if title in content:
+        return content or None
+    return f"{title}: {content}" if content else title
 
 
 def _clean(value: Any, redact: Callable[[str], str]) -> Any:

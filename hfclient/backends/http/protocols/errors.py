@@ -12,6 +12,7 @@ from hfclient import errors
 from hfclient.backends.base import AnswerRejected
 from hfclient.backends.http.protocols import overflow, tgi
 from hfclient.backends.http.protocols.error_body import ErrorBody, parse_error_body
+from hfclient.types.json import Json
 
 # Groq's, and that of `hfclient serve`.
 _REJECTED_CODES = {
@@ -37,6 +38,11 @@ _LOADING = re.compile(
 _BUSY = re.compile(r"overloaded|queue is full|server busy|waiting timeout", re.IGNORECASE)
 _PAUSED = re.compile(r"endpoint is paused|Bad Request: Invalid state", re.IGNORECASE)
 
+_NEEDS_TLS = re.compile(r"HTTP request (was sent )?to (an )?HTTPS|plain HTTP to an SSL", re.IGNORECASE)
+_GATEWAY_TIMEOUTS = (504, 524)  # the second is Cloudflare's
+SLOW_SECONDS = 1.0  # a gateway that gives up sooner was not waiting for the model
+
+SHORTEN_PROMPT = "Shorten the prompt, or lower max_tokens."
 _HINTS: dict[type[errors.APIError], str] = {
     errors.AuthError: (
         "Pass a valid api_key=. For Hugging Face's hosts, you can also set HF_TOKEN, or log in again."
@@ -46,11 +52,15 @@ _HINTS: dict[type[errors.APIError], str] = {
     errors.EndpointPaused: "Resume the endpoint in its settings; requests do not wake a paused one.",
     errors.RateLimited: "Send fewer requests at once, or raise max_retries=.",
     errors.ModelLoading: "Try again soon, or let the call wait with wait_for_model=True.",
-    errors.ContextOverflow: "Shorten the prompt, or lower max_tokens.",
+    errors.ContextOverflow: SHORTEN_PROMPT,
 }
 _CONSTRAINT_HINT = (
     "The request carried a grammar (response_format), which servers can fail on, above all in a batch. "
     'Try a simpler one, another server, or backend="local".'
+)
+_GATEWAY_HINT = (
+    "A gateway gave up waiting for the whole answer. Stream it, so that the connection is never silent, "
+    "ask for fewer tokens, or raise the gateway's timeout."
 )
 
 
@@ -74,8 +84,13 @@ def decode_error(
     redact: Callable[[str], str],
     can_sleep: bool,
     constrained: bool,
+    sent: Json | None = None,
+    generating: float = 0.0,
 ) -> errors.APIError:
-    """`text` is the body, or an error event in a 200. With `can_sleep`, a bare 502 or 503 is a cold start."""
+    """`text` is the body, or an error event in a 200. With `can_sleep`, a bare 502 or 503 is a cold start.
+
+    `sent` is the request's body, and `generating` the seconds that it waited for an unstreamed answer.
+    """
     body = parse_error_body(text, redact)
     message = redact(body.message or headers.get("x-error-message") or text.strip())
     message = message.encode(errors="replace").decode()
@@ -84,14 +99,25 @@ def decode_error(
         status = _status_of_event(body.fields, message)
     kind = _classify(status, text, body, can_sleep=can_sleep and not in_band)
     code, hint = None, _HINTS.get(kind)
+    retry_after = _retry_after(headers)
+    timed_out = kind is errors.ServerError and status in _GATEWAY_TIMEOUTS and not in_band
+    # The same request would take as long again, and each try is generated and paid for.
+    is_too_slow = timed_out and generating >= SLOW_SECONDS and retry_after is None
     if 300 <= status < 400:
         code = "redirect"
         hint = f"Redirects are not followed. If {headers.get('location')} is right, make it the base_url."
-    elif kind is errors.ServerError and constrained and status not in (502, 503, 504):
+    elif timed_out and generating:
+        code, hint = "gateway_timeout", _GATEWAY_HINT
+    elif kind is errors.ServerError and constrained and status not in (502, 503, *_GATEWAY_TIMEOUTS):
         code, hint = "constraint_failed", _CONSTRAINT_HINT
+    elif kind is errors.BadRequest and _NEEDS_TLS.search(text[:4000]):
+        hint = "This port speaks TLS, so write https:// in its URL."
+    elif kind is errors.ContextOverflow or status == 413:
+        hint = overflow.blame_definitions(sent or {}) or hint or "Send less, or raise the server's limit."
     shown = " ".join(message[:500].split()).rstrip(".") or "no message"
     text = f"The server {'reported an error' if in_band else 'answered'} ({status}): {shown}."
-    retry_after = _retry_after(headers)
+    if is_too_slow:
+        text += f" That was after {generating:.0f} s."
     if retry_after and kind in (errors.RateLimited, errors.ServerError):
         text += f" It asked for a wait of {retry_after:g} s."
     error = kind(
@@ -105,7 +131,8 @@ def decode_error(
         retry_after=retry_after,
     )
     if not in_band:
-        error._should_retry = {"true": True, "false": False}.get(headers.get("x-should-retry", "").lower())
+        advice = headers.get("x-should-retry", "").lower()
+        error._should_retry = {"true": True, "false": False}.get(advice, False if is_too_slow else None)
     if isinstance(error, errors.ContextOverflow):
         prompt_tokens, context_length = overflow.read_counts(message[:4000])
         error.prompt_tokens = _count(body.fields.get("n_prompt_tokens", prompt_tokens))

@@ -1,8 +1,10 @@
 """Recognise a context overflow in each server's words, read its counts, and find a token limit that fits."""
 
+import json
 import re
 
 from hfclient.errors import BadRequest, ContextOverflow
+from hfclient.types.json import Json
 
 _CONTEXT = r"(context[ _](length|window|size|limit)|model[ _]len(gth)?|sequence length)"
 _SIGNS = (
@@ -51,10 +53,27 @@ _LIMIT_REFUSED = re.compile(
     r"max_(new_|completion_)?tokens\b.{0,60}(too large|less than|<=|at most|exceed|greater than|range)", re.I
 )
 _SMALLER_LIMITS = (512, 256, 64, 16, 1)
+_PROMPT_FIELDS = ("messages", "prompt", "inputs")
+_SCHEMA_FIELDS = ("response_format", "structured_outputs", "json_schema", "format", "grammar", "parameters")
+_MIN_BLAMED = 1000  # characters; anything smaller fills no context
 
 
 def is_overflow(text: str) -> bool:
     return any(re.search(sign, text, re.IGNORECASE) for sign in _SIGNS)
+
+
+def blame_definitions(body: Json) -> str | None:
+    """The hint for a request that is too large, if its tools or its schema are most of it."""
+    prompt, tools, schema = (
+        sum(len(json.dumps(body[name], ensure_ascii=False)) for name in names if name in body)
+        for names in (_PROMPT_FIELDS, ("tools",), _SCHEMA_FIELDS)
+    )
+    if max(tools, schema) <= max(prompt, _MIN_BLAMED):
+        return None
+    sizes = f"{max(tools, schema):,} characters, against {prompt:,} of prompt"
+    if tools >= schema:
+        return f"The tools take {sizes}. Offer fewer, or cut their enums and descriptions."
+    return f"The schema or grammar takes {sizes}. Cut its enums, options and descriptions."
 
 
 def read_counts(message: str) -> tuple[int | None, int | None]:
