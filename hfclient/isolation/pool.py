@@ -1,0 +1,154 @@
+"""Start, reuse and kill worker processes.
+
+Not multiprocessing: its fork is unsafe beside threads, its spawn imports the user's script again, and its
+own daemonic workers may not use it.
+"""
+
+import atexit
+import io
+import math
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from hfclient.isolation import NoWorker, TooCostly
+from hfclient.isolation.worker import STARTED
+
+_T = TypeVar("_T")
+
+MAX_WORKERS = 4
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from hfclient.isolation.worker import serve; serve()"
+# A library's thread pool would count against the worker's caps.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
+
+
+class _Worker:
+    """One process, which takes one job at a time."""
+
+    def __init__(self) -> None:
+        name = os.path.basename(sys.executable or "").lower()
+        if getattr(sys, "frozen", False) or not name.startswith(("python", "pypy")):
+            raise NoWorker("sys.executable is not a Python interpreter")
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+                bufsize=0,  # a forked child would flush a buffer a second time
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | _ENVIRONMENT,
+                process_group=0,  # Ctrl-C is the parent's to handle
+            )
+        except OSError as error:
+            raise NoWorker(f"no process could be started ({error.strerror})") from None
+        self._jobs = cast(io.FileIO, self.process.stdin)
+        self._replies = io.BufferedReader(cast(io.FileIO, self.process.stdout))
+        self.has_started = False
+        self.timed_out = False
+
+    def exchange(self, job: bytes, timeout: float) -> bytes | None:
+        """The pickled outcome, or `None` if the process ended. `has_started` says if it took the job."""
+        self.has_started = False
+        timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), self._time_out)
+        timer.daemon = True
+        timer.start()
+        try:
+            unsent = memoryview(pickle.dumps(job))
+            while unsent:
+                unsent = unsent[self._jobs.write(unsent) :]
+            # What comes first is not ours, if a sitecustomize prints.
+            self.has_started = any(line.endswith(STARTED) for line in self._replies)
+            return cast(bytes, pickle.load(self._replies)) if self.has_started else None
+        except (OSError, EOFError, pickle.UnpicklingError):
+            return None
+        finally:
+            timer.cancel()
+
+    def _time_out(self) -> None:
+        self.timed_out = True
+        self.process.kill()
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._jobs.close()
+        self._replies.close()
+
+
+_slots = threading.Semaphore(MAX_WORKERS)
+_idle: list[_Worker] = []
+
+
+def run(
+    function: Callable[..., _T], args: tuple[Any, ...], subject: str, seconds: float, timeout: float
+) -> _T:
+    try:
+        job = pickle.dumps((function, args, subject, seconds))
+    except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
+        raise NoWorker(f"its input cannot be pickled ({type(error).__name__})") from None
+    end, slots = time.monotonic() + timeout, _slots
+    if not slots.acquire(timeout=None if math.isinf(timeout) else max(timeout, 0)):
+        raise TimeoutError
+    try:
+        reply = _run_job(job, subject, seconds, end)
+    finally:
+        slots.release()
+    result, error_raised = pickle.loads(reply)
+    if error_raised is not None:
+        raise error_raised
+    return cast(_T, result)
+
+
+def _run_job(job: bytes, subject: str, seconds: float, end: float) -> bytes:
+    while True:
+        try:
+            worker, is_new = _idle.pop(), False
+        except IndexError:
+            worker, is_new = _Worker(), True
+        reply = None
+        try:
+            reply = worker.exchange(job, end - time.monotonic())
+        finally:
+            if reply is None:
+                worker.close()
+        if reply is not None:
+            _idle.append(worker)
+            return reply
+        if worker.has_started or is_new:  # an idle one may just have retired
+            raise _failure(worker, subject, seconds)
+        if time.monotonic() >= end:
+            raise TimeoutError
+
+
+def _failure(worker: _Worker, subject: str, seconds: float) -> Exception:
+    if worker.timed_out:
+        return TimeoutError()
+    if not worker.has_started:
+        return NoWorker("a worker process could not import hfclient")
+    if sys.platform != "win32" and worker.process.returncode == -signal.SIGPROF:
+        return TooCostly.for_time(subject, seconds)
+    return TooCostly.for_memory(subject)
+
+
+@atexit.register
+def close_idle() -> None:
+    while _idle:
+        _idle.pop().close()
+
+
+def _forget_parent() -> None:
+    global _slots
+    _slots = threading.Semaphore(MAX_WORKERS)
+    for worker in _idle:
+        worker.process.returncode = 0  # not this process's child, so nothing may signal it or wait for it
+    _idle.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_parent)
