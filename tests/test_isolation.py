@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hfclient import UsageError
-from hfclient.isolation import bounded, isolated, pool
+from hfclient.isolation import NotBrief, bounded, briefly, check_time, isolated, pool, uncounted, until
 from tests.support import costly_work as work
 
 CAPS = {"subject": "The work", "seconds": 30}
@@ -23,6 +23,24 @@ def test_quick_work_stays_here_and_slow_work_moves():
     assert bounded(work.pid_isolated, **CAPS) == worker
     assert bounded(work.nested, **CAPS) == (worker, worker, worker)
     assert work.pid_isolated() == os.getpid()
+
+
+def one_off():
+    with uncounted():
+        end = time.thread_time() + 0.1
+        while time.thread_time() < end:
+            check_time()
+    return work.pid_after(10)
+
+
+def test_an_event_loop_keeps_only_brief_work():
+    assert briefly(lambda: bounded(work.pid_after, 10, **CAPS), 30) == os.getpid()
+    with pytest.raises(NotBrief):
+        briefly(lambda: bounded(work.spin, **CAPS))
+    for slow in (one_off, lambda: isolated(os.getpid, **CAPS)):
+        with pytest.raises(NotBrief):
+            briefly(slow, 30)
+    assert bounded(one_off, **CAPS) == os.getpid()
 
 
 def test_the_works_own_error_comes_back():
@@ -44,11 +62,11 @@ def test_work_past_a_cap_is_refused_by_name(function, seconds, limit):
     assert caught.value.code == "limit_exceeded"
 
 
-def test_waiting_is_not_cpu_time_but_counts_against_a_timeout():
+def test_waiting_is_not_cpu_time_but_the_caller_can_give_up():
     worker = isolated(os.getpid, **CAPS)
     assert isolated(time.sleep, 0.2, subject="The work", seconds=0.1) is None
-    with pytest.raises(TimeoutError):
-        isolated(time.sleep, 3600, timeout=0.05, **CAPS)
+    with pytest.raises(TimeoutError), until(lambda: True):
+        isolated(time.sleep, 3600, **CAPS)
     with pytest.raises(ProcessLookupError):
         os.kill(worker, 0)
 

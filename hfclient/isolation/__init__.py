@@ -4,20 +4,26 @@ A thread will not do. Native code cannot be interrupted and may crash, and Pytho
 at a time, which the engine then waits out after every torch operator. So work that turns out to be slow is
 unwound, and starts again in a worker process, under caps on CPU time and memory.
 
-The work must be a pure, module-level function. All of these calls block.
+    briefly    for an event loop: a few milliseconds here, or else `NotBrief`, and the caller takes a thread
+    bounded    50 ms here, or else as `isolated`
+    isolated   in a worker
+
+Work may start twice, so it must be pure. For a worker it must be a module-level function.
 """
 
+import contextlib
 import logging
-import math
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar
 
 from hfclient.errors import UsageError
 
 _T = TypeVar("_T")
+_Stage = Literal["brief", "inline", "last"]
 
+BRIEF_SECONDS = 0.005
 INLINE_SECONDS = 0.05
 MEMORY_MB = 512
 
@@ -43,50 +49,60 @@ class NoWorker(Exception):
     """The work cannot be sent to another process, as in a frozen program, which has no Python to start."""
 
 
+class NotBrief(Exception):
+    """The work is too slow for an event loop."""
+
+
+class Stopped(BaseException):
+    """Leaves work whose caller has given up, as far as `until`."""
+
+
 class _Unwind(BaseException):
-    """Leaves the work. It is no `Exception`, so that the work's own handlers let it pass."""
+    """Leaves slow work. It is no `Exception`, so that the work's own handlers let it pass."""
 
 
 class _Allowance:
     """The CPU time that this thread's work may still use."""
 
-    __slots__ = ("can_move", "cpu_end", "next_look")
+    __slots__ = ("cpu_end", "next_look", "stage")
 
-    def __init__(self, seconds: float, can_move: bool) -> None:
+    def __init__(self, seconds: float, stage: _Stage) -> None:
         self.cpu_end = time.thread_time() + seconds
         self.next_look = time.monotonic() + seconds  # this clock is cheaper to read, and never slower
-        self.can_move = can_move
+        self.stage = stage
 
 
 class _ThreadState(threading.local):
-    """`allowance` is set while work runs on this thread."""
+    """`allowance` is set while work runs on this thread, and `stop` inside `until`."""
 
     allowance: _Allowance | None = None
+    stop: Callable[[], bool] | None = None
 
 
 _state = _ThreadState()
 
 
-def bounded(
-    function: Callable[..., _T], *args: Any, subject: str, seconds: float, timeout: float = math.inf
-) -> _T:
+def briefly(work: Callable[[], _T], seconds: float = BRIEF_SECONDS) -> _T:
+    """Run `work` here. Raises `NotBrief` once it has used `seconds`, or is about to be slow."""
+    try:
+        return run_here(work, (), seconds, "brief")
+    except _Unwind:
+        raise NotBrief from None
+
+
+def bounded(function: Callable[..., _T], *args: Any, subject: str, seconds: float) -> _T:
     """Run `function` here while it is quick, and else as `isolated` does. It must call `check_time`."""
     if _state.allowance is not None:  # the outer work's caps hold
         return function(*args)
-    try:
-        return run_here(function, args, min(INLINE_SECONDS, seconds), can_move=True)
-    except _Unwind:
-        pass
-    return isolated(function, *args, subject=subject, seconds=seconds, timeout=timeout)
+    with contextlib.suppress(_Unwind):
+        return run_here(function, args, min(INLINE_SECONDS, seconds), "inline")
+    return isolated(function, *args, subject=subject, seconds=seconds)
 
 
-def isolated(
-    function: Callable[..., _T], *args: Any, subject: str, seconds: float, timeout: float = math.inf
-) -> _T:
+def isolated(function: Callable[..., _T], *args: Any, subject: str, seconds: float) -> _T:
     """Run `function` in a worker process, for at most `seconds` of CPU time.
 
-    Raises `TooCostly`, whose sentence starts with `subject`; or `TimeoutError`, after `timeout` seconds on
-    the clock; or what `function` raises.
+    Raises `TooCostly`, whose sentence starts with `subject`, or what `function` raises.
     """
     if _state.allowance is not None:  # the outer work moves as a whole, so that one cap covers all its parts
         isolate()
@@ -94,19 +110,29 @@ def isolated(
     from hfclient.isolation import pool  # few programs need it
 
     try:
-        return pool.run(function, args, subject, seconds, timeout)
+        return pool.run(function, args, subject, seconds, _state.stop or (lambda: False))
     except NoWorker as error:
         logging.getLogger("hfclient").warning("Costly work runs in this process, since %s.", error)
     try:
-        return run_here(function, args, min(seconds, timeout), can_move=False)
+        return run_here(function, args, seconds, "last")
     except _Unwind:
-        if timeout < seconds:
-            raise TimeoutError from None
         raise TooCostly.for_time(subject, seconds) from None
 
 
+@contextlib.contextmanager
+def until(stop: Callable[[], bool]) -> Iterator[None]:
+    """Raises `TimeoutError` if `stop()` turns true while this thread waits for a worker, which is killed."""
+    outer, _state.stop = _state.stop, stop
+    try:
+        yield
+    except Stopped:
+        raise TimeoutError from None
+    finally:
+        _state.stop = outer
+
+
 def check_time() -> None:
-    """Call this in loops whose cost the input controls. Outside `bounded` it does nothing."""
+    """Call this in loops whose cost the input controls. Outside `briefly` and `bounded` it does nothing."""
     allowance = _state.allowance
     if allowance is not None and time.monotonic() >= allowance.next_look:
         left = allowance.cpu_end - time.thread_time()
@@ -117,13 +143,33 @@ def check_time() -> None:
 
 def isolate() -> None:
     """Inside `bounded`, move to the worker now: what follows cannot be interrupted, or may crash."""
-    if _state.allowance is not None and _state.allowance.can_move:
+    if _state.allowance is not None and _state.allowance.stage != "last":
         raise _Unwind
 
 
-def run_here(function: Callable[..., _T], args: tuple[Any, ...], seconds: float, *, can_move: bool) -> _T:
-    _state.allowance = _Allowance(seconds, can_move)
+def expect_delay() -> None:
+    """Inside `briefly`, leave the event loop now."""
+    if _state.allowance is not None and _state.allowance.stage == "brief":
+        raise _Unwind
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For slow work that a process does once, such as an import: it needs a thread, but no worker."""
+    expect_delay()
+    allowance, _state.allowance = _state.allowance, None
+    started = time.thread_time()
+    try:
+        yield
+    finally:
+        _state.allowance = allowance
+        if allowance is not None:
+            allowance.cpu_end += time.thread_time() - started
+
+
+def run_here(function: Callable[..., _T], args: tuple[Any, ...], seconds: float, stage: _Stage) -> _T:
+    outer, _state.allowance = _state.allowance, _Allowance(seconds, stage)
     try:
         return function(*args)
     finally:
-        _state.allowance = None
+        _state.allowance = outer

@@ -6,23 +6,22 @@ own daemonic workers may not use it.
 
 import atexit
 import io
-import math
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from hfclient.isolation import NoWorker, TooCostly
+from hfclient.isolation import NoWorker, Stopped, TooCostly
 from hfclient.isolation.worker import STARTED
 
 _T = TypeVar("_T")
 
 MAX_WORKERS = 4
+_POLL_SECONDS = 0.05
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from hfclient.isolation.worker import serve; serve()"
 # A library's thread pool would count against the worker's caps.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
@@ -50,14 +49,14 @@ class _Worker:
         self._jobs = cast(io.FileIO, self.process.stdin)
         self._replies = io.BufferedReader(cast(io.FileIO, self.process.stdout))
         self.has_started = False
-        self.timed_out = False
+        self.was_stopped = False
 
-    def exchange(self, job: bytes, timeout: float) -> bytes | None:
+    def exchange(self, job: bytes, stop: Callable[[], bool]) -> bytes | None:
         """The pickled outcome, or `None` if the process ended. `has_started` says if it took the job."""
         self.has_started = False
-        timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), self._time_out)
-        timer.daemon = True
-        timer.start()
+        done = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(stop, done), name="hfclient-worker", daemon=True)
+        watcher.start()  # Windows cannot read a pipe with a timeout
         try:
             unsent = memoryview(pickle.dumps(job))
             while unsent:
@@ -68,11 +67,14 @@ class _Worker:
         except (OSError, EOFError, pickle.UnpicklingError):
             return None
         finally:
-            timer.cancel()
+            done.set()
+            watcher.join()  # or it might kill the next caller's job
 
-    def _time_out(self) -> None:
-        self.timed_out = True
-        self.process.kill()
+    def _watch(self, stop: Callable[[], bool], done: threading.Event) -> None:
+        while not done.wait(_POLL_SECONDS):
+            if stop():
+                self.was_stopped = True
+                self.process.kill()
 
     def close(self) -> None:
         self.process.kill()
@@ -86,17 +88,18 @@ _idle: list[_Worker] = []
 
 
 def run(
-    function: Callable[..., _T], args: tuple[Any, ...], subject: str, seconds: float, timeout: float
+    function: Callable[..., _T], args: tuple[Any, ...], subject: str, seconds: float, stop: Callable[[], bool]
 ) -> _T:
     try:
         job = pickle.dumps((function, args, subject, seconds))
     except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
         raise NoWorker(f"its input cannot be pickled ({type(error).__name__})") from None
-    end, slots = time.monotonic() + timeout, _slots
-    if not slots.acquire(timeout=None if math.isinf(timeout) else max(timeout, 0)):
-        raise TimeoutError
+    slots = _slots
+    while not slots.acquire(timeout=_POLL_SECONDS):
+        if stop():
+            raise Stopped
     try:
-        reply = _run_job(job, subject, seconds, end)
+        reply = _run_job(job, subject, seconds, stop)
     finally:
         slots.release()
     result, error_raised = pickle.loads(reply)
@@ -105,7 +108,7 @@ def run(
     return cast(_T, result)
 
 
-def _run_job(job: bytes, subject: str, seconds: float, end: float) -> bytes:
+def _run_job(job: bytes, subject: str, seconds: float, stop: Callable[[], bool]) -> bytes:
     while True:
         try:
             worker, is_new = _idle.pop(), False
@@ -113,22 +116,20 @@ def _run_job(job: bytes, subject: str, seconds: float, end: float) -> bytes:
             worker, is_new = _Worker(), True
         reply = None
         try:
-            reply = worker.exchange(job, end - time.monotonic())
+            reply = worker.exchange(job, stop)
         finally:
-            if reply is None:
+            if reply is None or worker.was_stopped:
                 worker.close()
+        if worker.was_stopped:
+            raise Stopped
         if reply is not None:
             _idle.append(worker)
             return reply
         if worker.has_started or is_new:  # an idle one may just have retired
             raise _failure(worker, subject, seconds)
-        if time.monotonic() >= end:
-            raise TimeoutError
 
 
 def _failure(worker: _Worker, subject: str, seconds: float) -> Exception:
-    if worker.timed_out:
-        return TimeoutError()
     if not worker.has_started:
         return NoWorker("a worker process could not import hfclient")
     if sys.platform != "win32" and worker.process.returncode == -signal.SIGPROF:

@@ -36,7 +36,7 @@ def _run(job: bytes) -> bytes:
     function, args, subject, seconds = pickle.loads(job)  # its imports do not count against the cap
     _die_after(seconds)
     try:
-        return pickle.dumps((run_here(function, args, math.inf, can_move=False), None))
+        return pickle.dumps((run_here(function, args, math.inf, "last"), None))
     except (MemoryError, RecursionError):
         pass  # the reply is made once the traceback has freed the memory
     except Exception as error:
