@@ -70,7 +70,7 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
             items = client.batch(
                 cast("Iterable[Any]", requests), progress=sys.stderr.isatty(), **run, **params
             )
-            watch = RefusalWatch(lambda: _probe(client, requests.neutral(), params))
+            watch = RefusalWatch(lambda: _probe(client, requests.neutral(results.last_answered), params))
             with _reporting_stop(results, output, checkpoint), contextlib.closing(items):
                 for row, item in zip(requests.rows, items, strict=True):
                     results.record(row, item)

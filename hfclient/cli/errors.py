@@ -27,6 +27,11 @@ _EXIT_CODES: list[tuple[Any, int]] = [
     (errors.HFClientError, UNAVAILABLE),
 ]
 _CONNECTION_CODES = ("disconnected", "tls_failed", "unreachable")
+# These codes have a hint for each cause, and only those that name a keyword are replaced.
+_KEYWORD_OF = {
+    **dict.fromkeys((*_CONNECTION_CODES, "protocol_error"), "base_url"),
+    "context_overflow": "max_tokens",
+}
 # By error code, replacements for the hints that name Python keywords or methods.
 HINTS = {
     **dict.fromkeys(_CONNECTION_CODES, "Check --base-url, and that the server is running and not paused."),
@@ -50,6 +55,7 @@ HINTS = {
     "not_found": "Check the model's name and --base-url.",
     "old_server": "Upgrade it, or use --local.",
     "output_truncated": "Raise --max-tokens, shorten the prompt, or bound the lengths of strings and lists.",
+    "protocol_error": "Check --base-url, and that no proxy or login page stands in the way.",
     "pydantic_v1": "Import from pydantic instead of pydantic.v1, or give --schema a JSON file.",
     "rate_limited": "Send fewer requests at once, or raise --max-retries.",
     "repetition": "Set --repetition-penalty, or bound the lengths of strings and lists.",
@@ -81,7 +87,9 @@ def with_hint(error: errors.HFClientError) -> str:
     """What happened, and the next step in the words of the command that is running."""
     context = click.get_current_context(silent=True)
     hints = context.meta.get("hints", HINTS) if context else HINTS
-    hint = hints.get(error.code or "", error.hint) if error.hint else ""
+    code, hint = error.code or "", error.hint or ""
+    if hint and _KEYWORD_OF.get(code, "") in hint:
+        hint = hints.get(code, hint)
     return f"{errors.summary(error)} {hint}".rstrip()
 
 

@@ -163,5 +163,6 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=ExactFloat, parse_constant=lambda _: None)
+_CONSTANTS = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=ExactFloat, parse_constant=_CONSTANTS.get)
 _ENCODE = json.JSONEncoder(ensure_ascii=False).encode

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from hfclient import ConnectionFailed
 from hfclient.batch.lines import LineFile, disk_error
 from hfclient.cli import refusals
+from hfclient.cli.errors import with_hint
 from tests.cli.support import PERSON, only_line, started, terminal
 from tests.support.fake import HOLD, Answer, document, says
 from tests.support.parts import Person
@@ -209,6 +211,11 @@ def test_a_full_disk_names_the_file_and_spares_the_old_output(hfclient, at, serv
     assert named in only_line(result, 1)
     assert Path("out.jsonl").read_text() == "old"
     assert not list(Path().glob(".*"))
+
+
+def test_a_hint_for_one_cause_is_not_replaced_by_the_general_one():
+    error = ConnectionFailed("No answer.", code="tls_failed", hint="Set SSL_CERT_FILE.")
+    assert with_hint(error) == "No answer. Set SSL_CERT_FILE."
 
 
 def test_a_full_disk_is_not_the_endpoints_fault(batch, monkeypatch):

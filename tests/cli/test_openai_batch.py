@@ -8,7 +8,7 @@ import pytest
 from hfclient.testing import FakeEndpoint
 from tests.cli.support import PERSON, only_line
 from tests.cli.test_batch import cells, rows
-from tests.support.fake import says
+from tests.support.fake import document, says
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "greet", "parameters": PERSON}}
@@ -81,6 +81,12 @@ def test_a_rows_format_is_validated(batch, server):
     server.script(says("Prose"))
     batch(server.url, [request(response_format=AS_PERSON), request()])
     assert [(row["error"] or "").partition(":")[0] for row in rows()] == ["OutputInvalid", ""]
+
+
+@pytest.mark.parametrize("seeds", [[1] * 12 + [2], [2] + [1] * 12])
+def test_rows_with_a_bad_setting_of_their_own_do_not_stop_the_run(batch, server, seeds):
+    server.script(lambda seen: document({"error": "No"}, 400) if seen.body["seed"] == 1 else says("a"))
+    assert "1 of 13 rows answered, 12 failed" in batch(server.url, [request(seed=n) for n in seeds]).stderr
 
 
 def test_the_flag_replaces_the_rows_models(batch, server):

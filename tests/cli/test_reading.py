@@ -124,6 +124,7 @@ def test_untidy_tables(read, text):
         ("a.txt", '{"a": 1} means?\n', None, ['{"a": 1} means?']),
         ("a.txt", '[\n "a",\n "b"\n]', None, ["a", "b"]),
         ("a.txt", '["a"] is a list?\n', None, ['["a"] is a list?']),
+        ("a.txt", "Prompt,,\nprompt\nLoud, but good\n", None, ["Loud, but good"]),
         ("a.txt", "one\ntwo\n", "Say {line}", ["Say one", "Say two"]),
         ("a.csv", "a,a.__class__\n{a},b\n", "{{{a}}} {a.__class__}", ["{{a}} b"]),
         ("a.csv", "a\nx\n", 'Like {"b": {"c": 1}}, {}: {a}', ['Like {"b": {"c": 1}}, {}: x']),
@@ -186,6 +187,12 @@ def test_no_column_is_lost(read, capsys):
         ("a.json", json.dumps([*ROWS, {"id": 1}]), r'item 3 \(line 1\): there is no field "review"'),
         ("a.json", json.dumps([*ROWS, 12]), "item 3 .*must be an object"),
         ("a.json", '[{"review": "a", "review": "b"}]', "occurs twice"),
+        ("a.csv", "review,\nGreat\nLoud,good\n", "line 3: 'good' is past the last named column"),
+        ("a.csv", "id,review,\n1,Loud, but good\n", "line 2: 'but good' is past"),
+        ("a.csv", "```csv\nreview\nGreat\n```\n", "code fence"),
+        ("a.txt", '[{"review": "a"}, {"review": "b', "item 2 is not valid JSON"),
+        ("a.json", '{"review":{"x":"a","y":"b"}}', "a whole table in one object"),
+        ("a.json", '{"review": ["a", "b"], "id": [1, 2]}', "a whole table in one object"),
         ("a.json", "[" * 10_000, "nested too deeply"),
         ("a.txt", " [ ]\n", "no rows"),
         ("a.jsonl.bz2", bz2.compress(JSONL.encode()), "bzip2"),
@@ -271,7 +278,7 @@ def test_bytes_outside_the_named_encoding_are_refused_with_their_line(read):
         ["Great", "review, in short: bad"],
     ],
 )
-@pytest.mark.parametrize("title", ["", "Shop\nMarch\n"])
+@pytest.mark.parametrize("title", ["", "Shop\nMarch\n", "Review,,\n", "Review;\nBy Ana;\n;\n", "Review\n\n"])
 def test_one_column_keeps_every_row_whole(read, title, rows):
     assert read("a.csv", title + "\n".join(["review", *rows]), prompts=True) == rows
 
@@ -406,7 +413,7 @@ def test_an_endless_line_is_refused(read, monkeypatch):
 def test_json_keeps_its_numbers():
     text = '{"a": [0.1000000000000000000001, 1e999, 1.50, 12345678901234567890123], "b": {}}'
     assert dump_json(load_json(text, "x")) == text
-    assert dump_json(load_json('[NaN, "\u2028"]', "x")) == '[null, "\\u2028"]'
+    assert dump_json(load_json('[NaN, Infinity, "\u2028"]', "x")) == '[null, "inf", "\\u2028"]'
 
 
 def test_whatever_a_csv_writer_writes_is_read_back(read):

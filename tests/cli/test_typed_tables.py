@@ -157,6 +157,10 @@ def test_a_cell_is_read_as_it_is_meant(read):
     assert read(data, prompts=True) == [text for _, _, text in cases]
 
 
+def test_a_title_over_one_column(read):
+    assert read(xlsx([["Review"], [], ["review"], ["Good"], ["review"]]), prompts=True) == ["Good", "review"]
+
+
 def test_a_merged_cell_counts_in_each_of_its_rows(read):
     data = xlsx([["shop", "review"], ["A", "x"], [None, "y"], [None, "z"]], merge=["A2:A3"])
     assert read(data, "{shop}{review}", prompts=True) == ["Ax", "Ay", "z"]
@@ -199,7 +203,7 @@ def test_a_sheet_can_be_named(read):
         (xlsx([*TABLE, ["Total"]], merge=["A4:B4"]), "row 4: a merged cell"),
         (xlsx([*TABLE, ["review", "id"]]), "row 4: the header comes again"),
         (xlsx([["id", "kind"], [1, "review"], [2, "order"]]), "row 2: this looks like the header"),
-        (xlsx([["Review"], [], ["review"], ["Good"]]), "row 3: this may be the header"),
+        (xlsx([["Review"], ["review"], ["Good"]]), "row 2: this may be the header"),
         (xlsx()[:-30], "cannot be read as a workbook"),
         (edited(xlsx(), '<row r="3".*', ""), "cannot be read as a workbook"),
         (archive({"content.xml": ""}), r"OpenDocument file \(.ods\)"),

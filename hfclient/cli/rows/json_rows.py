@@ -31,14 +31,14 @@ def _read_lines(lines: LineReader) -> Iterator[tuple[str, Any]]:
     if first.strip() == "{":
         problem = "this is not JSON Lines, with one whole object on each line, nor an array"
         raise lines.error(number, f"{problem}. `jq -c .` converts objects that span lines. {_PANDAS_HINT}")
-    if not others and _is_data_frame(load_json(first.rstrip(), lines.name, number)):
+    if not others and _is_whole_table(load_json(first.rstrip(), lines.name, number), first):
         raise lines.error(number, f"this is a whole table in one object, and not JSON Lines. {_PANDAS_HINT}")
     for number, line in lines.nonblank():
         yield f"line {number}", load_json(line.rstrip(), lines.name, number)
 
 
-def _is_data_frame(value: Any) -> bool:
-    """Whether pandas' `to_json()` wrote this, with the orient "split", "table", "columns" or "index"."""
+def _is_whole_table(value: Any, line: str) -> bool:
+    """Whether it has lists as columns, or pandas' orient "split", "table", "columns" or "index"."""
     if not isinstance(value, dict) or not value:
         return False
     if isinstance(value.get("data"), list):
@@ -48,9 +48,13 @@ def _is_data_frame(value: Any) -> bool:
         ):
             return True
     first = next(iter(value.values()))
+    if all(isinstance(part, list) and len(part) == len(first) > 1 for part in value.values()):
+        return not any(isinstance(item, dict) for part in value.values() for item in part)  # as messages are
     if not all(isinstance(part, dict) and part.keys() == first.keys() for part in value.values()):
         return False
-    # A lone nested object may well be an ordinary row's field.
+    # A lone nested object may well be an ordinary row's field. pandas writes no space and no line end.
+    if '":{"' in line and not line.endswith("\n"):
+        return True
     return len(value) > 1 or "prompt" in map(normalize_name, value) or any(map(str.isdigit, [*value, *first]))
 
 

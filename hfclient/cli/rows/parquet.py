@@ -18,8 +18,8 @@ def read_parquet(
     file: IO[bytes], name: str, template: PromptTemplate
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     try:
-        import pyarrow
-        import pyarrow.parquet
+        import pyarrow  # type: ignore[import-untyped]
+        import pyarrow.parquet  # type: ignore[import-untyped]
     except ImportError:
         raise missing_extra(name, "pyarrow") from None
     number = 0

@@ -132,9 +132,11 @@ def _starts_with(file: IO[bytes], signature: bytes) -> bool:
 
 def _detect_format(lines: LineReader, template: PromptTemplate) -> str:
     """A .txt file may be in any format: Excel gives that suffix to its tab-separated "Unicode Text"."""
-    # Its last character is not looked at if the first line is long, since a whole array may be on it.
-    first_line = (start := lines.start()).partition("\n")[0].rstrip()
-    if _JSON_START.match(start) and (len(first_line) > START_LENGTH // 2 or first_line[-1] in "{}[],"):
+    start = lines.start()
+    first_line = start.partition("\n")[0].rstrip()
+    # A prompt may begin with JSON. An array on one line may be cut, or longer than what is read here.
+    is_open = len(first_line) > START_LENGTH // 2 or (start.startswith("[{") and "}]" not in first_line)
+    if _JSON_START.match(start) and (is_open or first_line[-1] in "{}[],"):
         return "json"
     head = [line for _, line in itertools.islice(lines.nonblank(), 20)]
     if not template.matches(_LINE_FIELDS) or CsvTable(lines, template).has_header():

@@ -41,9 +41,9 @@ class Requests(Collection[RowRequest]):
             note(f'{self._name}: --model replaces the rows\' "model", {named}.')
         return given or next(iter(self._models), None)
 
-    def neutral(self) -> RowRequest:
-        """A request without any row's prompt. It is modelled on the last row, as bad rows come in runs."""
-        row = self._last
+    def neutral(self, answered: InputRow | None) -> RowRequest:
+        """A request without any row's prompt, like a row that was answered, or else the farthest one."""
+        row = answered or self._last
         if isinstance(row.messages, str):
             return RowRequest("Hi", row.settings)
         system = [message for message in row.messages[:1] if message["role"] in ("system", "developer")]

@@ -25,6 +25,7 @@ class Results:
         self.truncated = 0
         """The answers that reached their token limit, and did not fail for it."""
         self.first_failure: str | None = None
+        self.last_answered: InputRow | None = None
 
     def __len__(self) -> int:
         return len(self._results)
@@ -42,6 +43,7 @@ class Results:
             self.first_failure = self.first_failure or f"{row.place}: {result.error}"
         else:
             self.answered += 1
+            self.last_answered = row
             if item.resumed:
                 self._resumed += 1
             if cut == "length":

@@ -54,7 +54,10 @@ class CsvTable:
             if self._is_prose(header) and not (starts_table or has_numbers):
                 raise self._lines.error(header.line, "this may be a header or a prompt. Pass --input-format.")
             return True
-        return header is not None and len(header.values) == 1 and header.line == self._candidates[0].line
+        if header is None or len(header.values) > 1:
+            return False
+        top = [row for row in self._candidates if row.line == self._candidates[0].line]
+        return header in top or any(self._template.matches(row.cells) and len(row.values) == 1 for row in top)
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
         file = self._lines.name
@@ -63,16 +66,26 @@ class CsvTable:
             columns = max((row.values for row in rows), key=len, default=[])
             mismatch = self._template.describe_mismatch(columns, "column")
             raise CommandError(f"{file} has {mismatch} {self._hint}")
+        if self._text[0].startswith("```") and header.line > 1:  # the closing one would pass for a row
+            raise self._lines.error(1, "this is a code fence. Remove it, and the one at the end.")
         self._check_title(header)
         given = [" ".join(cell.split()) for cell in header.cells]
         names = unique_names(given, f"{file}, line {header.line}", self._template)
         width, below = len(given), self._below(header)
         has_trailing_delimiters = 2 * sum(len(row.cells) > width for row in below) > len(below) > 1
+        named = max(position for position, name in enumerate(given, 1) if name)
+        is_padded_alone = named == 1 and any(len(row.cells) == 1 for row in below)
         repeats = short_rows = first_short_row = 0
         for row in self._read_body(header):
             if self._repeats_header(row, header):
                 repeats += 1
                 continue
+            # Under "review,", the rest of an unquoted "Loud, but good" would pass for a column with no name.
+            spill = row.cells[named] if named < min(width, len(row.cells)) else ""
+            if spill.strip() and (is_padded_alone or spill.startswith(" ")):
+                problem = f'{spill.strip()[:40]!r} is past the last named column, "{given[named - 1]}"'
+                hint = f"Quote cells that hold {header.delimiter!r}, or name that column"
+                raise self._lines.error(row.line, f"{problem}. {hint}.")
             # An unquoted "Good, but late" shifts the later cells, and the one that overflows may be empty.
             shifted = not has_trailing_delimiters and any(cell.startswith(" ") for cell in row.cells[1:width])
             count = len(row.cells)
@@ -138,6 +151,8 @@ class CsvTable:
         for row in matches:
             is_numbered = row.cells[0].isdigit()  # as pandas' rows are
             is_lone_word = len(first.values) == len(row.cells) == 1
+            if is_lone_word and self._is_title_over(first, row):
+                return row
             if row.line == first.line or is_numbered or is_lone_word or not self._heads_table(row):
                 continue
             is_next = not any(first.line < other.line < row.line for other in self._heads[row.delimiter])
@@ -151,6 +166,14 @@ class CsvTable:
                 hint = "If it is a row, put it in quotes. If not, remove the lines above it."
                 raise self._lines.error(row.line, f"this may be the header, as may line {first.line}. {hint}")
         return first
+
+    def _is_title_over(self, title: _CsvRow, word: _CsvRow) -> bool:
+        """Whether a lone "review" under "Review" is the header. It needs two signs of one, or it is a row."""
+        if word.line == title.line or word.delimiter != title.delimiter:
+            return False
+        above = [row for row in self._heads[title.delimiter] if title.line <= row.line < word.line]
+        is_padded = all(len(row.cells) > len(row.values) for row in above)
+        return sum([is_padded, len(above) == 1, self._follows_blank(word)]) >= 2
 
     def _check_title(self, header: _CsvRow) -> None:
         """The lines above the header are skipped, unless those just above it look like rows."""

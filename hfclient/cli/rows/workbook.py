@@ -200,7 +200,8 @@ class _Sheet:
             is_wider = all(
                 len(row.values) < len(other.values) for row in self.head if row.number < other.number
             )
-            if is_wider and (begins_table or width == 1):
+            is_next = self.head.index(other) == self.head.index(header) + 1
+            if (is_wider and (begins_table or width == 1)) or (width == 1 and is_next and follows_blank):
                 header = other
             elif begins_table and width == 1:
                 problem = f"this may be the header, as may row {header.number}"

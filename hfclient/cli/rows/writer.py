@@ -28,10 +28,10 @@ _INNER_FORMULA = re.compile(
           # Not a number,
           (?! . [0-9]++ (?:[.,][0-9]++)?+ (?:[eE][-+]?[0-9]++)?+ (?:[,;\t\]}}{_BREAKS}]|\Z) )
           # nor a rule in Markdown,
-          (?! [-+:|\x20]{{1,2000}}+ (?:[{_BREAKS}]|\Z) )
+          (?! [-+:\x20]++ (?:[|{_BREAKS}]|\Z) )
           # nor a list's item that calls no function or program.
-          (?! .\x20+ (?:\*\*)? (?=[^\W\d])
-              (?: (?!\w\(|\("|!\w) [^|{_BREAKS}] ){{1,2000}}+ (?:[{_BREAKS}]|\Z) )
+          (?! (?<=[{_BREAKS}]) .\x20++ (?:\*\*)? (?=[^\W\d])
+              (?: (?!\w\(|\("|!\w) [^|{_BREAKS}] )++ (?:[{_BREAKS}]|\Z) )
     )""",
     re.VERBOSE,
 )
