@@ -1,23 +1,33 @@
-"""200 clients at once on `hfclient serve --local`, a tenth of them leaving early, in several rounds.
+"""`hfclient serve` under load, in parts. The exit status is 1 if any misses a target.
 
-Each client tries again after a 429 until it is served. Any reply that is neither whole and valid nor a clean
-429 is a failure. So is memory that grows in the second half, by when the engine's prefix cache is full.
+crowd: 200 clients at once on the local engine, a tenth of them leaving early, in several rounds. Each client
+tries again after a 429 until it is served. Any reply that is neither whole and valid nor a clean 429 is a
+failure. So is memory that grows in the second half, by when the engine's prefix cache is full.
+
+costly-local, costly-gateway: one client sends each kind of costly request while 32 others chat. Each kind
+must get its proper reply, every chat an answer, and /health one within a second. The chats' 99th percentile
+must be within twice that of a calm round.
 """
 
 import argparse
 import asyncio
 import collections
+import contextlib
 import json
 import random
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
+import costly_round
 import httpx
 import jsonschema
 import psutil
+from costly_requests import KINDS
 
+PARTS = ["crowd", "costly-local", "costly-gateway"]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -28,7 +38,6 @@ SCHEMA = {
     "additionalProperties": False,
 }
 MAX_MEMORY_GROWTH = 1.05
-TLS = httpx.create_ssl_context()  # unused, but slow to make for each client
 WHOLE, LEFT, REFUSED = "whole", "left", "429"
 
 
@@ -64,7 +73,7 @@ async def client(
 ) -> None:
     path, body = request(number)
     # A pool each, because a shared one costs the client quadratic time.
-    async with httpx.AsyncClient(base_url=url, timeout=600, verify=TLS) as http:
+    async with httpx.AsyncClient(base_url=url, timeout=600, verify=costly_round.TLS) as http:
         while True:
             started = time.monotonic()
             async with http.stream(
@@ -116,25 +125,59 @@ def measure(url: str, process: psutil.Process, clients: int, rounds: int) -> boo
     return not failures and growth <= MAX_MEMORY_GROWTH
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--clients", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--max-requests", default="128")
-    options = parser.parse_args()
-    serve = [sys.executable, "-c", "from hfclient.cli import main; main()", "serve", "--local", "--port", "0"]
-    serve += ["--model", options.model, "--max-requests", options.max_requests]
-    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as process:
+@contextlib.contextmanager
+def serving(*arguments: str) -> Iterator[tuple[str, psutil.Process]]:
+    serve = [sys.executable, "-c", "from hfclient.cli import main; main()", "serve", "--port", "0"]
+    with subprocess.Popen([*serve, *arguments], stderr=subprocess.PIPE, text=True) as process:
         try:
             url = process.stderr.readline().split()[-1]
             if not any(line.endswith("is ready.\n") for line in process.stderr):
-                sys.exit("The server did not start. Run `hfclient serve --local` to see why.")
+                sys.exit(f"The server did not start. Run `hfclient serve {' '.join(arguments)}` to see why.")
             threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
-            passed = measure(url, psutil.Process(process.pid), options.clients, options.rounds)
+            yield url, psutil.Process(process.pid)
         finally:
             process.terminate()
-    sys.exit(not passed or process.returncode)
+    if process.returncode:
+        sys.exit(f"The server exited with {process.returncode}.")
+
+
+@contextlib.contextmanager
+def serving_gateway(*arguments: str) -> Iterator[tuple[str, psutil.Process]]:
+    with subprocess.Popen(
+        [sys.executable, costly_round.__file__], stdout=subprocess.PIPE, text=True
+    ) as upstream:
+        try:
+            with serving("--base-url", upstream.stdout.readline().strip(), *arguments) as server:
+                yield server
+        finally:
+            upstream.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--max-requests", default="128")
+    parser.add_argument("--clients", type=int, default=200, help="in the crowd")
+    parser.add_argument("--rounds", type=int, default=12, help="of the crowd")
+    parser.add_argument(
+        "--kinds", nargs="+", choices=KINDS, default=list(KINDS), metavar="KIND", help="\n".join(KINDS)
+    )
+    parser.add_argument(
+        "--samples", type=int, default=1000, help="the fewest chats in a calm or costly round"
+    )
+    options = parser.parse_args()
+    slots, passed = ["--max-requests", options.max_requests], True
+    for part in options.parts:
+        print(f"\n{part}")
+        gateway = part == "costly-gateway"
+        server = serving_gateway(*slots) if gateway else serving("--local", "--model", options.model, *slots)
+        with server as (url, process):
+            if part == "crowd":
+                passed &= measure(url, process, options.clients, options.rounds)
+            else:
+                passed &= costly_round.measure(url, process, options.kinds, options.samples, gateway=gateway)
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":
