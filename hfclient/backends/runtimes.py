@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import math
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -10,6 +12,9 @@ from typing import Any, TypeVar, cast
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
+
+from hfclient.backends.base import CallContext, Runtime
+from hfclient.isolation import NotBrief, briefly, until
 
 _T = TypeVar("_T")
 
@@ -97,3 +102,28 @@ class AsyncRuntime:
 
     async def compute(self, work: Callable[[], _T]) -> _T:
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+
+
+async def offload(runtime: Runtime, work: Callable[[], _T], context: CallContext | None = None) -> _T:
+    """Run pure work that may be slow: here if it is brief, and else again through `runtime.compute`.
+
+    The slow parts of `work` belong under `isolation.bounded`. Their worker is killed when the caller is
+    cancelled, or at the deadline of `context`, which raises `RequestTimeout`.
+    """
+    with contextlib.suppress(NotBrief):
+        return briefly(work)
+    seconds = context.remaining if context else math.inf
+    end, has_left = time.monotonic() + seconds, threading.Event()
+
+    def run() -> list[_T]:
+        with contextlib.suppress(TimeoutError), until(lambda: has_left.is_set() or time.monotonic() >= end):
+            return [work()]
+        return []
+
+    try:
+        with anyio.move_on_after(seconds) if isinstance(runtime, AsyncRuntime) else contextlib.nullcontext():
+            for result in await runtime.compute(run):
+                return result
+    finally:
+        has_left.set()
+    raise context.timeout_error() if context else TimeoutError
