@@ -1,5 +1,6 @@
 """Limits on what a caller controls. Each is declared where it is enforced, and listed in docs/limits.md."""
 
+import reprlib
 from dataclasses import dataclass
 
 from hfclient.errors import UsageError
@@ -25,3 +26,11 @@ class Limit:
             code="limit_exceeded",
             hint=self.hint,
         )
+
+
+def abridge(value: object) -> str:
+    """A caller's value as an error shows it: short, however large it is."""
+    try:
+        return reprlib.repr(value)[:200]
+    except ValueError:  # Python will not print an int of thousands of digits
+        return "a huge number"

@@ -81,7 +81,7 @@ def test_threads_get_their_own_results():
     texts = [str(number) * 100_000 for number in range(40)]
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(lambda text: isolated(str, text, **CAPS), texts)) == texts
-    assert len(pool._idle) <= pool.MAX_WORKERS
+    assert len(pool._idle.get()) <= pool.MAX_WORKERS
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -15,7 +15,7 @@ from typing import Any
 import pydantic
 
 from hfclient.batch.job import BatchJob
-from hfclient.client.messages import plain_json
+from hfclient.client.plain_json import plain_json
 from hfclient.errors import UsageError
 from hfclient.structured.schema.from_type import plain_schema
 from hfclient.structured.schema.traversal import Schema, walk

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, cast
@@ -9,10 +10,15 @@ from typing import Any, cast
 import pydantic
 import pydantic_core
 
+from hfclient.client.plain_json import check_size, dump, not_json, plain_json
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time
+from hfclient.limits import Limit
 from hfclient.types.json import Json, objects_in
 from hfclient.types.provider_fields import PROVIDER_FIELDS, REASONING_ALIASES
 from hfclient.types.request import PREFIX_KEYS
+
+MESSAGES = Limit(50_000, "messages", "Drop or summarise the oldest turns.")
 
 _MESSAGE_KEYS = {"role", "content", "name", "refusal", "tool_calls", "tool_call_id", "function_call", "audio"}
 _MESSAGE_KEYS |= {*PREFIX_KEYS, "cache_control"}  # providers' extensions
@@ -33,40 +39,23 @@ def list_messages(source: Any) -> list[Any]:
     if not isinstance(source, Mapping | Set | bytes | pydantic.BaseModel):
         with contextlib.suppress(TypeError):
             rows = iter(source)
-    if not (turns := list(rows)):
+    if not (turns := list(itertools.islice(rows, MESSAGES.maximum + 1))):
         raise UsageError(
             'messages must be a string, or a non-empty list of {"role": ..., "content": ...} dicts.'
         )
+    MESSAGES.check(len(turns), "The conversation")
     return turns
 
 
 def check_messages(source: object) -> list[Json]:
-    messages = [_message(f"messages[{index}]", item) for index, item in enumerate(list_messages(source))]
+    turns = list_messages(source)
+    check_size("messages", turns)
+    messages = [_message(f"messages[{index}]", item) for index, item in enumerate(turns)]
     return cast("list[Json]", plain_json("messages", messages))
 
 
-def plain_json(name: str, value: Any) -> Any:
-    """A private copy, so that the caller may change the original while a stream waits to be read."""
-    try:
-        return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False, default=_dump).encode())
-    except (TypeError, ValueError, RecursionError) as error:
-        raise _not_json(name, error) from None
-
-
-def _not_json(name: str, error: Exception) -> UsageError:
-    if isinstance(error, UnicodeEncodeError):
-        return UsageError(
-            f"{name} holds a lone surrogate, {error.object[error.start]!a}, which is not text.",
-            hint="Check how it was decoded.",
-        )
-    if isinstance(error, UnicodeDecodeError):
-        return UsageError(
-            f"{name} holds bytes that are not text.", hint="Encode them, as base64 for example."
-        )
-    return UsageError(f"{name} must be plain JSON data: {error}.")
-
-
 def _message(name: str, item: Any) -> Json:
+    check_time()
     fields = _dump_message(name, item) if isinstance(item, pydantic.BaseModel) else _fields(item)
     if not isinstance(role := fields.get("role"), str):
         raise UsageError(
@@ -109,7 +98,7 @@ def _dump_message(name: str, item: pydantic.BaseModel) -> Json:
             warnings=False,
         )
     except (TypeError, ValueError, RecursionError) as error:
-        raise _not_json(name, error) from None
+        raise not_json(name, error) from None
 
 
 def _protocol_fields(name: str, message: Json) -> Json:
@@ -130,6 +119,7 @@ def _protocol_fields(name: str, message: Json) -> Json:
 
 
 def _call(item: object) -> object:
+    check_time()
     fields = _fields(item)
     if not fields.keys() & {"function", "custom"}:
         return item  # a chat template may read calls of another shape
@@ -154,9 +144,9 @@ def _tool_result(name: str, content: object) -> object:
     if isinstance(content, list) and content and all(_is_part(_fields(item)) for item in content):
         return content
     try:
-        data = pydantic_core.to_jsonable_python(content, fallback=_dump)
+        data = pydantic_core.to_jsonable_python(content, fallback=dump)
     except (TypeError, ValueError, RecursionError) as error:
-        raise _not_json(name, error) from None
+        raise not_json(name, error) from None
     return json.dumps(plain_json(name, data), ensure_ascii=False)
 
 
@@ -193,13 +183,3 @@ def _as_list(value: Any) -> Any:
 
 def _is_empty(value: object) -> bool:
     return value is None or _as_list(value) == []
-
-
-def _dump(value: Any) -> object:
-    if isinstance(value, pydantic.BaseModel):
-        return value.model_dump(mode="json", exclude_none=True)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"it holds a {type(value).__name__}")

@@ -7,12 +7,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hfclient.client.keywords import check_keywords
-from hfclient.client.messages import check_messages, plain_json
+from hfclient.client.messages import check_messages
+from hfclient.client.plain_json import check_size, plain_json
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time
+from hfclient.limits import Limit, abridge
 from hfclient.structured.formats import Format, resolve_format
 from hfclient.structured.tools import ToolSet
 from hfclient.types.request import PREFIX_KEYS, Params, Request
 from hfclient.types.settings import NumericSettings, Settings, check_range
+
+TOOLS = Limit(2_048, "tools", "Offer only the tools that this turn may need.")
+TOOL_VALUES = Limit(250_000, "JSON values", "Offer fewer tools, or simplify their schemas.")
+TOOL_CHARACTERS = Limit(10_000_000, "characters", "Offer fewer tools, or shorten their descriptions.")
+STOPS = Limit(1_000, "strings", "Stop at a part that they share.")
+STOP_CHARACTERS = Limit(100_000, "characters", "Stop at shorter strings.")
+LOGIT_BIAS = Limit(300_000, "tokens", "To allow only certain answers, use Choice or Regex.")
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
@@ -75,7 +85,7 @@ def check_call(method: str, source: Any, response_format: Any, keywords: Params)
     }
     given["max_tokens"] = only_one(**limits)
     form = resolve_format(only_one(response_format=response_format, grammar=given.pop("grammar", None)))
-    tools = ToolSet(given.pop("tools", None), given.pop("tool_choice", None))
+    tools = ToolSet(_sized_tools(given.pop("tools", None)), given.pop("tool_choice", None))
     params = {name: _param(name, value) for name, value in given.items() if value is not None}
     if "top_logprobs" in params and not params.setdefault("logprobs", True):
         raise UsageError("top_logprobs needs logprobs=True.")
@@ -112,14 +122,18 @@ def check_call(method: str, source: Any, response_format: Any, keywords: Params)
     return Arguments(with_messages(request, source) if is_chat else request, form, tools, retries)
 
 
+def _sized_tools(tools: object) -> object:
+    if isinstance(tools, Sequence) and not isinstance(tools, str):
+        TOOLS.check(len(tools), "tools")
+        check_size("tools", list(tools), TOOL_VALUES, TOOL_CHARACTERS)
+    return tools
+
+
 def _param(name: str, value: Any) -> Any:
     if name in NumericSettings.model_fields:
         return check_range(name, value)
     if name == "stop":
-        stops = [value] if isinstance(value, str) else value
-        if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
-            raise UsageError(f"stop must be a non-empty string, or a list of them, not {value!r}.")
-        return plain_json(name, list(stops))
+        return _stops(value)
     if name == "logprobs":
         if not isinstance(value, bool):
             raise UsageError("logprobs must be True or False. The number of alternatives is top_logprobs.")
@@ -127,14 +141,33 @@ def _param(name: str, value: Any) -> Any:
     if not isinstance(value, Mapping):
         raise UsageError(f"{name} must be a dict, not {type(value).__name__}.")
     if name == "logit_bias":
-        for token, bias in value.items():
-            is_id = str(token).isdecimal() and len(str(token)) < 20
-            if not (is_id and isinstance(bias, int | float) and -100 <= bias <= 100):
-                raise UsageError(
-                    f"logit_bias maps token ids to numbers from -100 to 100, not {token!r:.50}: {bias!r}."
-                )
-        return {str(token): bias for token, bias in value.items()}
-    return plain_json(name, dict(value))
+        return _logit_bias(value)
+    return plain_json(name, value)
+
+
+def _stops(value: object) -> Any:
+    stops = [value] if isinstance(value, str) else value
+    if isinstance(stops, Sequence):
+        STOPS.check(len(stops), "stop")
+    if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise UsageError(f"stop must be a non-empty string, or a list of them, not {abridge(value)}.")
+    STOP_CHARACTERS.check(sum(map(len, stops)), "stop")
+    return plain_json("stop", list(stops))
+
+
+def _logit_bias(given: Mapping[Any, Any]) -> dict[str, float]:
+    LOGIT_BIAS.check(len(given), "logit_bias")
+    biases = {}
+    for token, bias in given.items():
+        check_time()
+        key = (
+            "" if isinstance(token, int) and abs(token) >= 10**19 else str(token)
+        )  # str() refuses a huge int
+        if not (len(key) < 20 and key.isdecimal() and isinstance(bias, int | float) and -100 <= bias <= 100):
+            entry = f"{abridge(token)}: {abridge(bias)}"
+            raise UsageError(f"logit_bias maps token ids to numbers from -100 to 100, not {entry}.")
+        biases[key] = bias
+    return biases
 
 
 def with_messages(request: Request, source: object) -> Request:

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from hfclient.forks import PerProcess, after_fork, disown
 from hfclient.isolation import NoWorker, Stopped, TooCostly
 from hfclient.isolation.worker import STARTED
 
@@ -50,6 +51,12 @@ class _Worker:
         self._replies = io.BufferedReader(cast(io.FileIO, self.process.stdout))
         self.has_started = False
         self.was_stopped = False
+        after_fork(self, _Worker._leave_to_parent)
+
+    def _leave_to_parent(self) -> None:
+        self.process.returncode = 0  # not this process's child, so nothing may signal it or wait for it
+        disown(self._jobs)  # or the worker would not see its parent end
+        disown(self._replies.raw)
 
     def exchange(self, job: bytes, stop: Callable[[], bool]) -> bytes | None:
         """The pickled outcome, or `None` if the process ended. `has_started` says if it took the job."""
@@ -83,8 +90,8 @@ class _Worker:
         self._replies.close()
 
 
-_slots = threading.Semaphore(MAX_WORKERS)
-_idle: list[_Worker] = []
+_slots = PerProcess(lambda: threading.Semaphore(MAX_WORKERS))
+_idle = PerProcess[list[_Worker]](list)
 
 
 def run(
@@ -94,7 +101,7 @@ def run(
         job = pickle.dumps((function, args, subject, seconds))
     except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
         raise NoWorker(f"its input cannot be pickled ({type(error).__name__})") from None
-    slots = _slots
+    slots = _slots.get()
     while not slots.acquire(timeout=_POLL_SECONDS):
         if stop():
             raise Stopped
@@ -111,7 +118,7 @@ def run(
 def _run_job(job: bytes, subject: str, seconds: float, stop: Callable[[], bool]) -> bytes:
     while True:
         try:
-            worker, is_new = _idle.pop(), False
+            worker, is_new = _idle.get().pop(), False
         except IndexError:
             worker, is_new = _Worker(), True
         reply = None
@@ -123,7 +130,7 @@ def _run_job(job: bytes, subject: str, seconds: float, stop: Callable[[], bool])
         if worker.was_stopped:
             raise Stopped
         if reply is not None:
-            _idle.append(worker)
+            _idle.get().append(worker)
             return reply
         if worker.has_started or is_new:  # an idle one may just have retired
             raise _failure(worker, subject, seconds)
@@ -139,17 +146,5 @@ def _failure(worker: _Worker, subject: str, seconds: float) -> Exception:
 
 @atexit.register
 def close_idle() -> None:
-    while _idle:
-        _idle.pop().close()
-
-
-def _forget_parent() -> None:
-    global _slots
-    _slots = threading.Semaphore(MAX_WORKERS)
-    for worker in _idle:
-        worker.process.returncode = 0  # not this process's child, so nothing may signal it or wait for it
-    _idle.clear()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_parent)
+    while _idle.peek():
+        _idle.get().pop().close()

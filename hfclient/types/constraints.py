@@ -6,9 +6,16 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, SupportsIndex, TypeAlias, TypeVar, runtime_checkable
 
 from hfclient.errors import UsageError
+from hfclient.limits import Limit
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
+
+PATTERN_CHARACTERS = Limit(250_000, "characters", "For a long list of alternatives, use Choice.")
+GRAMMAR_CHARACTERS = Limit(1_000_000, "characters", "For a long list of alternatives, use Choice.")
+OPTIONS = Limit(100_000, "options", "Narrow them down first, or choose in two steps.")
+OPTION_CHARACTERS = Limit(4_000_000, "characters", "Let the model choose among short labels.")
+_CHOICE_USAGE = 'Choice takes a list of non-empty strings, such as Choice(["yes", "no"]).'
 
 
 class ParsesTo(Generic[_T_co]):
@@ -28,6 +35,7 @@ class Regex(ParsesTo[str]):
             pattern = f"(?{letters}){pattern.pattern}" if letters else pattern.pattern
         if not isinstance(pattern, str):
             raise UsageError(f"Regex takes a pattern as a string, not {type(pattern).__name__}.")
+        PATTERN_CHARACTERS.check(len(pattern), "The Regex")
         try:
             re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
@@ -46,10 +54,17 @@ class Choice(ParsesTo[str]):
     options: tuple[str, ...]
 
     def __init__(self, options: Iterable[str]) -> None:
-        listed = tuple(options) if isinstance(options, Iterable) and not isinstance(options, str) else ()
-        if not listed or not all(isinstance(option, str) and option for option in listed):
-            raise UsageError('Choice takes a list of non-empty strings, such as Choice(["yes", "no"]).')
-        object.__setattr__(self, "options", tuple(dict.fromkeys(listed)))
+        distinct: dict[str, None] = {}
+        if isinstance(options, Iterable) and not isinstance(options, str):
+            for option in options:
+                if not (isinstance(option, str) and option):
+                    raise UsageError(_CHOICE_USAGE)
+                distinct[option] = None
+                OPTIONS.check(len(distinct), "The Choice")
+        if not distinct:
+            raise UsageError(_CHOICE_USAGE)
+        OPTION_CHARACTERS.check(sum(map(len, distinct)), "The Choice")
+        object.__setattr__(self, "options", tuple(distinct))
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,7 @@ class Grammar(ParsesTo[str]):
     def __post_init__(self) -> None:
         if not isinstance(self.source, str) or not self.source.strip():
             raise UsageError("Grammar takes the text of a Lark or GBNF grammar.")
+        GRAMMAR_CHARACTERS.check(len(self.source), "The Grammar")
 
     @property
     def is_lark(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypedDict
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from hfclient.errors import UsageError
+from hfclient.limits import abridge
 from hfclient.types.results import Status, unpickles_with_defaults
 
 
@@ -62,7 +63,7 @@ def check_range(name: str, value: object, label: str | None = None) -> Any:
         settings.__pydantic_validator__.validate_assignment(settings, name, value)
     except ValidationError:
         raise UsageError(
-            f"{label or name} must be {_describe(name)}, not {value!r}.", code="out_of_range"
+            f"{label or name} must be {_describe(name)}, not {abridge(value)}.", code="out_of_range"
         ) from None
     return getattr(settings, name)
 
