@@ -105,9 +105,10 @@ class BlockPool:
             table.prefix_id = self._cached[key][1]
             table.num_cached += 1
 
-    def free(self, table: BlockTable) -> None:
+    def free(self, table: BlockTable, keep: int = 0) -> None:
+        """Free all but the blocks that hold the first `keep` tokens."""
         # Last block first, so that the ends of prompts are evicted before their shared beginnings.
-        while table.blocks:
+        while len(table.blocks) > -(-keep // BLOCK_SIZE):
             block = table.blocks.pop()
             self._ref_counts[block] -= 1
             if self._ref_counts[block] == 0:

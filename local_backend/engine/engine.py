@@ -1,4 +1,4 @@
-"""The step loop: schedule, run, accept. It has no threads; `EngineThread` calls it."""
+"""The step loop: schedule, run, accept. `EngineThread` calls it."""
 
 import contextlib
 import itertools
@@ -10,9 +10,11 @@ import torch
 
 from hfclient.errors import ServerError
 from hfclient.types.settings import LocalOptions
+from local_backend.constraints.base import StepDeferred
+from local_backend.engine.backlog import Backlog
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool
 from local_backend.engine.request import RequestState
-from local_backend.engine.sampling import SampledToken, SamplingInput, SamplingParams, sample_batch
+from local_backend.engine.sampling import NO_TOKENS, SampledToken, SamplingInput, SamplingParams, sample_batch
 from local_backend.engine.scheduler import Scheduler, TokenSpan
 from local_backend.engine.speculative import DraftProposer
 from local_backend.loading.memory import is_out_of_memory
@@ -24,7 +26,7 @@ ScheduledBatch = list[tuple[RequestState, TokenSpan]]
 
 _OOM_RECOVERY_STEPS = 256  # after this many steps without running out of memory, the token limit doubles
 _REQUEST_OVERHEAD = 0.7  # the cost of having a request in a step at all, in tokens
-_GREEDY = SamplingInput(SamplingParams(), None, None, [], {})
+_GREEDY = SamplingInput(SamplingParams(), None, None, NO_TOKENS, {})
 
 
 class Engine:
@@ -57,33 +59,55 @@ class Engine:
         self._token_limit = self._max_step_tokens
         """How many tokens fit in memory in one forward pass, as far as is known."""
         self._steps_since_oom = 0
+        self.backlog = Backlog()
+        self.is_stalled = False
+        """Whether the last step found nothing to do but wait for a helper."""
         self.last_step_time = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self.backlog)
 
     def add_request(self, request: RequestState) -> None:
-        with _fail_on_error(request):
-            request.jump_forward()
-        if not request.finished:  # a reply that is wholly forced needs no model
-            self.scheduler.waiting.append(request)
+        if request.group.size == 1:
+            self._advance(request)
+        else:
+            self.backlog.add(request)
 
     def fail_all(self, make_error: Callable[[], Exception]) -> None:
-        for request in (*self.scheduler.running, *self.scheduler.waiting):
+        for request in (*self.scheduler.sequences, *self.backlog.requests):
             if not request.finished:
                 request.fail(make_error())
 
     @torch.inference_mode()
     def step(self) -> None:
+        if self.backlog:
+            for request in self.backlog.take_due():
+                self._advance(request)
+            self.backlog.start_helpers()
         if scheduled := self.scheduler.schedule():
             for batch, sampled in self._run(scheduled):
                 self._accept(batch, sampled)
+            for request, _ in scheduled:
+                if not (request.ready or request.finished):
+                    self.backlog.add(request)
         self.scheduler.remove_finished()
+        self.is_stalled = not scheduled and bool(self.backlog) and not self.backlog.has_due
         self.last_step_time = time.monotonic()
         self._steps_since_oom += 1
         if self._steps_since_oom % _OOM_RECOVERY_STEPS == 0:
             self._token_limit = min(2 * self._token_limit, self._max_step_tokens)
+
+    def _advance(self, request: RequestState) -> None:
+        with _fail_on_error(request):
+            request.jump_forward()
+        if request.finished:  # a reply that is wholly forced needs no model
+            return
+        if not request.ready:
+            self.backlog.add(request)
+        elif not request.is_scheduled:
+            request.is_scheduled = True
+            self.scheduler.add(request)
 
     def _run(self, batch: ScheduledBatch) -> Iterator[tuple[ScheduledBatch, list[SampledToken]]]:
         """Yields each forward pass that succeeded. Normally there is one, with draft tokens."""
@@ -119,7 +143,8 @@ class Engine:
         saving, drafted = _REQUEST_OVERHEAD + self._step_overhead / len(batch), []
         for request, span in batch:
             with _fail_on_error(request):
-                if span.is_last_chunk and (drafts := request.propose_drafts(self._proposer, saving)):
+                may_draft = span.is_last_chunk and self.scheduler.may_draft(request)
+                if may_draft and (drafts := request.propose_drafts(self._proposer, saving)):
                     longer = span._replace(drafts=drafts)
                     span = longer if self.scheduler.allocate_drafts(longer) else span
             drafted.append((request, span))
@@ -142,14 +167,16 @@ class Engine:
         remaining = iter(sampled)
         for request, span in batch:
             num_accepted, tokens = 0, list(itertools.islice(remaining, len(span.sample_offsets)))
-            if tokens and not request.finished:
+            if tokens and not request.ready:  # its mask was deferred, so its last token is run again
+                span, request.past_key_values = span._replace(end=span.end - 1), None
+            elif tokens and not request.finished:
                 with _fail_on_error(request):
                     num_accepted = request.accept(tokens, span.drafts, self._proposer)
             self.scheduler.mark_computed(span._replace(drafts=span.drafts[:num_accepted]))
 
 
 def _sampling_inputs(request: RequestState, span: TokenSpan) -> list[SamplingInput]:
-    if span.is_last_chunk and not request.finished:
+    if span.is_last_chunk and request.ready and not request.finished:
         with _fail_on_error(request):
             return request.sampling_inputs(span.drafts)
     return [_GREEDY] * len(span.sample_offsets)
@@ -160,6 +187,8 @@ def _fail_on_error(request: RequestState) -> Iterator[None]:
     """An error fails only this request. One from a user's guide reaches the caller as it was raised."""
     try:
         yield
+    except StepDeferred as step:
+        request.defer(step)
     except BaseException as error:
         request.fail(_model_failed(error) if is_out_of_memory(error) else error)
 

@@ -16,6 +16,7 @@ from local_backend.constraints.chat import ChatConstraint
 from local_backend.constraints.grammar import MatcherCache
 from local_backend.constraints.guide import GuideConstraint
 from local_backend.engine.engine import Engine
+from local_backend.engine.fairness import ChoiceGroup
 from local_backend.engine.markup import HeldStart, first_tokens
 from local_backend.engine.outputs import EngineOutput
 from local_backend.engine.request import RequestState
@@ -83,16 +84,20 @@ class LoadedModel:
         # A penalty on these would keep the model from ever closing a string or a list.
         exempt = vocabulary.json_structure if tools.allowed or isinstance(constraint, JsonSchema) else []
         is_new_text = request.task == "chat" and not request.continues
+        sampler = SamplerState(sampling, None, prompt, [*exempt, *vocabulary.end_tokens])
+        group = ChoiceGroup(request.n)
+        allowed_first = functools.cache(functools.partial(first_tokens, vocabulary, layout.markup))
 
         def new_request(index: int) -> RequestState:
             seed = f"{params['seed']}/{index}" if "seed" in params else None
             return RequestState(
                 list(prompt),
+                group=group,
                 index=index,
                 max_tokens=min(room, params.get("max_tokens") or self._defaults.max_new_tokens or room),
                 stop_on_repetition="max_tokens" not in params,
                 constraint=make_constraint(),
-                sampler=SamplerState(sampling, seed, prompt, [*exempt, *vocabulary.end_tokens]),
+                sampler=sampler.for_choice(seed),
                 detokenizer=Detokenizer(layout, self._prompts.markers.symbols, params.get("stop", ())),
                 vocabulary=vocabulary,
                 trim_space=is_new_text and not isinstance(constraint, Compiled),
@@ -101,7 +106,7 @@ class LoadedModel:
 
         def restart(index: int) -> RequestState:
             state = new_request(index)
-            state.first_tokens, state.emit = first_tokens(vocabulary, layout.markup), emit
+            state.first_tokens, state.emit = allowed_first(), emit
             return state
 
         is_complete = None

@@ -1,6 +1,7 @@
 """The state of one reply while it is generated."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from hfclient.errors import ServerError
 from hfclient.types.results import Token
 from hfclient.types.wire import FinishReason, TokenLogprob, TopLogprob
 from local_backend.chat.parser import Detokenizer
-from local_backend.constraints.base import ForcedTokens, TokenConstraint, TokenMask
+from local_backend.constraints.base import ForcedTokens, StepDeferred, TokenConstraint, TokenMask
 from local_backend.engine.outputs import EngineOutput, FinishOutput, TokenOutput
 from local_backend.engine.sampling import SampledToken, SamplerState, SamplingInput
 from local_backend.engine.scheduler import DraftTokens, Sequence
@@ -19,6 +20,7 @@ from local_backend.tokenizer.vocabulary import Vocabulary
 # A small greedy model can repeat itself until its context is full, which takes many minutes on a CPU.
 _REPETITION_TOKENS = 512
 _MAX_PERIOD = 64
+_FORCED_AT_ONCE = 64  # tokens
 
 
 @dataclass(eq=False, kw_only=True)
@@ -39,6 +41,11 @@ class RequestState(Sequence):
     """If set, the first token that is not blank must be one of these."""
 
     def __post_init__(self) -> None:
+        self.deferred: StepDeferred | None = None
+        """A step of the constraint that must be computed before `jump_forward` is called again."""
+        self.is_scheduled = False
+        self._forced: deque[tuple[int, bool]] = deque()
+        """Forced tokens that are yet to be appended, each with its `as_encoded`."""
         self._num_generated = 0
         self._has_text = False
         self._mask = TokenMask()
@@ -46,20 +53,37 @@ class RequestState(Sequence):
         self._skipped_draft: DraftTokens | None = None
 
     def jump_forward(self) -> None:
-        """Jump-forward decoding: append forced tokens until the reply ends or a token must be sampled."""
-        while not self.finished:
-            step = self.constraint.next_step()
-            if step is None:
-                self._finish("stop")
-            elif self._num_generated >= self.max_tokens:
-                self._finish("length")
-            elif isinstance(step, ForcedTokens):
-                self._append_forced(step)
-            elif self.stop_on_repetition and self._is_repeating():
-                self._finish("length", "repetition")
-            else:
-                self._mask = self._narrowed(step)
-                return
+        """Jump-forward decoding: append forced tokens until the reply ends or a token must be sampled.
+
+        It may stop short of that, and leave the request not `ready`.
+        """
+        self.ready, end = False, self._num_generated + _FORCED_AT_ONCE
+        try:
+            while not (self.finished or self.ready):
+                if not self._forced:
+                    self._next_step()
+                elif self._num_generated < end:
+                    self._append_forced(*self._forced.popleft())
+                else:
+                    return
+        except StepDeferred as deferred:
+            self.defer(deferred)
+
+    def defer(self, step: StepDeferred) -> None:
+        self.ready, self.deferred = False, step.with_traceback(None)
+
+    def _next_step(self) -> None:
+        step = self.constraint.next_step()
+        if step is None:
+            self._finish("stop")
+        elif self._num_generated >= self.max_tokens:
+            self._finish("length")
+        elif isinstance(step, ForcedTokens):
+            self._force(step)
+        elif self.stop_on_repetition and self._is_repeating():
+            self._finish("length", "repetition")
+        else:
+            self._mask, self.ready = self._narrowed(step), True
 
     def _narrowed(self, mask: TokenMask) -> TokenMask:
         if self.first_tokens is None:
@@ -96,7 +120,7 @@ class RequestState(Sequence):
             self._accept_sampled(one)
             if draft is not None:
                 proposer.record(draft, one.token == draft.tokens[0])
-            if draft is None or self.finished or self.tokens[length:] != draft.tokens:
+            if draft is None or not self.ready or self.tokens[length:] != draft.tokens:
                 return num_accepted
         return len(drafts)
 
@@ -110,7 +134,7 @@ class RequestState(Sequence):
             )
         self.sampler.advance()
         if self._mask.instead_of_eos and sampled.token in self.vocabulary.end_tokens:
-            self._append_forced(self._mask.instead_of_eos)
+            self._force(self._mask.instead_of_eos)
         else:
             self._append(sampled, self.trim_space)
         self.jump_forward()
@@ -119,14 +143,15 @@ class RequestState(Sequence):
         self.finished = True
         self.emit(error)
 
-    def _append_forced(self, step: ForcedTokens) -> None:
-        for token in step.tokens:
-            if self.finished:
-                return
-            if self._num_generated >= self.max_tokens and token not in self.vocabulary.end_tokens:
-                self._finish("length")
-            else:
-                self._append(SampledToken(token, 0.0, []), step.as_encoded)
+    def _force(self, step: ForcedTokens) -> None:
+        room = self.max_tokens - self._num_generated
+        self._forced.extend((token, step.as_encoded) for token in step.tokens[: room + 1])
+
+    def _append_forced(self, token: int, as_encoded: bool) -> None:
+        if self._num_generated >= self.max_tokens and token not in self.vocabulary.end_tokens:
+            self._finish("length")
+        else:
+            self._append(SampledToken(token, 0.0, []), as_encoded)
 
     def _append(self, sampled: SampledToken, trim_space: bool) -> None:
         token = sampled.token

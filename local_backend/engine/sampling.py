@@ -1,5 +1,6 @@
 """Sampling: each request's state on the host, and a whole step's tokens at once on the device."""
 
+import copy
 import functools
 import random
 from collections import Counter, deque
@@ -16,7 +17,18 @@ from local_backend.tensors import Bitmask, IntArray, to_device
 
 _MIN_TEMPERATURE = 1e-5  # below this, dividing by the temperature overflows
 _SPARSE_MASK_BYTES = 256  # with at most this many nonzero bytes, only the allowed logits are computed
-_TOP_P_CANDIDATES = 512  # top_p seldom keeps more tokens, and sorting them all is slow on a CPU
+_FEW_CANDIDATES = 512  # top_k and top_p seldom keep more tokens, and sorting them all is slow on a CPU
+_DENSE_BIAS_ENTRIES = 128  # a larger logit_bias is added as one vector
+NO_TOKENS: IntArray = np.empty(0, np.int64)
+
+
+class DenseBias:
+    """A large logit_bias as a vector, which a call's choices share and which goes to the device once."""
+
+    def __init__(self, biases: Mapping[int, float]) -> None:
+        vector = np.zeros(max(biases) + 1, np.float32)
+        vector[list(biases)] = list(biases.values())
+        self.on_device = functools.cache(functools.partial(to_device, vector))
 
 
 @dataclass(frozen=True)
@@ -54,8 +66,14 @@ class SamplingInput(NamedTuple):
     bitmask: Bitmask | None
     uniform: float | None
     """A random number from 0 to 1, or `None` for greedy."""
-    seen_tokens: list[int]
+    seen_tokens: IntArray
+    """For the repetition penalty. A token may be listed more than once."""
     logit_offsets: dict[int, float]
+    dense_bias: DenseBias | None = None
+
+    @property
+    def is_adjusted(self) -> bool:
+        return bool(len(self.seen_tokens) or self.logit_offsets or self.dense_bias)
 
 
 class SamplerState:
@@ -65,12 +83,28 @@ class SamplerState:
         self, params: SamplingParams, seed: str | None, prompt: list[int], exempt: Collection[int]
     ) -> None:
         self.params = params
+        self._exempt = frozenset(exempt)
+        self._prompt_tokens = NO_TOKENS
+        if params.repetition_penalty != 1:
+            self._prompt_tokens = np.fromiter(set(prompt) - self._exempt, np.int64)
+        self._biases = {int(token): bias for token, bias in params.logit_bias.items()}
+        self._dense_bias = None
+        if len(self._biases) > _DENSE_BIAS_ENTRIES:
+            self._biases, self._dense_bias = {}, DenseBias(self._biases)
+        self._begin(seed)
+
+    def for_choice(self, seed: str | None) -> Self:
+        """A fresh state that shares what was prepared from the settings and the prompt."""
+        state = copy.copy(self)
+        state._begin(seed)
+        return state
+
+    def _begin(self, seed: str | None) -> None:
         # Drawn on the host, so that a seed means the same on any device and in any batch.
         self._random = random.Random(seed)
         self._uniforms: deque[float] = deque()
-        self._exempt = frozenset(exempt)
-        self._seen = set(prompt) - self._exempt if params.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
+        self._offsets = dict(self._biases)
 
     def advance(self) -> None:
         """Drop the random number of the token that was just sampled."""
@@ -79,24 +113,29 @@ class SamplerState:
 
     def record(self, token: int) -> None:
         if token not in self._exempt:
-            self._seen.add(token)
             self._counts[token] += 1
+            self._penalise(self._offsets, token, self._counts[token])
 
     def next_input(self, bitmask: Bitmask | None, drafts: Sequence[DraftTokens] = ()) -> SamplingInput:
         """The input for the token after `drafts`. Asking again gives the same random number."""
         params = self.params
         drafted = [token for draft in drafts for token in draft.tokens if token not in self._exempt]
-        seen_tokens = list(self._seen.union(drafted)) if params.repetition_penalty != 1 else []
-        logit_offsets = {int(token): bias for token, bias in params.logit_bias.items()}
+        seen_tokens, offsets, uniform = NO_TOKENS, dict(self._offsets), None
+        if params.repetition_penalty != 1:
+            seen_tokens = np.concatenate([self._prompt_tokens, np.array([*self._counts, *drafted], np.int64)])
+        for token in drafted:
+            self._penalise(offsets, token, self._counts[token] + drafted.count(token))
+        if params.temperature >= _MIN_TEMPERATURE:
+            while len(self._uniforms) <= len(drafts):
+                self._uniforms.append(self._random.random())
+            uniform = self._uniforms[len(drafts)]
+        return SamplingInput(params, bitmask, uniform, seen_tokens, offsets, self._dense_bias)
+
+    def _penalise(self, offsets: dict[int, float], token: int, count: int) -> None:
+        params = self.params
         if params.frequency_penalty or params.presence_penalty:
-            for token, count in (self._counts + Counter(drafted)).items():
-                penalty = count * params.frequency_penalty + params.presence_penalty
-                logit_offsets[token] = logit_offsets.get(token, 0) - penalty
-        if params.temperature < _MIN_TEMPERATURE:
-            return SamplingInput(params, bitmask, None, seen_tokens, logit_offsets)
-        while len(self._uniforms) <= len(drafts):
-            self._uniforms.append(self._random.random())
-        return SamplingInput(params, bitmask, self._uniforms[len(drafts)], seen_tokens, logit_offsets)
+            penalty = count * params.frequency_penalty + params.presence_penalty
+            offsets[token] = self._biases.get(token, 0) - penalty
 
 
 class SampledToken(NamedTuple):
@@ -127,8 +166,7 @@ def sample_batch(
 
 
 def _is_sparse(row: SamplingInput) -> bool:
-    is_adjusted = row.seen_tokens or row.logit_offsets
-    return not (row.bitmask is None or is_adjusted or np.count_nonzero(row.bitmask) > _SPARSE_MASK_BYTES)
+    return not (row.bitmask is None or row.is_adjusted or np.count_nonzero(row.bitmask) > _SPARSE_MASK_BYTES)
 
 
 def _sample_sparse(
@@ -161,13 +199,24 @@ def sample_on_device(logits: torch.Tensor, inputs: list[SamplingInput], count: i
     logits = _apply_bitmasks(logits, inputs)
     scores = _apply_penalties(logits, inputs)
     best, tokens = scores.max(-1, keepdim=True)
-    if random_rows := [index for index, row in enumerate(inputs) if row.uniform is not None]:
+    for random_rows in _random_rows(inputs, logits):
         rows = to_device(np.array(random_rows), logits.device)
-        shifted, likeliest = (scores - best).index_select(0, rows), tokens.index_select(0, rows)
-        tokens.index_copy_(0, rows, _draw(shifted, likeliest, [inputs[at] for at in random_rows]))
+        shifted = scores.index_select(0, rows).sub_(best.index_select(0, rows))
+        drawn = _draw(shifted, tokens.index_select(0, rows), [inputs[at] for at in random_rows])
+        tokens.index_copy_(0, rows, drawn)
     logprobs = logits.log_softmax(-1)
     columns = [tokens, logprobs.gather(1, tokens), *(reversed(logprobs.topk(count)) if count else ())]
     return torch.cat([column.float() for column in columns], 1)  # float32 holds any token's id exactly
+
+
+def _random_rows(inputs: list[SamplingInput], logits: torch.Tensor) -> list[list[int]]:
+    """In groups to be drawn together. A group is sorted as far as its largest top_k, so those go apart."""
+    groups: dict[bool, list[int]] = {}
+    for index, row in enumerate(inputs):
+        if row.uniform is not None:
+            is_wide = logits.is_cpu and _FEW_CANDIDATES < row.params.top_k < logits.shape[1]
+            groups.setdefault(is_wide, []).append(index)
+    return list(groups.values())
 
 
 @functools.cache
@@ -188,11 +237,11 @@ def _apply_bitmasks(logits: torch.Tensor, inputs: list[SamplingInput]) -> torch.
 
 
 def _apply_penalties(logits: torch.Tensor, inputs: list[SamplingInput]) -> torch.Tensor:
-    if not any(row.seen_tokens or row.logit_offsets for row in inputs):
+    if not any(row.is_adjusted for row in inputs):
         return logits
     device, scores = logits.device, logits.flatten().clone()
 
-    def flat_indices(tokens: list[list[int]]) -> torch.Tensor:
+    def flat_indices(tokens: Sequence[IntArray | list[int]]) -> torch.Tensor:
         starts: IntArray = np.repeat(np.arange(len(inputs)) * logits.shape[1], list(map(len, tokens)))
         return to_device(starts + np.concatenate([np.array(ids, np.int64) for ids in tokens]), device)
 
@@ -205,7 +254,12 @@ def _apply_penalties(logits: torch.Tensor, inputs: list[SamplingInput]) -> torch
     offsets = np.array([offset for row in inputs for offset in row.logit_offsets.values()], np.float32)
     at = flat_indices([list(row.logit_offsets) for row in inputs])
     scores.index_add_(0, at, to_device(offsets, device))
-    return scores.view(logits.shape)
+    scores = scores.view(logits.shape)
+    for index, row in enumerate(inputs):
+        if row.dense_bias is not None:
+            bias = row.dense_bias.on_device(device)
+            scores[index, : len(bias)].add_(bias)
+    return scores
 
 
 def _draw(scores: torch.Tensor, likeliest: torch.Tensor, inputs: list[SamplingInput]) -> torch.Tensor:
@@ -219,7 +273,7 @@ def _draw(scores: torch.Tensor, likeliest: torch.Tensor, inputs: list[SamplingIn
     temperature, top_p, min_p, last, uniform = to_device(np.array(table, np.float32), device).split(1, 1)
     weights = (scores / temperature).exp_()
     if limited := [count for count in counts if count < vocab_size]:
-        floor = weights.topk(max(limited)).values.gather(1, last.long().clamp_(max=max(limited) - 1))
+        floor = _largest(weights, max(limited)).gather(1, last.long().clamp_(max=max(limited) - 1))
         weights *= (weights >= floor) | (last == vocab_size - 1)
     if kept := [count for count, one in zip(counts, settings, strict=True) if one.top_p < 1]:
         weights *= weights >= _top_p_threshold(weights, top_p, max(kept))
@@ -234,8 +288,20 @@ def _draw(scores: torch.Tensor, likeliest: torch.Tensor, inputs: list[SamplingIn
 def _top_p_threshold(weights: torch.Tensor, top_p: torch.Tensor, max_kept: int) -> torch.Tensor:
     """The smallest weight among the likeliest tokens that make up `top_p` of the whole."""
     wanted = weights.sum(-1, keepdim=True) * top_p * (top_p < 1)
-    ordered = weights.topk(min(max_kept, _TOP_P_CANDIDATES) if weights.is_cpu else max_kept).values
-    if ordered.shape[1] < max_kept and (ordered.sum(-1, keepdim=True) < wanted).any():
-        ordered = weights.topk(max_kept).values
+    ordered = _largest(weights, min(max_kept, _FEW_CANDIDATES) if weights.is_cpu else max_kept)
+    threshold = _last_needed(ordered, wanted)
+    if ordered.shape[1] < max_kept and (is_flat := ordered.sum(-1) < wanted[:, 0]).any():
+        threshold[is_flat] = _last_needed(_largest(weights[is_flat], max_kept), wanted[is_flat])
+    return threshold * (top_p < 1)
+
+
+def _last_needed(ordered: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     last = (ordered.cumsum(-1) < wanted).sum(-1, keepdim=True).clamp_(max=ordered.shape[1] - 1)
-    return ordered.gather(1, last) * (top_p < 1)
+    return ordered.gather(1, last)
+
+
+def _largest(weights: torch.Tensor, count: int) -> torch.Tensor:
+    """Each row's `count` largest values, in descending order."""
+    if weights.is_cpu and count > _FEW_CANDIDATES:  # NumPy's sort is vectorised, and torch's is not
+        return torch.from_numpy(np.sort(weights.numpy())[:, ::-1][:, :count].copy())
+    return weights.topk(count).values

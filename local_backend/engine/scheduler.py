@@ -2,18 +2,22 @@
 
 A sequence is its tokens and how many of them are in the KV cache. The rest is the work to do, so chunked
 prefill, decode and jump-forward tokens are all the same to the scheduler.
+
+Calls are served in order, except that small ones do not wait for large ones (see `fairness.py`). A large
+sequence gives way in the queue, in slots, in blocks and in a step's tokens, but always gets some of each.
 """
 
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable
+from local_backend.engine.fairness import PREFILL_SHARE, ChoiceGroup, FairShare
 
-_PREFILL_SHARE = 3
+_ATTENTION_PARITY = 4096  # about the position at which a token's attention costs as much as its weights
 
 
 @dataclass(eq=False)
@@ -29,6 +33,9 @@ class Sequence:
     """transformers' own KV cache, under `SequentialRunner`."""
     finished: bool = False
     """Finished, or cancelled from any thread. The scheduler drops it."""
+    ready: bool = True
+    """If not, it keeps its place and its blocks, and sits out steps."""
+    group: ChoiceGroup = field(default_factory=ChoiceGroup)
 
     @property
     def num_pending(self) -> int:
@@ -97,22 +104,36 @@ class Scheduler(Generic[_S]):
     copy_block: Callable[[int, int], None] | None = None
     """With it, a cached prefix is reused to its last token, and not only to its last full block."""
     waiting: deque[_S] = field(default_factory=deque)
+    """The next sequence of each call that has any waiting."""
     running: list[_S] = field(default_factory=list)
+    """Those that hold blocks, the oldest first."""
+    _siblings: dict[ChoiceGroup, deque[_S]] = field(default_factory=dict)
+    """For each call in `waiting`, its other waiting sequences."""
     _scan_credit: int = 0
+
+    def __post_init__(self) -> None:
+        self._share = self._fair_share()
+
+    @property
+    def sequences(self) -> list[_S]:
+        return [*self.running, *self.waiting, *itertools.chain.from_iterable(self._siblings.values())]
+
+    def add(self, sequence: _S, *, first: bool = False) -> None:
+        queue = self._siblings.get(sequence.group, self.waiting)
+        if sequence.group.size > 1:
+            self._siblings.setdefault(sequence.group, deque())
+        queue.insert(0 if first else len(queue), sequence)
 
     def schedule(self) -> list[tuple[_S, TokenSpan]]:
         self.remove_finished()
-        if self._allocate_running():
+        self._share = self._fair_share()
+        if self._allocate_running() and self.waiting:
             self._admit()
-        scheduled, budget = [], self._token_budget()
-        # Decode before prefill, so that a long prompt slows running streams and does not stop them.
-        order = sorted(self.running, key=lambda s: (min(s.num_pending, BLOCK_SIZE), s.block_table.long_rope))
-        for sequence in order:
-            start, count = sequence.num_computed, min(sequence.num_pending, budget)
-            if count > 0:
-                scheduled.append((sequence, TokenSpan(sequence, start, start + count)))
-                budget -= count
-        return scheduled
+        counts = self._share_tokens([sequence for sequence in self._active() if sequence.ready])
+        return [(one, TokenSpan(one, one.num_computed, one.num_computed + count)) for one, count in counts]
+
+    def may_draft(self, sequence: _S) -> bool:
+        return not self._share.is_wide(sequence)
 
     def allocate_drafts(self, span: TokenSpan) -> bool:
         """Drafts get no block that a sequence may soon need, and never cross the LongRoPE threshold."""
@@ -127,7 +148,7 @@ class Scheduler(Generic[_S]):
         self.pool.cache_full_blocks(sequence.block_table, sequence.tokens, span.draft_end)
 
     def remove(self, sequence: _S) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.running.remove(sequence)
         self.pool.free(sequence.block_table)
         sequence.num_computed, sequence.past_key_values = 0, None
 
@@ -138,14 +159,64 @@ class Scheduler(Generic[_S]):
         self._scan_credit += self.max_batch
         if self._scan_credit >= len(self.waiting):
             self._scan_credit = 0
-            self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
+            heads = (self._next_sibling(one) if one.finished else one for one in self.waiting)
+            self.waiting = deque(one for one in heads if one is not None)
 
-    def _token_budget(self) -> int:
-        """While sequences decode, prefill may make a step only a few times as long."""
-        decoding = sum(s.num_pending for s in self.running if s.num_pending <= BLOCK_SIZE and s.num_computed)
-        if not decoding or self.step_overhead is None:
-            return self.max_step_tokens
-        return min(self.max_step_tokens, decoding + _PREFILL_SHARE * (self.step_overhead + decoding))
+    def _next_sibling(self, sequence: _S) -> _S | None:
+        """The sequence that takes the place of this one in `waiting`."""
+        siblings = self._siblings.get(sequence.group)
+        while siblings:
+            if not (sibling := siblings.popleft()).finished:
+                return sibling
+        self._siblings.pop(sequence.group, None)
+        return None
+
+    def _fair_share(self) -> FairShare:
+        sequences: list[Sequence] = [*self.running, *itertools.islice(self.waiting, self.max_batch)]
+        return FairShare(sequences, self.max_batch, self.max_step_tokens, self.step_overhead or 0)
+
+    def _active(self) -> list[_S]:
+        """The running sequences that have a slot. A wide call's further choices pause, with their blocks."""
+        share, active, counts = self._share, [], Counter[ChoiceGroup]()
+        for sequence in self.running:
+            if share.is_wide(sequence):
+                counts[sequence.group] += 1
+                if counts[sequence.group] > share.max_choices:
+                    continue
+            active.append(sequence)
+        return active[: self.max_batch]
+
+    def _share_tokens(self, sequences: list[_S]) -> list[tuple[_S, int]]:
+        """Decode comes before prefill, so that a long prompt slows running streams and does not stop them."""
+        order = sorted(sequences, key=lambda s: (min(s.num_pending, BLOCK_SIZE), s.block_table.long_rope))
+        large = list(filter(self._gives_way, order)) if not all(map(self._share.is_large, order)) else []
+        others = [one for one in order if one not in large]
+        decoding = sum(s.num_pending for s in others if s.num_pending <= BLOCK_SIZE and s.num_computed)
+        budget = self.max_step_tokens
+        base_cost = budget if self.step_overhead is None else self.step_overhead + decoding
+        if decoding:
+            budget = min(budget, decoding + PREFILL_SHARE * base_cost)
+        # Set aside first, or a steady flow of short prompts would starve the long ones.
+        spare = max(budget // 2, budget - sum(one.num_pending for one in others))
+        allowance = min(self._share.large_share * base_cost, spare)
+        counts: dict[_S, int] = {}
+        for sequence in large:
+            if allowance > 0:
+                cost = 1 + sequence.num_computed / _ATTENTION_PARITY
+                counts[sequence] = min(sequence.num_pending, math.ceil(allowance / cost))
+                allowance -= counts[sequence] * cost
+        budget -= sum(counts.values())
+        for sequence in others:
+            if budget > 0:
+                counts[sequence] = min(sequence.num_pending, budget)
+                budget -= counts[sequence]
+        return [(sequence, counts[sequence]) for sequence in order if counts.get(sequence)]
+
+    def _gives_way(self, sequence: _S) -> bool:
+        """Whether it is large, and has more to compute than a step of decoding."""
+        if self._share.is_wide(sequence):
+            return sequence.num_pending > 1
+        return sequence.num_pending > BLOCK_SIZE and self._share.is_large(sequence)
 
     def _needs_long_rope(self, sequence: _S) -> bool:
         return len(sequence.tokens) > self.long_rope_threshold
@@ -156,44 +227,99 @@ class Scheduler(Generic[_S]):
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
 
+    def _next_step_end(self, sequence: _S, start: int) -> int:
+        return min(len(sequence.tokens), start + self.max_step_tokens)
+
+    def _preempt(self, sequence: _S) -> None:
+        self.remove(sequence)
+        self.add(sequence, first=True)
+
+    def _reclaim(self) -> bool:
+        """Take some blocks from a large sequence, if it can make progress without them."""
+        free = self.pool.num_free_blocks
+        for sequence in filter(self._share.is_large, self.running):
+            self.pool.free(sequence.block_table, keep=self._next_step_end(sequence, sequence.num_computed))
+        if self.pool.num_free_blocks > free:
+            return True
+        wide = list(filter(self._share.is_wide, self.running))
+        counts = Counter(sequence.group for sequence in wide)
+        spare = [sequence for sequence in wide if counts[sequence.group] > 1]
+        if spare:
+            self._preempt(spare[-1])
+        return bool(spare)
+
     def _allocate_running(self) -> bool:
         """Give running sequences their blocks, preempting the newest. Returns whether none was preempted."""
-        fitted, position = True, 0
+        count, position = len(self.running), 0
         while position < len(self.running):
             sequence = self.running[position]
             if self._needs_long_rope(sequence) and not sequence.block_table.long_rope:
                 self.pool.free(sequence.block_table)
                 self._start_from(sequence, self.pool.match_prefix(sequence.tokens, long_rope=True))
-            if self.pool.allocate(sequence.block_table, len(sequence.tokens)):
+            if self.pool.allocate(sequence.block_table, self._next_step_end(sequence, sequence.num_computed)):
                 position += 1
+            elif self._reclaim():
+                position = 0  # an earlier one may have left the list
             else:
-                preempted, fitted = self.running[-1], False
-                self.remove(preempted)
-                self.waiting.appendleft(preempted)
-        return fitted
+                self._preempt(self.running[-1])
+        return len(self.running) == count
 
     def _admit(self) -> None:
-        pool, load = self.pool, sum(sequence.num_pending for sequence in self.running)
-        in_progress = {sequence.block_table.next_block_key(sequence.tokens) for sequence in self.running}
-        for sequence in list(itertools.islice(self.waiting, self.max_batch)):
-            if len(self.running) >= self.max_batch or load >= self.max_step_tokens:
-                return
-            if sequence.finished:
-                self.waiting.remove(sequence)
-                continue
-            table = pool.match_prefix(sequence.tokens, long_rope=self._needs_long_rope(sequence))
-            key = table.next_block_key(sequence.tokens[:-1]) if pool.prefix_caching else None
-            if key is not None and key in in_progress:  # a running sequence is about to cache that block
+        pool, share, active = self.pool, self._share, self._active()
+        choices = Counter(sequence.group for sequence in self.running)
+        ready = [sequence for sequence in active if sequence.ready]
+        in_progress = {sequence.block_table.next_block_key(sequence.tokens) for sequence in ready}
+        load = sum(sequence.num_pending for sequence in ready if not share.is_large(sequence))
+        large_load = sum(sequence.num_pending for sequence in ready) - load
+        slots, large_may_enter = self.max_batch - len(active), True
+        candidates = deque(itertools.islice(self.waiting, self.max_batch))
+        while candidates and slots > 0 and load < self.max_step_tokens:
+            sequence = candidates.popleft()
+            if not sequence.finished:
+                is_large = share.is_large(sequence)
+                if is_large and (not large_may_enter or large_load >= self.max_step_tokens):
+                    continue
+                if choices[sequence.group] >= share.max_choices and share.is_wide(sequence):
+                    continue
+                table = pool.match_prefix(sequence.tokens, long_rope=self._needs_long_rope(sequence))
+                key = table.next_block_key(sequence.tokens[:-1]) if pool.prefix_caching else None
+                if key is not None and key in in_progress:  # a running sequence is about to cache that block
+                    pool.free(table)
+                    continue
+                if not self._start(sequence, table):
+                    if not is_large:
+                        return
+                    large_may_enter = False
+                    continue
+                in_progress.add(key)
+                choices[sequence.group] += 1
+                slots -= 1
+                if is_large:
+                    large_load += sequence.num_pending
+                else:
+                    load += sequence.num_pending
+            place = self.waiting.index(sequence)
+            if (sibling := self._next_sibling(sequence)) is None:
+                del self.waiting[place]
+            else:
+                self.waiting[place] = sibling
+                candidates.appendleft(sibling)
+
+    def _start(self, sequence: _S, table: BlockTable) -> bool:
+        """Make it run from the cached prefix in `table`, if there are blocks for the rest."""
+        pool, is_large = self.pool, self._share.is_large
+        common, source = pool.match_partial_block(table, sequence.tokens) if self.copy_block else (0, 0)
+        length = len(sequence.tokens)
+        if is_large(sequence) and not any(map(is_large, self.running)):
+            # Small ones pass it in the queue, so it might never find all of its blocks free at once.
+            pool.allocate(table, length)
+            length = self._next_step_end(sequence, table.num_cached * BLOCK_SIZE + common)
+        while not pool.allocate(table, length):
+            if is_large(sequence) or not self._reclaim():
                 pool.free(table)
-                continue
-            common, source = pool.match_partial_block(table, sequence.tokens) if self.copy_block else (0, 0)
-            if not pool.allocate(table, len(sequence.tokens)):
-                pool.free(table)
-                return
-            if common and self.copy_block:  # if just evicted, it has not yet been overwritten
-                self.copy_block(source, table.blocks[table.num_cached])
-            self._start_from(sequence, table, common)
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            in_progress.add(key)
-            load += sequence.num_pending
+                return False
+        if common and self.copy_block:  # if just evicted, it has not yet been overwritten
+            self.copy_block(source, table.blocks[table.num_cached])
+        self._start_from(sequence, table, common)
+        self.running.append(sequence)
+        return True

@@ -18,6 +18,7 @@ from local_backend.tokenizer.vocabulary import Vocabulary
 
 _MAX_NGRAM = 4  # tokens
 _MAX_MATCHES = 3
+_MAX_SEARCHES = 256  # a prompt may hold any number of matches that are inside words
 _COPIED_BYTES = 56
 _VALUE_ENDS = (b'",', b'"}', b'"]', b",")
 _DECAY = 0.98  # of the acceptance counts, at each further draft of the same kind
@@ -52,7 +53,9 @@ class PromptLookup:
         """The end of each earlier match, the latest first."""
         end = len(self._text)
         starts_word = not self._is_inside_word(end - len(ngram))
-        while ngram and (at := self._text.rfind(ngram, 0, end - 1)) >= 0:
+        for _ in range(_MAX_SEARCHES):
+            if not ngram or (at := self._text.rfind(ngram, 0, end - 1)) < 0:
+                return
             end = at + len(ngram)
             if not (starts_word and self._is_inside_word(at)):
                 yield end

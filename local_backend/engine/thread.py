@@ -33,6 +33,7 @@ _JOIN_SECONDS_SERVING = 2.0
 _JOIN_SECONDS_LOADING = 0.5
 _GRACE_SECONDS = 0.2  # before the first interrupt, and between repeats, since a library may swallow one
 _BLOCKED_SECONDS = 1.0
+_STALLED_SECONDS = 0.05  # how often an engine that waits for a helper looks for cancelled requests
 _NATIVE_CALLERS = ("torch", "transformers", "local_backend", "importlib", "_frozen_importlib")
 _ENGINE_THREADS: weakref.WeakSet[EngineThread] = weakref.WeakSet()
 
@@ -49,6 +50,7 @@ class EngineThread:
         self.model: LoadedModel | None = None
         self.failure: HFClientError | None = None
         self._input_queue: queue.SimpleQueue[RequestState | None] = queue.SimpleQueue()
+        self._wakeup = threading.Event()
         self._lock = threading.RLock()
         self._stopping = False
         self._join_deadline = 0.0
@@ -65,6 +67,7 @@ class EngineThread:
                     request.fail(_closed_error())
                 else:
                     self._input_queue.put(request)
+        self._wakeup.set()
 
     def request_stop(self) -> None:
         with self._lock:
@@ -123,7 +126,11 @@ class EngineThread:
             return LoadedModel(self.name, options, token, set_stage)
 
     def _run_steps(self, engine: Engine) -> None:
+        engine.backlog.wake = self._wakeup.set
         while True:
+            if engine.is_stalled:
+                self._wakeup.wait(_STALLED_SECONDS)
+                self._wakeup.clear()
             while not (engine.busy and self._input_queue.empty()):
                 request = self._input_queue.get()
                 if request is None:

@@ -16,7 +16,7 @@ def mixed_inputs(seed, rows=40):
     rng, inputs = random.Random(seed), []
     options = {
         "temperature": [0, 0.7, 1, 3],
-        "top_k": [0, 0, 1, 40, 10**6],
+        "top_k": [0, 0, 1, 40, 900, 10**6],
         "top_p": [1, 0.3, 0.95],
         "min_p": [0, 0, 0.05],
         "repetition_penalty": [1, 1.5],
@@ -40,9 +40,9 @@ def assert_sampled_as_transformers_does(sampled, logits, inputs):
         if one.bitmask is not None:
             row[np.unpackbits(one.bitmask, count=WIDTH, bitorder="little") == 0] = -torch.inf
         logprobs, scores = row.log_softmax(-1), row[None].clone()
-        if one.seen_tokens:
+        if len(one.seen_tokens):
             penalty = transformers.RepetitionPenaltyLogitsProcessor(settings.repetition_penalty)
-            scores = penalty(torch.tensor([one.seen_tokens]), scores)
+            scores = penalty(torch.tensor(one.seen_tokens)[None], scores)
         for token, shift in one.logit_offsets.items():
             scores[0, token] += shift
         if one.uniform is None:
