@@ -4,17 +4,31 @@ import functools
 import re
 import sys
 
+from hfclient.errors import UsageError
+from hfclient.isolation import bounded, check_time, uncounted
+from hfclient.limits import Limit
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar.measures import FORCED_TEXT, NESTING
 from hfclient.structured.regex.syntax import (
     Ranges,
+    Size,
     UnsupportedPattern,
     all_characters,
     code_points,
     compiles,
     difference,
     invert,
+    measure,
     parse,
     python_category,
 )
+
+REWRITTEN_PATTERN = Limit(
+    1_000_000,
+    r"characters, with properties such as \p{L} written out",
+    "Write a repeated class once, with a count.",
+)
+_CPU_SECONDS = 3
 
 _POSIX = {
     "alnum": "0-9A-Za-z",
@@ -34,7 +48,7 @@ _POSIX = {
 }
 _SET_OPERATOR = r"(&&|~~|--)(?![\]-])"
 _CHARACTER = r"(\\[uxU]\{\w+\}|\\x\w\w|\\u\w{4}|\\U\w{8}|\\.|.)"
-_RUST_CLASS_SYNTAX = re.compile(r"\[(\\.|[^\\\]\[])*+\[|&&|~~|--", re.DOTALL)
+_END_OF_UNION = re.compile(rf"\]|{_SET_OPERATOR}")
 _TOKEN = re.compile(
     r"\\(?P<sign>[pP])(?:\{(?P<property>[\w=:! -]+)\}|(?P<letter>[A-Z]))|\\[ux]\{(?P<code>[0-9A-Fa-f]{1,6})\}"
     r"|\\c(?P<control>[A-Za-z])|\\k<(?P<group>\w+)>|\\.|\(\?<(?![=!])|\[\^\]|\[\^?\]?|.",
@@ -42,21 +56,49 @@ _TOKEN = re.compile(
 )
 
 
+def check_pattern(pattern: str) -> None:
+    """Raises `UsageError` for a `Regex` that does not parse, or is over a limit."""
+    try:
+        size = pattern_size(pattern)
+    except UnsupportedPattern as error:
+        raise UsageError(f"The pattern {pattern[:200]!r} is not one that `re` accepts: {error}.") from None
+    FORCED_TEXT.check(size.forced, "The pattern")
+
+
+@cached(2_000_000)
+def pattern_size(pattern: str) -> Size:
+    """Raises as `measure` does."""
+    REWRITTEN_PATTERN.check(len(pattern), "The pattern")
+    return bounded(_measure_any_syntax, pattern, subject="Parsing the pattern", seconds=_CPU_SECONDS)
+
+
+def _measure_any_syntax(pattern: str) -> Size:
+    rewritten = to_python(pattern)
+    return measure(rewritten if compiles(rewritten) else pattern)  # an error's position is the writer's own
+
+
 def is_valid_pattern(pattern: str) -> bool:
-    return compiles(to_python(pattern))
+    """False also for one that is too costly to parse."""
+    try:
+        pattern_size(pattern)
+    except (UnsupportedPattern, UsageError):
+        return False
+    return True
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(4_000_000)
 def to_python(pattern: str) -> str:
     """The pattern in `re`'s syntax: `\\p{L}`, `(?<name>`, `[[:alpha:]]` and the like are rewritten.
 
     It is returned as it is if `re` takes it and reads its classes as Rust does.
     """
+    REWRITTEN_PATTERN.check(len(pattern), "The pattern")
     is_python = compiles(pattern)
-    if is_python and not _RUST_CLASS_SYNTAX.search(pattern):
+    if is_python and not _may_have_rust_class(pattern):
         return pattern
-    parts, in_class, at = list[str](), False, 0
+    parts, in_class, at, length = list[str](), False, 0, 0
     while token := _TOKEN.match(pattern, at):
+        check_time()
         text, at = token[0], token.end()
         if (
             not in_class
@@ -81,7 +123,12 @@ def to_python(pattern: str) -> str:
             in_class = text.startswith("[") and text != "[^]"
             text = {"(?<": "(?P<", "[^]": r"[\s\S]", r"\z": r"\Z"}.get(text, text)
         parts.append(text)
+        REWRITTEN_PATTERN.check(length := length + len(text), "The pattern")
     return "".join(parts)
+
+
+def _may_have_rust_class(pattern: str) -> bool:
+    return re.search(r"\[[^\]\[]*+\[|&&|~~|--", re.sub(r"(?s)\\[^&~-]", "a", pattern)) is not None
 
 
 def _members(ranges: Ranges) -> str:
@@ -116,12 +163,14 @@ class _RustClassReader:
         self.is_rust = False
         """Whether it used syntax that Python and ECMAScript lack."""
 
-    def read(self) -> Ranges:
+    def read(self, depth: int = 0) -> Ranges:
+        if depth > NESTING.maximum:  # to `re` the inner brackets may be plain characters
+            raise UnsupportedPattern("classes are nested too deeply")
         self._take(r"\[")
         negated = self._take(r"\^")
-        ranges = self._union()
+        ranges = self._union(depth)
         while operator := self._take(_SET_OPERATOR):
-            other, self.is_rust = self._union(), True
+            other, self.is_rust = self._union(depth), True
             if operator[0] == "&&":
                 ranges = difference(ranges, invert(other))
             else:
@@ -132,19 +181,20 @@ class _RustClassReader:
             raise UnsupportedPattern("a class is not closed")
         return invert(ranges) if negated else invert(invert(ranges))
 
-    def _union(self) -> Ranges:
-        ranges = self._item()
-        while not re.compile(rf"\]|{_SET_OPERATOR}").match(self._pattern, self.at):
-            ranges = ranges + self._item()
-        return ranges
+    def _union(self, depth: int) -> Ranges:
+        ranges = set(self._item(depth))
+        while not _END_OF_UNION.match(self._pattern, self.at):
+            ranges.update(self._item(depth))
+        return list(ranges)
 
-    def _item(self) -> Ranges:
+    def _item(self, depth: int) -> Ranges:
+        check_time()
         if posix := self._take(rf"\[:(\^?)({'|'.join(_POSIX)}):\]"):
             ranges, self.is_rust = _plain_class(_POSIX[posix[2]]), True
             return invert(ranges) if posix[1] else ranges
         if self._pattern.startswith("[", self.at):
             self.is_rust = True
-            return self.read()
+            return self.read(depth + 1)
         item = self._take(rf"\\[dswDSW]|\\[pP](\{{[^}}]*\}}|\w)|{_CHARACTER}(-(?![-\]\[]){_CHARACTER})?")
         if item is None:
             raise UnsupportedPattern("a class is not closed")
@@ -156,6 +206,7 @@ class _RustClassReader:
         return found
 
 
+@functools.lru_cache(maxsize=256)
 def _plain_class(members: str) -> Ranges:
     (node,), flags = parse(to_python(f"[{members}]"))
     return code_points(str(node[0]), node[1], flags, lambda name, _: python_category(name, True))
@@ -164,7 +215,8 @@ def _plain_class(members: str) -> Ranges:
 @functools.lru_cache(maxsize=64)
 def _named_property(name: str) -> Ranges:
     """What `\\p{name}` matches: a category, a script or any other property. Empty if it is unknown."""
-    import regex
+    with uncounted():
+        import regex
 
     escape = r"\P" if "!=" in name else r"\p"
     try:

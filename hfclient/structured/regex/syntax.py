@@ -1,5 +1,6 @@
 """Parse patterns, and work out the code points of their character classes."""
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -8,11 +9,26 @@ import re
 import sys
 import unicodedata
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hfclient.isolation import check_time, expect_delay, isolate, uncounted
+from hfclient.limits import Limit
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar.measures import NESTING
+
+# `re` compiles a range one character at a time, and cannot be interrupted.
+CLASS_CHARACTERS = Limit(
+    10_000_000, "characters in all of its classes", "Write a repeated class once, with a count."
+)
+_WIDE_CLASS_COST = 2_000  # the table of a class beyond Latin-1 takes as long as this many characters
+_CLASS_CHARACTERS_PER_STEP = 30  # a step is the time to parse one character of a pattern
+_BRIEF_STEPS = 2_000
+_INLINE_STEPS = 30_000
 
 # The parser behind `re` is private, but nothing else is certain to read a pattern as `re.fullmatch` will.
 _parser: Any = importlib.import_module("re._parser")
+_compiler: Any = importlib.import_module("re._compiler")
 UNBOUNDED: int = _parser.MAXREPEAT
 
 Ranges = list[tuple[int, int]]
@@ -31,10 +47,85 @@ class UnsupportedPattern(ValueError):
     """The pattern does not parse, or needs a character that cannot be generated."""
 
 
+class Size(NamedTuple):
+    """How large a pattern is, with its counts written out."""
+
+    forced: int
+    """The longest of the shortest texts of the pattern and of its parts."""
+    unrolled: int
+    """Its characters and classes, each as many times as the counts round it allow."""
+    class_characters: int
+
+
 def parse(pattern: str) -> tuple[list[Any], int]:
     """The pattern's nodes, each a pair of opcode and argument, and its flags."""
-    tree = _call_re(_parser.parse, pattern)
+    tree = _parse_tree(pattern)
     return list(tree), tree.state.flags
+
+
+def _parse_tree(pattern: str) -> Any:
+    _expect_steps(len(pattern))
+    with _calling_re():
+        return _parser.parse(pattern)
+
+
+def _expect_steps(steps: int) -> None:
+    check_time()
+    if steps > _INLINE_STEPS:
+        isolate()
+    elif steps > _BRIEF_STEPS:
+        expect_delay()
+
+
+@cached(2_000_000)
+def measure(pattern: str) -> Size:
+    """Raises `UnsupportedPattern` unless `re` compiles it, and `UsageError` if that is too costly."""
+    tree = _parse_tree(pattern)
+    forced = unrolled = class_characters = 0
+    pending = [(tree, 0, 1)]
+    while pending:
+        nodes, depth, times = pending.pop()
+        NESTING.check(depth, "The pattern")
+        with _calling_re():
+            forced = max(forced, nodes.getwidth()[0])
+        for opcode, value in nodes.data:
+            if opcode is _parser.LITERAL:
+                unrolled += times
+            elif parts := _parts(str(opcode), value):
+                count = _count(*value[:2]) if str(opcode).endswith("_REPEAT") else 1
+                pending += [(part, depth + 1, times * count) for part in parts]
+            else:
+                unrolled += times
+                class_characters += _class_characters(value) if opcode is _parser.IN else 0
+    CLASS_CHARACTERS.check(class_characters, "The pattern")
+    _expect_steps(class_characters // _CLASS_CHARACTERS_PER_STEP)
+    with _calling_re():
+        _compiler.compile(tree)
+    return Size(forced, unrolled, class_characters)
+
+
+def _parts(opcode: str, value: Any) -> list[Any]:
+    match opcode:
+        case "BRANCH":
+            return list(value[1])
+        case "SUBPATTERN" | "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT" | "ASSERT" | "ASSERT_NOT":
+            return [value[-1]]
+        case "ATOMIC_GROUP":
+            return [value]
+        case "GROUPREF_EXISTS":
+            return [branch for branch in value[1:] if branch is not None]
+    return []
+
+
+def _count(low: int, high: int) -> int:
+    return max(1, low if high == UNBOUNDED else high)
+
+
+def _class_characters(members: Any) -> int:
+    ranges = [one for kind, one in members if kind is _parser.RANGE]
+    ranges += [(one, one) for kind, one in members if kind is _parser.LITERAL]
+    table = _WIDE_CLASS_COST if any(high > 0xFF for _, high in ranges) else 0
+    return table + sum(max(1, min(high, 0xFFFF) - low) for low, high in ranges)
 
 
 def width(nodes: Any) -> tuple[int, float]:
@@ -46,17 +137,20 @@ def width(nodes: Any) -> tuple[int, float]:
     return low, math.inf if high >= UNBOUNDED - 1 else high
 
 
-def _call_re(function: Callable[[str], Any], pattern: str) -> Any:
+@contextlib.contextmanager
+def _calling_re() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # `re` warns that "[[" may change its meaning
-            return function(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise UnsupportedPattern(str(error)) from None
+            yield
+    except (re.error, OverflowError, ValueError) as error:  # the last for flags that clash, or a long number
+        raise UnsupportedPattern(str(error)[:200]) from None
+    except RecursionError:
+        raise NESTING.error("The pattern") from None
 
 
 def compiles(pattern: str) -> bool:
     try:
-        _call_re(re.compile, pattern)
+        measure(pattern)
     except UnsupportedPattern:
         return False
     return True
@@ -86,6 +180,7 @@ def code_points(opcode: str, value: Any, flags: int, category: Callable[[str, bo
         return [] if negated else invert([])  # as in `[\s\S]`, whatever `\s` is
     ranges: Ranges = []
     for kind, member in members:
+        check_time()
         if str(kind) == "CATEGORY":
             name, inverse = str(member).rpartition("_")[2], "_NOT_" in str(member)
             found = _ASCII[name] if flags & re.ASCII else category(name, inverse != negated)
@@ -108,7 +203,8 @@ def python_category(name: str, excluded: bool) -> Ranges:
     if name == "DIGIT" and not excluded:
         return _ASCII[name]
     escape = {"DIGIT": r"\d", "SPACE": r"\s", "WORD": r"\w"}[name]
-    return [(run.start(), run.end() - 1) for run in re.finditer(escape + "+", all_characters())]
+    with uncounted():
+        return [(run.start(), run.end() - 1) for run in re.finditer(escape + "+", all_characters())]
 
 
 @functools.cache
@@ -130,16 +226,20 @@ def _property(*names: str) -> Ranges:
     return invert([(low, high) for name, low, high in _general_categories() if not name.startswith(names)])
 
 
+@functools.cache
 def all_characters() -> str:
-    return "".join(map(chr, range(sys.maxunicode + 1)))
+    with uncounted():  # by planes, since a string for each character at once would take 90 MB
+        planes = (range(start, start + 0x10000) for start in range(0, sys.maxunicode, 0x10000))
+        return "".join("".join(map(chr, plane)) for plane in planes)
 
 
 @functools.cache
 def _general_categories() -> list[tuple[str, int, int]]:
     """All of Unicode, as runs of code points of one general category."""
     runs, start = [], 0
-    for name, run in itertools.groupby(map(unicodedata.category, map(chr, range(sys.maxunicode + 1)))):
-        length = len(list(run))
-        runs.append((name, start, start + length - 1))
-        start += length
+    with uncounted():
+        for name, run in itertools.groupby(map(unicodedata.category, all_characters())):
+            length = sum(1 for _ in run)
+            runs.append((name, start, start + length - 1))
+            start += length
     return runs
