@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import anyio.to_thread
+import anyio
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
@@ -141,7 +141,7 @@ class GenerationEndpoint:
             disconnect = asyncio.create_task(_cancel_on_disconnect(receive, cancel_scope))
             self.in_flight.add(cancel_scope)
             try:
-                request = await anyio.to_thread.run_sync(self.request_model.from_body, body)
+                request = await self.model.offload(partial(self.request_model.from_body, body))
                 response = await self.handler(self.model, request)
                 await response(scope, receive, send)
             finally:

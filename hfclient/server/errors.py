@@ -50,7 +50,7 @@ class HTTPError(Exception):
 
     def render(self, path: str) -> tuple[int, Json]:
         """The status and the body, in the format of the route at `path`."""
-        message = self.message[:2000]  # it may quote the request
+        message = shorten(self.message, 2000)  # it may quote the request
         if path.startswith("/v1"):
             default = "invalid_request_error" if self.status < 500 else "server_error"
             error = {"message": message, "type": _OPENAI_TYPES.get(self.status, default)}
@@ -64,6 +64,11 @@ class HTTPError(Exception):
             return status, {"error": message, "error_type": error_type}
         error_type = "validation" if self.status in (400, 413) else self.code
         return self.status, {"error": message, "error_type": error_type}
+
+
+def shorten(text: str, length: int) -> str:
+    """Drops the middle, since a message ends with its advice."""
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2 - 1) :]}"
 
 
 def invalid_request(message: str, param: str | None = None) -> HTTPError:
@@ -99,6 +104,8 @@ def to_http_error(error: Exception) -> HTTPError:
     match error:
         case errors.Unsupported():
             return HTTPError(400, "unsupported", str(error))
+        case errors.UsageError(code="limit_exceeded"):
+            return HTTPError(400, "limit_exceeded", str(error))
         case errors.UsageError():
             return invalid_request(str(error))
         case errors.ContextOverflow():

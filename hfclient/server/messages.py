@@ -9,14 +9,26 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 import pydantic_core
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from hfclient.client.messages import MESSAGES, check_messages
+from hfclient.isolation import bounded, check_time, uncounted
+from hfclient.server.body import invalid_field
 from hfclient.types.json import Json
 from hfclient.types.provider_fields import PROVIDER_FIELDS
 
 _Item = TypeVar("_Item")
 # Validation stops at the first bad item, so that a million of them do not cost a million errors.
 FailFastList = Annotated[list[_Item], Field(fail_fast=True)]
+_CPU_SECONDS = 10
+
+
+def _check_time(item: _Item) -> _Item:
+    check_time()
+    return item
+
+
+_TimedList = FailFastList[Annotated[_Item, AfterValidator(_check_time)]]
 
 
 class _ImageURL(pydantic.BaseModel, strict=True):
@@ -28,7 +40,9 @@ class _ImageURL(pydantic.BaseModel, strict=True):
     @pydantic.field_validator("url")
     @classmethod
     def _check_inline(cls, url: str) -> str:
-        if not re.fullmatch(r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]*", url):
+        with uncounted():  # a large image is no reason to copy the conversation to a worker
+            is_inline = re.fullmatch(r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]*+", url)
+        if not is_inline:
             message = "This server fetches no URL or file. Send the image as data:image/png;base64,…"
             raise pydantic_core.PydanticCustomError("not_inline", message)
         return url
@@ -56,7 +70,7 @@ class _ThinkingPartParam(pydantic.BaseModel, strict=True):
     """Earlier reasoning, as Mistral writes it."""
 
     type: Literal["thinking"]
-    thinking: FailFastList[_TextPartParam]
+    thinking: _TimedList[_TextPartParam]
 
 
 class _ImagePartParam(pydantic.BaseModel, strict=True):
@@ -91,13 +105,13 @@ _ContentPart = Annotated[
 ]
 
 
-class MessageParam(pydantic.BaseModel, strict=True, extra="allow"):
+class _MessageParam(pydantic.BaseModel, strict=True, extra="allow"):
     """One message of a conversation."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: pydantic.SerializeAsAny[FailFastList[_ContentPart] | None] = None
+    content: pydantic.SerializeAsAny[_TimedList[_ContentPart] | None] = None
     name: str | None = None
-    tool_calls: FailFastList[_ToolCallParam] | None = None
+    tool_calls: _TimedList[_ToolCallParam] | None = None
     tool_call_id: str | None = None
     prefix: bool | None = None
     partial: bool | None = None
@@ -113,6 +127,26 @@ class MessageParam(pydantic.BaseModel, strict=True, extra="allow"):
         """A thinking model wants its reasoning back only where it stopped to call a tool."""
         _keep_extras(self, {*PROVIDER_FIELDS, "reasoning"} if self.tool_calls else ())
         return self
+
+
+_CONVERSATION = pydantic.TypeAdapter(
+    Annotated[_TimedList[_MessageParam], Field(min_length=1)], config={"strict": True}
+)
+
+
+def read_messages(value: object) -> list[Json]:
+    """The messages as the client would send them. Many take seconds, which a worker then spends."""
+    if isinstance(value, list):
+        MESSAGES.check(len(value), "The conversation")
+    return bounded(_read_messages, value, subject="The conversation", seconds=_CPU_SECONDS)
+
+
+def _read_messages(value: object) -> list[Json]:
+    try:
+        messages = _CONVERSATION.validate_python(value)
+    except pydantic.ValidationError as error:
+        raise invalid_field(error, "messages") from None
+    return check_messages(message.model_dump(exclude_none=True) for message in map(_check_time, messages))
 
 
 def _keep_extras(model: pydantic.BaseModel, names: Collection[str]) -> None:

@@ -3,21 +3,20 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
-from typing import Any
-
-import anyio.to_thread
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 from hfclient import errors
 from hfclient.backends.base import AnswerRejected, Event
+from hfclient.backends.runtimes import offload
 from hfclient.client.call import Call
 from hfclient.client.handle import ClientHandle
+from hfclient.client.parameters import Arguments
 from hfclient.client.validation import validate_result
 from hfclient.server.errors import PERMANENT_ERRORS, logger, model_loading, to_http_error
-from hfclient.server.protocol import check_arguments
-from hfclient.types.json import Json
 from hfclient.types.results import ChatCompletion, Status
 
+_T = TypeVar("_T")
 _MAX_RETRY_DELAY = 30.0
 
 
@@ -60,21 +59,23 @@ class ServedModel:
                 delay = min(2 * delay, _MAX_RETRY_DELAY)
         logger.info("%s is ready.", self._name)
 
+    async def offload(self, work: Callable[[], _T]) -> _T:
+        """For pure work whose cost the request controls."""
+        return await offload(self.handle.runtime, work)
+
     @contextlib.asynccontextmanager
-    async def generate(self, method: str, source: object, params: Json) -> AsyncIterator["GenerationStream"]:
-        """Call the client's `method`. The block is entered at the first event; leaving cancels the call."""
+    async def generate(self, arguments: Arguments) -> AsyncIterator["GenerationStream"]:
+        """Make the call. The block is entered at the first event; leaving cancels the call."""
 
         def on_status(status: Status) -> None:
             if status.kind == "cold":
                 self._waiting_for_cold_start.add(call)
 
-        # In a thread, since a large schema takes a while.
-        arguments = await anyio.to_thread.run_sync(check_arguments, method, source, params)
         call = self.handle.replace(observer=on_status).call(arguments)
         try:
             await call.open()
             self._waiting_for_cold_start.discard(call)
-            stream = GenerationStream(call)
+            stream = GenerationStream(call, self)
             first = stream.first_event = await stream.read()
             # An upstream may answer requests although it failed the readiness probe.
             self._name = self._name or (first and first.chunk.model) or "default"
@@ -90,8 +91,9 @@ class GenerationStream:
     first_event: Event | None
     result: ChatCompletion[Any]
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, model: ServedModel) -> None:
         self._call = call
+        self._model = model
         self.truncated = False
         """Whether a constrained answer ran out of tokens."""
 
@@ -103,7 +105,7 @@ class GenerationStream:
             event = await self.read()
 
     async def final(self) -> ChatCompletion[Any]:
-        while await self.read() is not None:
+        async for _ in self:
             pass
         return self.result
 
@@ -117,9 +119,14 @@ class GenerationStream:
                 raise
             self.truncated = isinstance(error, errors.OutputTruncated)
             self.result = self._call.accumulator.build(error.result.meta)
-        # OpenAI's format can report a cut or refused choice, and its clients look for that. Any other invalid
-        # choice is an error, and the client has validated them only up to the first that failed.
+        await self._model.offload(self._validate_whole_choices)
+        return None
+
+    def _validate_whole_choices(self) -> None:
+        """OpenAI's format can report a cut or refused choice, and its clients look for that.
+
+        Any other invalid choice is an error, and the client has validated only up to the first that failed.
+        """
         for choice in self.result.choices:
             if choice.finish_reason not in ("length", "content_filter") and not choice.message.refusal:
                 validate_result(self._call.arguments, self.result.model_copy(update={"choices": [choice]}))
-        return None

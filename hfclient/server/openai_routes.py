@@ -4,6 +4,7 @@ Responses get an id, a time and a model name of our own, since upstreams leave t
 between chunks. Finish reasons are sent last, once the answer has been validated.
 """
 
+import asyncio
 import itertools
 import time
 import uuid
@@ -14,9 +15,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from hfclient.client.accumulator import total_usage
+from hfclient.client.parameters import Arguments
 from hfclient.server.model import ServedModel
 from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest
-from hfclient.server.responses import EventStreamResponse, json_response
+from hfclient.server.responses import EventStreamResponse, encode_json, json_response
 from hfclient.types.json import Json
 from hfclient.types.provider_fields import REASONING_ALIASES
 from hfclient.types.wire import ChatChoice, ChunkChoice, Logprobs, ToolCallDelta, Usage
@@ -32,30 +34,33 @@ async def list_models(model: ServedModel, request: Request) -> Response:
 
 async def complete(model: ServedModel, request: _Request) -> ASGIApp:
     """Several prompts run one after another, since they share one of the `max_requests` slots."""
+    calls = await model.offload(request.calls)
     if request.stream:
-        return EventStreamResponse(_chunks(model, request))
-    choices: list[Json] = []
+        return EventStreamResponse(_chunks(model, request, calls))
+    choices: list[str] = []
     usage: Usage | None = None
-    for source in request.sources():
-        async with model.generate(request.client_method, source, request.params()) as stream:
+    for arguments in calls:
+        async with model.generate(arguments) as stream:
             result = await stream.final()
         usage = total_usage(usage, result.usage)
         for choice in result.choices:
-            choices.append(_encoder(request, source, len(choices)).whole(choice))
-    body: Json = _envelope(model, request) | {"choices": choices}
+            choices.append(encode_json(_encoder(request, arguments, len(choices)).whole(choice)))
+            await asyncio.sleep(0)  # with logprobs, all choices at once would hold the loop for seconds
+    body = _envelope(model, request)
     if usage is not None:
         body["usage"] = usage.to_dict()
-    return json_response(body, headers={"X-Request-Id": body["id"]})
+    text = f'{encode_json(body).removesuffix("}")},"choices":[{",".join(choices)}]}}'
+    return json_response(text, headers={"X-Request-Id": body["id"]})
 
 
-async def _chunks(model: ServedModel, request: _Request) -> AsyncGenerator[object]:
+async def _chunks(model: ServedModel, request: _Request, calls: list[Arguments]) -> AsyncGenerator[object]:
     envelope: Json = {}
     endings: list[Json] = []
     n, usage = request.n or 1, None
-    for number, source in enumerate(request.sources()):
-        async with model.generate(f"{request.client_method}_stream", source, request.params()) as stream:
+    for number, arguments in enumerate(calls):
+        async with model.generate(arguments) as stream:
             envelope = envelope or _envelope(model, request)
-            encoders = [_encoder(request, source, number * n + index) for index in range(n)]
+            encoders = [_encoder(request, arguments, number * n + index) for index in range(n)]
             async for event in stream:
                 for delta in event.chunk.choices:
                     if encoded := encoders[delta.index].delta(delta):
@@ -78,10 +83,12 @@ def _envelope(model: ServedModel, request: _Request) -> Json:
     return {"id": response_id, "object": kind, "created": int(time.time()), "model": model.name}
 
 
-def _encoder(request: _Request, source: object, index: int) -> "_ChatChoiceEncoder | _TextChoiceEncoder":
+def _encoder(
+    request: _Request, arguments: Arguments, index: int
+) -> "_ChatChoiceEncoder | _TextChoiceEncoder":
     if isinstance(request, ChatCompletionRequest):
         return _ChatChoiceEncoder(index, request.parallel_tool_calls)
-    return _TextChoiceEncoder(index, str(source), echo=request.echo or request.return_full_text)
+    return _TextChoiceEncoder(index, arguments.request.prompt, echo=request.echo or request.return_full_text)
 
 
 class _ChatChoiceEncoder:

@@ -11,19 +11,22 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, cast
 
 import pydantic
-import pydantic_core
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
 from hfclient.client.parameters import Arguments, check_call, only_one
+from hfclient.client.plain_json import plain_json
+from hfclient.limits import Limit
 from hfclient.server.advice import advise
+from hfclient.server.body import invalid_field, parse_body
 from hfclient.server.errors import HTTPError, invalid_request
-from hfclient.server.messages import FailFastList, MessageParam
+from hfclient.server.messages import FailFastList, read_messages
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 from hfclient.types.json import Json
-from hfclient.types.request import Params
+from hfclient.types.request import PREFIX_KEYS, Params
 
 MAX_PROMPTS = 32
 MAX_STOP_SEQUENCES = 64
+ECHO_COPIES = Limit(4_000_000, "characters", "Drop echo, or lower n.")
 
 _Strings = Annotated[
     FailFastList[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -53,18 +56,9 @@ class RequestModel(pydantic.BaseModel, strict=True, allow_inf_nan=False):
     @classmethod
     def from_body(cls, body: bytes) -> Self:
         try:
-            data = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
-        except ValueError as error:
-            raise HTTPError(400, "invalid_json", _why_unreadable(body, error)) from None
-        if not isinstance(data, dict):
-            raise invalid_request("The body must be a JSON object.")
-        try:
-            return cls.model_validate(data)
+            return cls.model_validate(parse_body(body))
         except pydantic.ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
-        location = ".".join(map(str, first["loc"]))[:200]
-        message = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-        raise invalid_request(f"{location}: {message}.", location)
+            raise invalid_field(error) from None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -88,20 +82,6 @@ class RequestModel(pydantic.BaseModel, strict=True, allow_inf_nan=False):
             if isinstance(field.default, RequestModel):
                 paths += [f"{name}.{inner}" for inner in field.default._field_paths()]
         return paths
-
-
-def _why_unreadable(body: bytes, error: ValueError) -> str:
-    """JSON's grammar allows half of a surrogate pair, and JavaScript writes one after slicing an emoji."""
-    try:
-        json.dumps(json.loads(body.decode(errors="surrogatepass")), ensure_ascii=False).encode()
-    except UnicodeEncodeError as failure:
-        return (
-            f"A JSON string holds the lone surrogate \\u{ord(failure.object[failure.start]):04x}, which is "
-            "half of a character. Cut text only between characters, or remove it."
-        )
-    except (ValueError, RecursionError):
-        pass
-    return f"The body is not JSON: {error}."
 
 
 class SamplingFields(RequestModel):
@@ -202,9 +182,8 @@ class ChatCompletionRequest(OpenAIRequest):
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     )
     unsupported_fields: ClassVar[Mapping[str, object]] = {"modalities": ["text"], "verbosity": "medium"}
-    client_method: ClassVar[str] = "chat"
 
-    messages: Annotated[FailFastList[MessageParam], Field(min_length=1)]
+    messages: Annotated[list[Json], PlainValidator(read_messages)]
     logprobs: bool = False
     top_logprobs: int = 0
     tools: FailFastList[Json] = []
@@ -215,8 +194,9 @@ class ChatCompletionRequest(OpenAIRequest):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def sources(self) -> list[list[Json]]:
-        return [[message.model_dump(exclude_none=True) for message in self.messages]]
+    def calls(self) -> list[Arguments]:
+        shared = _check_params("chat_stream" if self.stream else "chat", self.params())
+        return [_with_request(shared, messages=self.messages, continues=self._continues)]
 
     def params(self) -> Json:
         params = super().params()
@@ -231,19 +211,25 @@ class ChatCompletionRequest(OpenAIRequest):
             "reasoning_effort": self.reasoning_effort,
         }
 
+    @property
+    def _is_flagged_to_continue(self) -> bool:
+        return self.continue_final_message or bool(self.chat_template_kwargs.continue_final_message)
+
+    @property
+    def _continues(self) -> bool:
+        return self._is_flagged_to_continue or any(map(self.messages[-1].get, PREFIX_KEYS))
+
     def _template_switches(self) -> Json:
-        switches, last = self.chat_template_kwargs.model_dump(exclude_none=True), self.messages[-1]
+        switches = self.chat_template_kwargs.model_dump(exclude_none=True, exclude={"continue_final_message"})
         if self.reasoning_effort:
             switches.setdefault("reasoning_effort", self.reasoning_effort)
-        is_flagged = switches.pop("continue_final_message", False) or self.continue_final_message
         opens_turn = switches.pop("add_generation_prompt", True) and self.add_generation_prompt
-        continues = is_flagged or last.prefix or last.partial
-        if continues and last.role != "assistant":
+        if self._continues and self.messages[-1]["role"] != "assistant":
             raise invalid_request("Only a last message of the assistant can be continued.", "messages")
-        if not (opens_turn or continues):
+        if not (opens_turn or self._continues):
             message = "This server takes add_generation_prompt: false only with continue_final_message: true."
             raise HTTPError(400, "unsupported", message, "add_generation_prompt")
-        if is_flagged:
+        if self._is_flagged_to_continue:
             switches["continue_final_message"] = True
         return switches
 
@@ -253,15 +239,19 @@ class CompletionRequest(OpenAIRequest):
 
     ignored_fields = (*OpenAIRequest.ignored_fields, "details")
     unsupported_fields: ClassVar[Mapping[str, object]] = {**_TGI_UNSUPPORTED, "suffix": ""}
-    client_method: ClassVar[str] = "text_generation"
 
     prompt: Annotated[_Strings, Field(min_length=1, max_length=MAX_PROMPTS)]
     logprobs: int | None = None
     echo: bool = False
     return_full_text: bool = False
 
-    def sources(self) -> list[str]:
-        return self.prompt
+    def calls(self) -> list[Arguments]:
+        """One for each prompt. All are checked before the first is sent."""
+        shared = _check_params("text_generation_stream" if self.stream else "text_generation", self.params())
+        if self.echo or self.return_full_text:
+            copies = (shared.request.n - 1) * sum(map(len, self.prompt))
+            ECHO_COPIES.check(copies, "The prompt's echo in the further choices")
+        return [_with_request(shared, prompt=plain_json("prompt", prompt)) for prompt in self.prompt]
 
     def params(self) -> Json:
         if self.logprobs is None:
@@ -297,20 +287,29 @@ class GenerateRequest(RequestModel):
     parameters: GenerateParameters = GenerateParameters()
     stream: bool = False
 
+    def call(self, *, logprobs: bool) -> Arguments:
+        params = self.parameters.params() | {"logprobs": logprobs or None}
+        shared = _check_params("text_generation_stream", params)
+        return _with_request(shared, prompt=plain_json("prompt", self.inputs))
 
-def check_arguments(method: str, source: object, params: Json) -> Arguments:
-    """Run the client's checks, and refuse anything that an upstream's grammar engine might load.
+
+def _with_request(arguments: Arguments, **fields: Any) -> Arguments:
+    return arguments._replace(request=dataclasses.replace(arguments.request, **fields))
+
+
+def _check_params(method: str, params: Json) -> Arguments:
+    """Run the client's checks with an empty prompt, and refuse what an upstream's grammar engine might load.
 
     Engines differ on where a reference may stand and how `$id` rebases it, so the whole schema is searched.
     """
     keywords = {name: value for name, value in params.items() if name != "reasoning_effort"}
-    arguments = check_call(method, source, None, cast(Params, keywords))
+    arguments = check_call(method, "", None, cast(Params, keywords))
     checked = dict(arguments.request.params)
     if effort := params.get("reasoning_effort"):
         checked["reasoning_effort"] = effort
     if "tools" in checked:
         checked["tools"] = [_declared_tool(tool["function"]) for tool in checked["tools"]]
-    arguments = arguments._replace(request=dataclasses.replace(arguments.request, params=checked))
+    arguments = _with_request(arguments, params=checked)
     constraint, tools = arguments.request.constraint, checked.get("tools")
     if isinstance(constraint, Grammar) and _EXTERNAL_IMPORT.search(constraint.source):
         raise invalid_request("A grammar may import only from `common`. Copy the other rules into it.")

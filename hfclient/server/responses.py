@@ -15,17 +15,22 @@ from hfclient.server.errors import report_error
 _HEADERS = {"X-Content-Type-Options": "nosniff"}
 _STREAM_HEADERS = _HEADERS | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx buffers
 # The output is ASCII, because some clients split lines at characters such as U+2028.
-_encode_json = json.JSONEncoder(
+encode_json = json.JSONEncoder(
     separators=(",", ":"), allow_nan=False, default=lambda model: model.model_dump(exclude_unset=True)
 ).encode
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_encode_json(content), status, _HEADERS | (headers or {}), media_type="application/json")
+    """A string is taken to be JSON already."""
+    return Response(_as_text(content), status, _HEADERS | (headers or {}), media_type="application/json")
+
+
+def _as_text(data: object) -> str:
+    return data if isinstance(data, str) else encode_json(data)
 
 
 def _encode_event(data: object) -> bytes:
-    return f"data: {data if isinstance(data, str) else _encode_json(data)}\n\n".encode()
+    return f"data: {_as_text(data)}\n\n".encode()
 
 
 @dataclass

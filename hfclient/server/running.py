@@ -6,7 +6,7 @@ import re
 import socket
 import time
 
-import anyio
+import anyio.to_thread
 import uvicorn
 
 from hfclient.client.base import get_handle
@@ -51,6 +51,8 @@ class Server:
 
     async def serve(self) -> None:
         """Serve until `stop`, SIGTERM or Ctrl-C. Raises if the model can never be loaded."""
+        # A thread for each request, so that those which wait for a worker process hold up no other.
+        anyio.to_thread.current_default_thread_limiter().total_tokens += self._config.max_requests
         loading, draining = asyncio.create_task(self._load()), asyncio.create_task(self._drain())
         try:
             await self._uvicorn.serve([self._socket])

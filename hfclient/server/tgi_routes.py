@@ -64,10 +64,10 @@ async def _events(
     """An event for each token. The last one also carries the whole text, and the details."""
     parameters = request.parameters
     # Only logprobs show the stop string, which the local engine keeps out of the text.
-    needs_logprobs = model.handle.info.is_local and parameters.details and parameters.stop
-    params = parameters.params() | {"logprobs": True if needs_logprobs else None}
+    needs_logprobs = bool(model.handle.info.is_local and parameters.details and parameters.stop)
+    arguments = await model.offload(lambda: request.call(logprobs=needs_logprobs))
     count, last = 0, None
-    async with model.generate("text_generation_stream", request.inputs, params) as stream:
+    async with model.generate(arguments) as stream:
         async for event in stream:
             for token in streams.tokens(event):
                 if last is not None:  # text that was held back for a stop string which never came
@@ -87,7 +87,7 @@ async def _events(
     details = TGIDetails(
         finish_reason=_finish_reason(stream, parameters),
         generated_tokens=usage.completion_tokens if usage else count,
-        seed=parameters.seed if (parameters.seed or 0) >= 0 else params["seed"],
+        seed=parameters.seed if 0 <= (parameters.seed or 0) < 2**64 else arguments.request.params.get("seed"),
         input_length=usage.prompt_tokens if usage else 0,
     )
     last = last or TGIStreamEvent(index=count + 1, token=_END_TOKEN)
