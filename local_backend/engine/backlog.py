@@ -65,10 +65,13 @@ class Backlog:
             if len(self._computing) >= _MAX_HELPERS:
                 return
             if group not in self._computing and (request := _take_turn(self._deferred, group)) is not None:
-                threading.Thread(
-                    target=self._compute, args=(request,), name="hfclient-constraint", daemon=True
-                ).start()
                 self._computing[group] = request
+                try:
+                    threading.Thread(
+                        target=self._compute, args=(request,), name="hfclient-constraint", daemon=True
+                    ).start()
+                except RuntimeError as error:  # the process may have no more threads
+                    self._computed.put((request, error))
 
     def _compute(self, request: RequestState) -> None:
         assert request.deferred is not None

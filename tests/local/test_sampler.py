@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
+from local_backend.engine import sampling
 from local_backend.engine.sampling import SamplerState, SamplingParams, sample
-from tests.support.sampling import assert_sampled_as_transformers_does, mixed_inputs
+from tests.support.sampling import WIDTH, assert_sampled_as_transformers_does, mixed_inputs
 
 LOGITS = torch.tensor([0.5, 0.25, 0.15, 0.1]).log()
 
@@ -48,6 +49,25 @@ def test_penalties_skip_exempt_tokens(penalty, exempt, token):
 def test_a_batch_of_mixed_settings_is_sampled_as_transformers_samples_each(seed):
     logits, inputs = mixed_inputs(seed)
     assert_sampled_as_transformers_does(sample(logits, inputs), logits, inputs)
+
+
+def test_a_large_logit_bias_is_shared_by_the_choices_and_samples_as_a_small_one_does(monkeypatch):
+    biases = {str(token): token % 7 for token in range(3, 1500)}
+    params = SamplingParams(temperature=1, logit_bias=biases, frequency_penalty=1, repetition_penalty=1.5)
+    logits = torch.randn(9, WIDTH, generator=torch.Generator().manual_seed(0))
+
+    def inputs():
+        shared = SamplerState(params, None, list(range(0, WIDTH, 2)), [])
+        choices = [shared.for_choice(str(seed)) for seed in range(8)]
+        for seed, choice in enumerate(choices):
+            for token in range(seed, WIDTH, 8):
+                choice.record(token)
+        return [one.next_input(None) for one in (*choices, SamplerState(SamplingParams(), None, [], []))]
+
+    dense = inputs()
+    assert len({one.dense_bias for one in dense} - {None}) == 1
+    monkeypatch.setattr(sampling, "_DENSE_BIAS_ENTRIES", WIDTH)
+    assert_sampled_as_transformers_does(sample(logits, dense), logits, inputs())
 
 
 def test_unset_sampling_follows_the_generation_config():

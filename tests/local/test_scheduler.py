@@ -5,6 +5,7 @@ import random
 import pytest
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool
+from local_backend.engine.fairness import ChoiceGroup
 from local_backend.engine.scheduler import Scheduler, Sequence
 
 
@@ -31,7 +32,69 @@ def test_a_long_prompt_does_not_stop_a_running_stream():
     assert step(scheduler) == [(2, 3), (30, 61)]
 
 
-@pytest.mark.parametrize("seed", range(10))
+def add_call(scheduler, tokens, n=1):
+    group = ChoiceGroup(n)
+    choices = [Sequence(list(tokens), group=group) for _ in range(n)]
+    for choice in choices:
+        scheduler.add(choice)
+    return choices
+
+
+def decode(scheduler):
+    """One step. Returns how many tokens each sequence had in it."""
+    counts = {}
+    for sequence, span in scheduler.schedule():
+        scheduler.mark_computed(span)
+        counts[sequence] = span.num_tokens
+        if span.is_last_chunk:
+            sequence.tokens.append(0)
+    return counts
+
+
+@pytest.mark.parametrize("blocks", [64, 1000])
+def test_many_choices_give_way_to_other_calls_and_then_take_the_batch_again(blocks):
+    scheduler = Scheduler(BlockPool(blocks), max_batch=64, max_step_tokens=256, step_overhead=8)
+    choices = add_call(scheduler, [1], n=128)
+    assert len(decode(scheduler)) == 64
+    chats = [add_call(scheduler, [2, number])[0] for number in range(32)]
+    for _ in range(5):
+        counts = decode(scheduler)
+        assert counts.keys() >= set(chats)
+        assert 0 < len(counts.keys() & choices) <= 16
+    for chat in chats:
+        chat.finished = True
+    decode(scheduler)
+    assert len(decode(scheduler)) == 64
+
+
+@pytest.mark.parametrize("blocks", [251, 1000])
+def test_a_long_prompt_gives_way_to_short_ones_and_is_still_read(blocks):
+    scheduler = Scheduler(BlockPool(blocks), max_batch=64, max_step_tokens=256, step_overhead=8)
+    [long] = add_call(scheduler, range(4000))
+    assert decode(scheduler) == {long: 256}
+    for start in range(0, 64, 8):
+        chats = [add_call(scheduler, [-number] * 5)[0] for number in range(start, start + 8)]
+        for _ in range(3):
+            counts = decode(scheduler)
+            assert counts.keys() == {long, *chats}
+            assert counts[long] <= 8
+        for chat in chats:
+            chat.finished = True
+    assert decode(scheduler) == {long: 256}
+
+
+def test_calls_of_like_size_are_not_held_back():
+    scheduler = Scheduler(BlockPool(1000), max_batch=64, max_step_tokens=256, step_overhead=8)
+    for number in range(2):
+        add_call(scheduler, [number], n=32)
+    assert len(decode(scheduler)) == 64
+    scheduler = Scheduler(BlockPool(1000), max_batch=64, max_step_tokens=256, step_overhead=8)
+    for number in range(4):
+        add_call(scheduler, [number] * 2000)
+    assert sum(decode(scheduler).values()) == 256
+
+
+@pytest.mark.parametrize("seed", range(24))
 def test_under_pressure_every_sequence_reads_its_own_prefix_and_no_block_leaks(seed):
     rng, pool = random.Random(seed), BlockPool(12)
 
@@ -39,17 +102,30 @@ def test_under_pressure_every_sequence_reads_its_own_prefix_and_no_block_leaks(s
         memory.update({(target, at): memory[source, at] for at in range(BLOCK_SIZE)})
 
     scheduler = Scheduler(pool, max_batch=5, max_step_tokens=24, copy_block=copy_block if seed % 2 else None)
-    stems = [rng.choices(range(2), k=70) for _ in range(3)]
-    lengths = {
-        Sequence(rng.choice(stems)[: rng.randint(1, 70)]): rng.randint(70, 12 * BLOCK_SIZE) for _ in range(30)
-    }
-    scheduler.waiting.extend(lengths)
+    scheduler.step_overhead = rng.choice([None, 2])
+    stems = [rng.choices(range(2), k=150) for _ in range(3)]
+    calls = [
+        (rng.choice(stems)[: rng.choice([1, 9, 20, 70, 150])], rng.choice([1, 1, 1, 7])) for _ in range(12)
+    ]
+    lengths = {}
     memory = {}  # for each slot, the whole prefix that its contents depend on
 
-    while scheduler.running or scheduler.waiting:
+    while calls or scheduler.sequences:
+        while calls and rng.random() < 0.2:
+            for sequence in add_call(scheduler, *calls.pop()):
+                lengths[sequence] = rng.randint(len(sequence.tokens) + 1, 12 * BLOCK_SIZE)
+        for sequence in scheduler.sequences:
+            sequence.ready = rng.random() < 0.98
+            sequence.finished |= rng.random() < 0.001
         scheduled = scheduler.schedule()
-        assert 0 < sum(span.end - span.start for _, span in scheduled) <= 24
-        assert len(scheduler.running) <= 5
+        assert sum(span.end - span.start for _, span in scheduled) <= 24
+        assert len(scheduled) <= 5
+        assert all(sequence.ready and not sequence.finished for sequence, _ in scheduled)
+        assert (
+            scheduled
+            or not scheduler.sequences
+            or any(not s.ready or s.finished for s in scheduler.sequences)
+        )
         for sequence, span in scheduled:
             for at in range(span.end):
                 slot = sequence.block_table.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE
@@ -57,12 +133,11 @@ def test_under_pressure_every_sequence_reads_its_own_prefix_and_no_block_leaks(s
                     memory[slot] = sequence.tokens[: at + 1]
                 assert memory[slot] == sequence.tokens[: at + 1]
             scheduler.mark_computed(span)
-        for sequence in list(scheduler.running):
             if not sequence.num_pending:
                 sequence.tokens += rng.choices(range(2), k=rng.randint(1, 9))
-            if len(sequence.tokens) >= lengths[sequence] or rng.random() < 0.01:
-                scheduler.remove(sequence)
+                sequence.finished = len(sequence.tokens) >= lengths[sequence]
 
+    assert all(sequence.finished for sequence in lengths)
     assert pool.num_free_blocks == pool.num_blocks
     assert any(sequence.num_cached_tokens for sequence in lengths)
 
