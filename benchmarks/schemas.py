@@ -22,7 +22,8 @@ from maskbench import cases
 
 from hfclient import HFClientError
 from hfclient.structured.formats import ConstraintViolation, Format, resolve_format
-from local_backend.constraints.grammar import MatcherCache, compile_matcher
+from local_backend.constraints import native, sources
+from local_backend.constraints.grammar import MatcherCache
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -94,14 +95,16 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.tokenizer)
     vocabulary = Vocabulary(tokenizer, len(tokenizer), {tokenizer.eos_token_id})
     table = MatcherCache(vocabulary).tokenizer
+    assert table is not None
     unenforced: list[str] = []
 
     def build(schema: dict[str, Any]) -> Any:
-        matcher, unenforced[:] = compile_matcher(table, json.dumps(schema), "schema", close_objects=False)
+        lark, _, unenforced[:] = sources.from_schema(json.dumps(schema), "The schema", close_objects=False)
+        if (matcher := native.new_matcher(table, lark)).is_error():
+            raise native.compile_error(matcher.get_error(), "The schema")
         return matcher
 
     def build_with_llguidance(schema: dict[str, Any]) -> Any:
-        assert table is not None
         grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=LAYOUT)
         if (matcher := llguidance.LLMatcher(table, grammar, log_level=0)).is_error():
             raise ValueError(matcher.get_error())

@@ -167,8 +167,9 @@ class _ArgumentsConstraint:
         step = self._grammar.next_step()
         assert step is not None, "an object's grammar ends where the object does"
         if self._leading_space:
+            step = self._with_space(step)  # first, since it may be deferred and asked again
             self._leading_space = False
-            return self._with_space(step)
+            return step
         if isinstance(step, TokenMask):
             return step if step.allowed is None else self._with_straddling(step.allowed, braces) or step
         if len(step.tokens) > 1:  # the last may close the object, where a straddling token is allowed too

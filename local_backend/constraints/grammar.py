@@ -1,219 +1,120 @@
-"""Compile schemas, patterns, choices and grammars for llguidance, and follow them token by token."""
+"""Compile schemas, patterns, choices and grammars for llguidance, and keep the most recent."""
 
-import contextlib
 import functools
 import json
-import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import llguidance
-import numpy as np
 
-from hfclient.errors import BadRequest, ServerError, Unsupported
-from hfclient.structured.grammar.compiler import compile_schema
-from hfclient.structured.grammar.gbnf import parse
-from hfclient.structured.grammar.gbnf.lark import to_lark
-from hfclient.structured.grammar.gbnf.syntax import TokenReference
-from hfclient.structured.regex.translation import alternation, translate
-from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema
-from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
-from local_backend.tensors import Bitmask, BoolMask
+from hfclient.errors import Unsupported
+from hfclient.forks import fork_safe_lock
+from hfclient.isolation import bounded
+from hfclient.structured.grammar.measures import CPU_SECONDS
+from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema, Regex
+from local_backend.constraints import native, sources
+from local_backend.constraints.base import ConstraintFactory
+from local_backend.constraints.matcher import CompiledGrammar, GrammarConstraint
+from local_backend.constraints.sources import GbnfTokens, LarkSource
+from local_backend.constraints.worker import WorkerGrammar, WorkerVocabulary
 from local_backend.tokenizer.vocabulary import Vocabulary
 
-# Above llguidance's defaults, which real schemas with thousands of keys or constants pass, as does
-# GBNF that is matched a character at a time.
-_LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=10_000,
-    initial_lexer_fuel=10_000_000,
-    step_lexer_fuel=1_000_000,
-    step_max_items=1_000_000,
-    verbose_errors=False,
-)
-# llguidance cannot roll back these options, or a token that was matched by its id.
-_NOT_REWINDABLE = re.compile(r"\b(stop|max_tokens|suffix)\s*=|<\[")
+_T = TypeVar("_T")
+
 _SUBJECT = "The response_format"
-
-
-class _TokenizerAdapter:
-    """Our vocabulary in the shape that llguidance reads. Its own reader adds spaces under SentencePiece."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self.eos_token_id = min(vocabulary.end_tokens)
-        self.tokens = [piece or f"<[{token}]>".encode() for token, piece in enumerate(vocabulary.token_bytes)]
-        self.special_token_ids = [token for token, piece in enumerate(vocabulary.token_bytes) if not piece]
-
-    def __call__(self, data: bytes) -> list[int]:
-        return self._vocabulary.encode_exact(data)
+_KEPT_GRAMMARS = 64
+_KEPT_SECONDS = 5.0  # llguidance does not say what a grammar holds, but it fills about 100 MB in a second
+_RETIRED_SECONDS = 60.0  # then a grammar gets a fresh start in this process
 
 
 class MatcherCache:
-    """Compiles constraints for one vocabulary, and keeps the most recent matchers."""
+    """Compiles constraints for one vocabulary. Any thread may use it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._gbnf_to_lark = functools.lru_cache(maxsize=64)(functools.partial(_gbnf_to_lark, vocabulary))
-        self.tokenizer = None
-        if vocabulary.end_tokens:
-            table = llguidance.TokenizerWrapper(_TokenizerAdapter(vocabulary))
-            self.tokenizer = llguidance.LLTokenizer(table, eos_token=sorted(vocabulary.end_tokens))
-        self._compile = functools.lru_cache(maxsize=64)(functools.partial(compile_matcher, self.tokenizer))
+        parts = vocabulary.token_bytes, vocabulary.end_tokens, vocabulary.encode_exact
+        self.tokenizer = native.new_tokenizer(*parts) if vocabulary.end_tokens else None
+        self._for_worker = WorkerVocabulary(*parts)
+        self._kept: dict[object, CompiledGrammar] = {}
+        self._lock = fork_safe_lock()
 
     def compile(self, constraint: Compiled, subject: str = _SUBJECT) -> tuple[ConstraintFactory, list[str]]:
         """Also returns the keywords that are not enforced. An error calls the constraint `subject`."""
-        if isinstance(constraint, JsonSchema):
-            kind, source = "schema", json.dumps(constraint.schema)
-        elif isinstance(constraint, Grammar):
-            constraint = self._as_lark(constraint)
-            kind, source = "grammar", constraint.source
-        elif isinstance(constraint, Choice):
-            kind, source = "regex", alternation(constraint.options)
-        else:
-            kind, source = "regex", constraint.pattern
-        matcher, unenforced = self._compile(source, kind, subject)
-        factory = functools.partial(GrammarConstraint, matcher, len(self._vocabulary), constraint)
-        return factory, list(unenforced)
+        grammar = self._look_up(constraint, subject)
+        return functools.partial(GrammarConstraint, grammar), list(grammar.source.unenforced)
 
     def is_complete(self, grammar: Grammar, text: str) -> bool:
-        matcher = self._compile(self._as_lark(grammar).source, "grammar", _SUBJECT)[0].deep_copy()
-        return matcher.consume_tokens(self._vocabulary.encode_exact(text.encode())) and matcher.is_accepting()
+        constraint = GrammarConstraint(self._look_up(grammar, _SUBJECT))
+        for token in self._vocabulary.encode_exact(text.encode()):
+            constraint.accept_token(token)
+        return constraint.is_accepting()
 
-    def _as_lark(self, grammar: Grammar) -> Grammar:
-        return grammar if grammar.is_lark else Grammar(self._gbnf_to_lark(grammar.source))
+    def _look_up(self, constraint: Compiled, subject: str) -> CompiledGrammar:
+        key = json.dumps(constraint.schema) if isinstance(constraint, JsonSchema) else constraint
+        grammar = self._kept.get(key)
+        if grammar is None or time.monotonic() > grammar.retired_at + _RETIRED_SECONDS:
+            source = self._write(key, subject)
+            grammar = self.build(source, subject, is_json=isinstance(constraint, JsonSchema))
+            self._make_room()
+        with self._lock:
+            self._kept.pop(key, None)
+            self._kept[key] = grammar
+        return grammar
+
+    def _make_room(self) -> None:
+        with self._lock:
+            kept = self._kept
+            while sum(grammar.cost for grammar in kept.values()) > _KEPT_SECONDS:
+                del kept[max(kept, key=lambda key: kept[key].cost)]
+            while len(kept) >= _KEPT_GRAMMARS:
+                del kept[next(iter(kept))]
+
+    def _write(self, constraint: str | Regex | Choice | Grammar, subject: str) -> LarkSource:
+        """A string is a schema's JSON."""
+        if isinstance(constraint, str):
+            return _bounded(sources.from_schema, constraint, subject)
+        if isinstance(constraint, Regex):
+            return _bounded(sources.from_regex, constraint.pattern, subject)
+        if isinstance(constraint, Choice):
+            return sources.from_choice(constraint.options, subject)
+        if constraint.is_lark:
+            return _bounded(sources.from_lark, constraint.source, subject)
+        tokens = GbnfTokens(len(self._vocabulary), self._vocabulary.end_tokens, {})
+        from_gbnf = functools.partial(sources.from_gbnf, tokens=tokens)
+        while isinstance(written := _bounded(from_gbnf, constraint.source, subject), set):
+            tokens.encodings.update({name: self._vocabulary.encode_continuation(name) for name in written})
+        return written
+
+    def build(self, source: LarkSource, subject: str, *, is_json: bool) -> CompiledGrammar:
+        if self.tokenizer is None:
+            raise Unsupported(
+                "A constraint needs an end token.", hint="Set eos_token_id in the model's generation config."
+            )
+        in_worker, matcher = WorkerGrammar(self._for_worker, source.lark), None
+        if source.placement != "here":
+            in_worker.check(subject)
+        started = time.monotonic()
+        if source.placement != "worker":
+            matcher = _new_matcher(self.tokenizer, source, in_worker, subject)
+        seconds = time.monotonic() - started
+        return CompiledGrammar(source, matcher, in_worker, len(self._vocabulary), seconds, is_json=is_json)
 
 
-def _gbnf_to_lark(vocabulary: Vocabulary, source: str) -> str:
-    return to_lark(parse(source), functools.partial(_token_ids, vocabulary))
+def _new_matcher(
+    tokenizer: llguidance.LLTokenizer, source: LarkSource, in_worker: WorkerGrammar, subject: str
+) -> llguidance.LLMatcher:
+    matcher = native.new_matcher(tokenizer, source.lark, native.LITTLE_FUEL, short_steps=True)
+    if native.needs_more_fuel(matcher):
+        in_worker.check(subject)
+        matcher = native.new_matcher(tokenizer, source.lark, native.FULL_FUEL, short_steps=True)
+    if matcher.is_error():
+        raise native.compile_error(matcher.get_error(), subject)
+    return matcher
 
 
-def _token_ids(vocabulary: Vocabulary, token: TokenReference) -> set[int]:
-    """Never an end token, which may come only where the grammar is complete."""
-    if token.ids is None:
-        named = set(tokens) if len(tokens := vocabulary.encode_continuation(token.source)) == 1 else set()
-    else:
-        named = {one for low, high in token.ids for one in range(low, min(high + 1, len(vocabulary)))}
-    if not named:
-        raise BadRequest(
-            f"The grammar refers to {token.source}, which is not one token of this model.",
-            hint="Put text in quotes.",
-            status=400,
-        )
-    if ids := (set(range(len(vocabulary))) - named if token.negated else named) - vocabulary.end_tokens:
-        return ids
-    raise BadRequest(
-        f"The grammar's {token.source} allows no token but the one that ends the answer.",
-        hint="Leave it out: the answer ends where the grammar does.",
-        status=400,
-    )
-
-
-def compile_matcher(
-    tokenizer: llguidance.LLTokenizer | None,
-    source: str,
-    kind: str,
-    subject: str = _SUBJECT,
-    *,
-    close_objects: bool = True,
-) -> tuple[llguidance.LLMatcher, list[str]]:
-    if tokenizer is None:
-        raise Unsupported(
-            "A constraint needs an end token.", hint="Set eos_token_id in the model's generation config."
-        )
+def _bounded(write: Callable[[Any, str], _T], text: str, subject: str) -> _T:
     try:
-        if kind == "schema":
-            grammar, unenforced = compile_schema(json.loads(source), close_objects=close_objects)
-        elif kind == "grammar":
-            grammar, unenforced = llguidance.LLMatcher.grammar_from_lark(source), []
-        else:
-            expression, exact = translate(source)
-            grammar = llguidance.LLMatcher.grammar_from_regex(expression)
-            unenforced = [] if exact else ["pattern"]
-        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-        problem = matcher.get_error()
+        return bounded(write, text, subject, subject=subject, seconds=CPU_SECONDS)
     except ValueError as error:
-        problem = str(error)
-    if problem:
-        raise BadRequest(
-            f"{subject} cannot be made a grammar: {problem[:500]}.", hint="Simplify it.", status=400
-        )
-    return matcher, unenforced
-
-
-class GrammarConstraint(TokenConstraint):
-    """Follows a copy of a compiled matcher, which gives the forced tokens and the masks."""
-
-    def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int, constraint: Compiled) -> None:
-        self._initial, self._matcher = matcher, matcher.deep_copy()
-        self._accepted: list[int] = []
-        self.vocab_size = vocab_size
-        self.is_json = isinstance(constraint, JsonSchema)
-        self.can_rewind = not (isinstance(constraint, Grammar) and _NOT_REWINDABLE.search(constraint.source))
-        self._num_drafts = 0
-
-    def next_step(self) -> ForcedTokens | TokenMask | None:
-        if self._matcher.is_stopped():
-            self._raise_if_failed()
-            return None
-        return ForcedTokens(forced) if (forced := self._matcher.compute_ff_tokens()) else _LazyMask(self)
-
-    def accept_token(self, token: int) -> None:
-        self._accepted.append(token)
-        self._matcher.consume_token(token)  # a failure is kept, and `next_step` reports it
-
-    def bitmask(self) -> Bitmask:
-        words = self._matcher.compute_bitmask()
-        if self._num_drafts and self._matcher.is_error():  # not an error unless the draft is accepted
-            return np.zeros(-(-self.vocab_size // 8), np.uint8)
-        self._raise_if_failed()
-        return np.frombuffer(words, np.uint8, -(-self.vocab_size // 8))
-
-    @contextlib.contextmanager
-    def lookahead(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self._num_drafts and not self._matcher.rollback(self._num_drafts):
-                # A failed matcher cannot roll back, so it is rebuilt from the accepted tokens.
-                self._matcher, self.can_rewind = self._initial.deep_copy(), False
-                self._matcher.consume_tokens(self._accepted)
-            self._num_drafts = 0
-
-    def allows(self, token: int) -> bool:
-        return self._matcher.validate_tokens([token]) == 1
-
-    def accept_draft(self, token: int) -> list[int] | None:
-        taken, tokens = [], [token]
-        while tokens:
-            taken += tokens
-            self._num_drafts += len(tokens)
-            if not self._matcher.consume_tokens(tokens) or self._matcher.is_stopped():
-                return None
-            tokens = self._matcher.compute_ff_tokens()
-        return taken[1:]
-
-    def forced_bytes(self) -> bytes:
-        return self._matcher.compute_ff_bytes()
-
-    def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():
-            problem = self._matcher.get_error()[:500]
-            if "NoExtension" in problem:
-                problem = "it needs a character that this model has no tokens for"
-            raise ServerError(f"The grammar could not go on: {problem}.", hint="Simplify it.", status=500)
-
-
-class _LazyMask(TokenMask):
-    """A grammar's mask, computed on first use: on a GPU, that is while the model runs."""
-
-    def __init__(self, constraint: GrammarConstraint) -> None:
-        self._constraint = constraint
-
-    @functools.cached_property
-    def bitmask(self) -> Bitmask:
-        return self._constraint.bitmask()
-
-    @functools.cached_property
-    def allowed(self) -> BoolMask:  # type: ignore[override]
-        return np.unpackbits(self.bitmask, count=self._constraint.vocab_size, bitorder="little").view(bool)
+        raise native.compile_error(str(error), subject) from None

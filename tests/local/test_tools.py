@@ -308,7 +308,7 @@ def test_a_tool_whose_grammar_does_not_compile_is_named(tiny, monkeypatch):
     def refuse(schema, close_objects):
         raise ValueError("too large")
 
-    monkeypatch.setattr("local_backend.constraints.grammar.compile_schema", refuse)
+    monkeypatch.setattr("local_backend.constraints.sources.compile_schema", refuse)
     with pytest.raises(hf.BadRequest) as caught:
         tiny.chat("Hi", tools=[{"name": "big", "parameters": {"properties": {"uncached": {}}}}])
     expected = "The tool big cannot be offered. Its schema cannot be made a grammar: too large. Simplify it."
