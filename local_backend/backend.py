@@ -10,14 +10,13 @@ import math
 import os
 import secrets
 import string
-import threading
 import time
 import uuid
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from hfclient.backends.base import (
     AnswerRejected,
@@ -28,7 +27,10 @@ from hfclient.backends.base import (
     Event,
     Runtime,
 )
+from hfclient.backends.runtimes import offload
 from hfclient.errors import ColdStartTimeout, ModelLoading, Unsupported, UsageError
+from hfclient.forks import after_fork, current_process, fork_safe_lock, inherited_error, keep_forever
+from hfclient.isolation import expect_delay
 from hfclient.types import wire
 from hfclient.types.constraints import Grammar
 from hfclient.types.request import Request
@@ -42,12 +44,18 @@ if TYPE_CHECKING:
     from local_backend.engine.loaded_model import LoadedModel, RequestGroup
     from local_backend.engine.request import RequestState
 
+_T = TypeVar("_T")
+
 _STATUS_SECONDS = 2.0
+_SPAWN_HINT = 'Fork before the first call, or start processes with "spawn".'
 _CONTINUATION = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class LocalBackend(Backend):
     """Runs a model in this process. Its first call starts the engine's thread, which loads the model."""
+
+    _was_forked_at_work = False
+    """If so, no engine can run in this process, since torch or an import may have left a lock held."""
 
     def __init__(self, model: str, options: LocalOptions) -> None:
         if missing := [name for name in ("torch", "transformers", "llguidance") if not _is_installed(name)]:
@@ -59,9 +67,11 @@ class LocalBackend(Backend):
             )
         self._name = model
         self._options = options
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._thread: EngineThread | None = None
         self._closed = False
+        after_fork(self, LocalBackend._leave_to_parent)
+        self._preparing: set[OutputQueue] = set()
 
     @property
     def info(self) -> BackendInfo:
@@ -80,7 +90,7 @@ class LocalBackend(Backend):
             )
         thread, model = await self._load(context)
         outputs = OutputQueue(streamed=request.stream)
-        group = await context.runtime.compute(functools.partial(model.prepare, request, outputs.put))
+        group = await _compute(context, functools.partial(self._prepare, model, request, outputs))
         validated = isinstance(request.constraint, Grammar)  # by the masks, token by token
         meta = Meta(self.info.name, unenforced=group.unenforced, validated=validated)
         reply = LocalReply(self._name, group, outputs, context, meta, thread.submit)
@@ -96,18 +106,31 @@ class LocalBackend(Backend):
         with self._lock:
             self._closed = True
             thread, self._thread = self._thread, None
-        if thread is not None:
+        if thread is not None and thread.pid == os.getpid():
             thread.request_stop()
             await runtime.compute(thread.stop)
+
+    def _prepare(self, model: LoadedModel, request: Request, outputs: OutputQueue) -> RequestGroup:
+        self._preparing.add(outputs)
+        try:
+            return model.prepare(request, outputs.put)
+        finally:
+            self._preparing.remove(outputs)
+
+    def _leave_to_parent(self) -> None:
+        if (thread := self._thread) is not None:
+            if self._preparing or _is_at_work(thread):
+                LocalBackend._was_forked_at_work = True
+            keep_forever(thread)
 
     def _start(self, token: str | None) -> EngineThread:
         with self._lock:
             if self._closed:
                 raise UsageError("This client is closed.", hint="Make a new one.")
+            if self._was_forked_at_work:
+                raise inherited_error("The local engine, which was at work,", _SPAWN_HINT)
             if self._thread is not None and self._thread.pid != os.getpid():
-                raise UsageError(
-                    "This client's engine stayed behind in a fork.", hint="Make a client in each process."
-                )
+                raise inherited_error("This client's engine", "Make a client in each process.")
             # A load that failed is tried again by the next call.
             if self._thread is None or self._thread.failure is not None:
                 self._thread = EngineThread(self._name, self._options, token)
@@ -143,6 +166,23 @@ class LocalBackend(Backend):
         return thread, model
 
 
+async def _compute(context: CallContext, work: Callable[[], _T]) -> _T:
+    """Never on an event loop, since the tokenizer, the template and llguidance cannot be interrupted."""
+
+    def run() -> _T:
+        expect_delay()
+        return work()
+
+    return await offload(context.runtime, run, context)
+
+
+def _is_at_work(thread: EngineThread) -> bool:
+    if thread.model is None:
+        return not thread.loaded.done()
+    engine = thread.model.engine
+    return not all(one.finished for one in (*engine.scheduler.sequences, *engine.backlog.requests))
+
+
 def _only_continues(request: Request) -> bool:
     """Whether `extra_body` holds nothing but vLLM's way to say what `request.continues` does."""
     extra = dict(request.extra_body)
@@ -174,6 +214,7 @@ class LocalReply:
         submit: Callable[[list[RequestState]], None] | None = None,
     ) -> None:
         self._submit = submit
+        self._process = current_process()
         self._is_closed = False
         self._texts: dict[int, list[str]] = defaultdict(list)
         self.meta = meta
@@ -193,6 +234,8 @@ class LocalReply:
             self._pending.appendleft(first)
 
     async def read(self) -> Event | None:
+        if self._process is not current_process():
+            raise inherited_error("This stream", "Read it there.")
         if self._pending:
             return self._pending.popleft()
         if len(self._finishes) == len(self._group.requests):
@@ -219,7 +262,7 @@ class LocalReply:
     async def _restart(self, choice: int) -> None:
         assert self._group.restart is not None
         assert self._submit is not None
-        request = await self._context.runtime.compute(functools.partial(self._group.restart, choice))
+        request = await _compute(self._context, functools.partial(self._group.restart, choice))
         self._group.requests[choice] = request
         if not self._is_closed:
             self._submit([request])
@@ -234,7 +277,7 @@ class LocalReply:
                 hint="Ask again, or use a larger model.",
             )
         elif output.hit_stop_string and is_complete is not None:
-            if await self._context.runtime.compute(functools.partial(is_complete, text)):
+            if await _compute(self._context, functools.partial(is_complete, text)):
                 return
             error = AnswerRejected(
                 "A stop string cut it short of the grammar's end",

@@ -4,6 +4,7 @@ Templates refuse some turns, and leave out others in silence. So each form is re
 label in every message and tool call, and is used only if all the labels come out.
 """
 
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -75,8 +76,8 @@ class ConversationRenderer:
 
     def _check_all_shown(self, turns: list[ChatMessage], tools: list[Tool]) -> None:
         labelled, parts = _with_labels(turns)
-        text = self._render(labelled, tools)
-        missing = [part for label, part in parts.items() if label not in text]
+        shown = set(re.findall(rf"{_LABEL}\d{{7}}", self._render(labelled, tools)))
+        missing = [part for label, part in parts.items() if label not in shown]
         # A template may be written to work from its variables alone.
         if missing and (len(missing) < len(parts) or self.template.reads_messages):
             raise ValueError(f"it leaves out {missing[0]}")

@@ -1,5 +1,6 @@
 """Turn a request into the tokens that the model reads, and the layout that its reply will have."""
 
+import sys
 from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
@@ -10,6 +11,7 @@ from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
 from local_backend.chat import messages
 from local_backend.chat.conversation import ConversationRenderer
+from local_backend.chat.length import LengthCheck
 from local_backend.chat.parser import ReplyLayout
 from local_backend.chat.template import CONTINUATION_FLAGS, ChatMessage, ChatTemplate
 from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax, ToolOptions, detect_syntax
@@ -33,8 +35,13 @@ class PromptBuilder:
         markers = [*DEFAULT_SYNTAX, *(self._syntax or ()), *(text for tags in KNOWN_TAGS for text in tags)]
         self.markers = MarkerTable(vocabulary, template.special_tokens, markers)
 
-    def build(self, request: Request, tools: ToolOptions) -> tuple[list[int], ReplyLayout]:
+    def build(
+        self, request: Request, tools: ToolOptions, context_length: int = sys.maxsize
+    ) -> tuple[list[int], ReplyLayout]:
+        """A prompt that is only a little longer than `context_length` is left to the caller to refuse."""
+        length = LengthCheck(self._vocabulary, context_length)
         if request.messages is None:
+            length.check_text(request.prompt)
             return self._encode_prompt(request.prompt), ReplyLayout()
         template, constraint = self._template, request.constraint
         if not template.exists:
@@ -43,7 +50,10 @@ class PromptBuilder:
                 code="no_chat_template",
                 hint="Use text_generation(), or pass LocalOptions(chat_template=...).",
             )
-        history = template.escape(messages.normalise_messages(request.messages))
+        history = messages.normalise_messages(request.messages)
+        given = request.params.get("chat_template_kwargs", {})
+        length.check_chat(history, tools.allowed, given)
+        history = template.escape(history)
         continues = request.continues
         if continues and history[-1].get("tool_calls"):
             raise BadRequest(
@@ -56,13 +66,17 @@ class PromptBuilder:
         if self._show_schema and isinstance(constraint, JsonSchema) and not tools.must_call:
             history = messages.with_schema(history, template.escape(constraint.schema))
         variables = {
-            # A variable such as `bos_token` is meant to be a token. Others, such as `documents`, are text.
-            name: value if name.endswith("_token") else template.escape(value)
-            for name, value in request.params.get("chat_template_kwargs", {}).items()
+            name: value
+            for name, value in given.items()
             if not (request.continues and name in CONTINUATION_FLAGS)
         }
+        # A variable such as `bos_token` is meant to be a token. Others, such as `documents`, are text.
+        variables |= template.escape(
+            {name: value for name, value in variables.items() if not name.endswith("_token")}
+        )
         renderer = ConversationRenderer(template, self._syntax, variables, continues)
         text, syntax = renderer.render(history, template.escape(tools.allowed))
+        length.check_text(template.unescape(text))
 
         strict = constraint is not None or tools.must_call
         opened = reasoning.open_reasoning(text)

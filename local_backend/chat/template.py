@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import itertools
+import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from hfclient.limits import Limit
 from local_backend.tokenizer.markers import any_of
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 ChatMessage = dict[str, Any]
 Tool = dict[str, Any]
 CONTINUATION_FLAGS = ("continue_final_message", "add_generation_prompt")
+# Each is escaped at ten times its length, and encoded by itself.
+SPECIAL_NAMES = Limit(50_000, "names of special tokens", "Remove them: they are read as plain text.")
 
 
 def _with_content_parts(message: ChatMessage) -> ChatMessage:
@@ -21,6 +26,14 @@ def _with_content_parts(message: ChatMessage) -> ChatMessage:
 
 def _with_reasoning_content(message: ChatMessage) -> ChatMessage:
     return {"reasoning_content": message["reasoning"]} | message if "reasoning" in message else message
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {_map_strings(change, key): _map_strings(change, item) for key, item in value.items()}
+    return [_map_strings(change, item) for item in value] if isinstance(value, list) else value
 
 
 class ChatTemplate:
@@ -53,11 +66,18 @@ class ChatTemplate:
 
     def escape(self, value: Any) -> Any:
         """Hide the names of special tokens in users' data from the template. `encode` makes them text."""
-        if isinstance(value, str):
-            return self._special.sub(lambda m: self._sentinel + m[0].encode().hex() + self._sentinel, value)
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return [self.escape(item) for item in value] if isinstance(value, list) else value
+        counter = itertools.count(1)
+
+        def hide(name: re.Match[str]) -> str:
+            SPECIAL_NAMES.check(next(counter), "The prompt")
+            return self._sentinel + name[0].encode().hex() + self._sentinel
+
+        return _map_strings(functools.partial(self._special.sub, hide), value)
+
+    def unescape(self, text: str) -> str:
+        pieces = text.split(self._sentinel)
+        pieces[1::2] = [bytes.fromhex(name).decode() for name in pieces[1::2]]
+        return "".join(pieces)
 
     def render(
         self,
