@@ -71,7 +71,7 @@ class LoadedModel:
     def prepare(self, request: Request, emit: Callable[[EngineOutput], None]) -> RequestGroup:
         params, vocabulary = request.params, self._vocabulary
         tools = ToolOptions.from_params(params)
-        prompt, layout = self._prompts.build(request, tools)
+        prompt, layout = self._prompts.build(request, tools, self.context_length)
         room = self._room_after(len(prompt))
         sampling = SamplingParams.resolve(params, self._defaults)
         if max([*prompt, *map(int, sampling.logit_bias)]) >= len(vocabulary):

@@ -16,6 +16,7 @@ from local_backend.runners.runner import ModelRunner
 from local_backend.tensors import Bitmask, IntArray, to_device
 
 _MIN_TEMPERATURE = 1e-5  # below this, dividing by the temperature overflows
+_MAX_FACTOR = 1e20  # in float32, a larger temperature or penalty would overflow
 _SPARSE_MASK_BYTES = 256  # with at most this many nonzero bytes, only the allowed logits are computed
 _FEW_CANDIDATES = 512  # top_k and top_p seldom keep more tokens, and sorting them all is slow on a CPU
 _DENSE_BIAS_ENTRIES = 128  # a larger logit_bias is added as one vector
@@ -56,7 +57,11 @@ class SamplingParams:
         truncates = params.get("top_k") or params.get("min_p") or params.get("top_p", 1) < 1
         samples = getattr(config, "do_sample", False) or truncates
         values["temperature"] = values.get("temperature", 1.0) if samples else 0.0
-        return cls(**values | {name: params[name] for name in cls.__dataclass_fields__ if name in params})
+        values |= {name: params[name] for name in cls.__dataclass_fields__ if name in params}
+        values["temperature"] = min(values["temperature"], _MAX_FACTOR)
+        penalty = values.get("repetition_penalty", 1.0)
+        values["repetition_penalty"] = min(max(penalty, 1 / _MAX_FACTOR), _MAX_FACTOR)
+        return cls(**values)
 
 
 class SamplingInput(NamedTuple):

@@ -70,6 +70,15 @@ def test_a_large_logit_bias_is_shared_by_the_choices_and_samples_as_a_small_one_
     assert_sampled_as_transformers_does(sample(logits, dense), logits, inputs())
 
 
+@pytest.mark.parametrize("penalty", [5e-324, 1e308])
+@pytest.mark.parametrize("temperature", [0, 1e-5, 1e308])
+def test_extreme_settings_never_sample_a_masked_token(penalty, temperature):
+    params = SamplingParams.resolve({"repetition_penalty": penalty, "temperature": temperature}, None)
+    mask = np.packbits([False, True, True, False], bitorder="little")
+    sampler = SamplerState(params, "seed", [0, 1, 2, 3], [])
+    assert sample(LOGITS[None], [sampler.next_input(mask)])[0].token in (1, 2)
+
+
 def test_unset_sampling_follows_the_generation_config():
     samples = SimpleNamespace(do_sample=True, temperature=0.6, top_p=0.9)
     assert SamplingParams.resolve({"top_k": 5}, samples) == SamplingParams(
