@@ -13,8 +13,12 @@ from hfclient.client.call import Call
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import Arguments
 from hfclient.client.validation import validate_result
+from hfclient.limits import Limit
 from hfclient.server.errors import PERMANENT_ERRORS, logger, model_loading, to_http_error
 from hfclient.types.results import ChatCompletion, Status
+
+# Each takes some 600 bytes until the answer ends. `max_tokens` is too loose a bound to refuse by in advance.
+ANSWER_LOGPROBS = Limit(2_000_000, "log-probabilities", "Lower n, max_tokens or top_logprobs.")
 
 _T = TypeVar("_T")
 _MAX_RETRY_DELAY = 30.0
@@ -94,6 +98,7 @@ class GenerationStream:
     def __init__(self, call: Call, model: ServedModel) -> None:
         self._call = call
         self._model = model
+        self._num_logprobs = 0
         self.truncated = False
         """Whether a constrained answer ran out of tokens."""
 
@@ -113,6 +118,8 @@ class GenerationStream:
         try:
             if (event := await self._call.read()) is None:
                 self.result = self._call.accumulator.build((await self._call.final()).meta)
+            elif event.only_text is None:
+                self._count_logprobs(event)
             return event
         except errors.OutputError as error:
             if isinstance(error.__cause__, AnswerRejected):  # by the upstream, whatever we would make of it
@@ -121,6 +128,12 @@ class GenerationStream:
             self.result = self._call.accumulator.build(error.result.meta)
         await self._model.offload(self._validate_whole_choices)
         return None
+
+    def _count_logprobs(self, event: Event) -> None:
+        for choice in event.chunk.choices:
+            if choice.logprobs and choice.logprobs.content:
+                self._num_logprobs += sum(1 + len(entry.top_logprobs) for entry in choice.logprobs.content)
+                ANSWER_LOGPROBS.check(self._num_logprobs, "The answer")
 
     def _validate_whole_choices(self) -> None:
         """OpenAI's format can report a cut or refused choice, and its clients look for that.

@@ -18,7 +18,7 @@ from hfclient.client.accumulator import total_usage
 from hfclient.client.parameters import Arguments
 from hfclient.server.model import ServedModel
 from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest
-from hfclient.server.responses import EventStreamResponse, encode_json, json_response
+from hfclient.server.responses import EventStreamResponse, encode_in_slices, encode_json, json_response
 from hfclient.types.json import Json
 from hfclient.types.provider_fields import REASONING_ALIASES
 from hfclient.types.wire import ChatChoice, ChunkChoice, Logprobs, ToolCallDelta, Usage
@@ -44,8 +44,8 @@ async def complete(model: ServedModel, request: _Request) -> ASGIApp:
             result = await stream.final()
         usage = total_usage(usage, result.usage)
         for choice in result.choices:
-            choices.append(encode_json(_encoder(request, arguments, len(choices)).whole(choice)))
-            await asyncio.sleep(0)  # with logprobs, all choices at once would hold the loop for seconds
+            choices.append(await encode_in_slices(_encoder(request, arguments, len(choices)).whole(choice)))
+            await asyncio.sleep(0)  # 128 long texts take a while too
     body = _envelope(model, request)
     if usage is not None:
         body["usage"] = usage.to_dict()
@@ -104,7 +104,8 @@ class _ChatChoiceEncoder:
     def whole(self, choice: ChatChoice) -> Json:
         if choice.message.tool_calls and not self._parallel_tool_calls:
             del choice.message.tool_calls[1:]
-        return choice.to_dict()
+        logprobs = choice.logprobs and dict(choice.logprobs)  # left as models, for `encode_in_slices`
+        return choice.model_copy(update={"logprobs": None}).to_dict() | {"logprobs": logprobs}
 
     def delta(self, choice: ChunkChoice) -> Json | None:
         texts = {name: getattr(choice.delta, name) for name in ("content", "reasoning", "refusal")}

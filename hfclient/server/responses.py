@@ -18,6 +18,21 @@ _STREAM_HEADERS = _HEADERS | {"Cache-Control": "no-cache", "X-Accel-Buffering": 
 encode_json = json.JSONEncoder(
     separators=(",", ":"), allow_nan=False, default=lambda model: model.model_dump(exclude_unset=True)
 ).encode
+_SLICE = 64  # items
+
+
+async def encode_in_slices(data: object) -> str:
+    """As `encode_json`, but other tasks run meanwhile. A long answer's logprobs take seconds to encode."""
+    if isinstance(data, dict):
+        fields = [f"{encode_json(name)}:{await encode_in_slices(value)}" for name, value in data.items()]
+        return f"{{{','.join(fields)}}}"
+    if not isinstance(data, list):
+        return encode_json(data)
+    slices = []
+    for start in range(0, len(data), _SLICE):
+        slices.append(encode_json(data[start : start + _SLICE])[1:-1])
+        await asyncio.sleep(0)
+    return f"[{','.join(slices)}]"
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

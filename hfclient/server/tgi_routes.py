@@ -7,13 +7,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from hfclient.backends.http.protocols.tgi import TGIDetails, TGIResponse, TGIStreamEvent, TGIToken
+from hfclient.backends.http.protocols.tgi import TGIDetails, TGIStreamEvent, TGIToken
 from hfclient.client import streams
 from hfclient.server.config import Config
 from hfclient.server.errors import HTTPError
 from hfclient.server.model import GenerationStream, ServedModel
 from hfclient.server.protocol import MAX_STOP_SEQUENCES, GenerateParameters, GenerateRequest
-from hfclient.server.responses import EventStreamResponse, json_response
+from hfclient.server.responses import EventStreamResponse, encode_in_slices, json_response
+from hfclient.types.json import Json
 from hfclient.types.results import Token
 
 # Not a bare number, which clients would compare with TGI's own releases.
@@ -44,7 +45,8 @@ async def generate(model: ServedModel, request: GenerateRequest, *, stream: bool
     if request.stream if stream is None else stream:
         return EventStreamResponse(_events(model, request, with_details=request.parameters.details))
     events = [event async for event in _events(model, request, with_details=True)]
-    body, details = TGIResponse(generated_text=events[-1].generated_text or ""), events[-1].details
+    body: Json = {"generated_text": events[-1].generated_text or ""}
+    details = events[-1].details
     assert details is not None
     headers = {"X-Generated-Tokens": str(details.generated_tokens)}
     if details.input_length:
@@ -52,10 +54,11 @@ async def generate(model: ServedModel, request: GenerateRequest, *, stream: bool
     if request.parameters.details:
         events = [event for event in events if event.token is not _END_TOKEN]
         shared = details.model_dump(exclude_unset=True, exclude={"input_length"})
-        body.details = TGIDetails(**shared, prefill=[], tokens=[event.token for event in events])
+        body["details"] = {**shared, "prefill": [], "tokens": [event.token for event in events]}
         if request.parameters.top_n_tokens:
-            body.details.top_tokens = [event.top_tokens or [] for event in events]
-    return json_response([body] if stream is None else body, headers=headers)
+            body["details"]["top_tokens"] = [event.top_tokens or [] for event in events]
+    text = await encode_in_slices(body)
+    return json_response(f"[{text}]" if stream is None else text, headers=headers)
 
 
 async def _events(
