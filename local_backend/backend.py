@@ -29,13 +29,14 @@ from hfclient.backends.base import (
 )
 from hfclient.backends.runtimes import offload
 from hfclient.errors import ColdStartTimeout, ModelLoading, Unsupported, UsageError
-from hfclient.forks import after_fork, current_process, fork_safe_lock, inherited_error, keep_forever
+from hfclient.forks import current_process, fork_safe_lock, inherited_error
 from hfclient.isolation import expect_delay
 from hfclient.types import wire
 from hfclient.types.constraints import Grammar
 from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo
 from hfclient.types.settings import LocalOptions
+from local_backend.activity import ACTIVITY
 from local_backend.engine.outputs import FinishOutput, OutputQueue, RestartOutput, TokenOutput
 from local_backend.engine.thread import EngineThread
 
@@ -47,15 +48,11 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 _STATUS_SECONDS = 2.0
-_SPAWN_HINT = 'Fork before the first call, or start processes with "spawn".'
 _CONTINUATION = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 class LocalBackend(Backend):
     """Runs a model in this process. Its first call starts the engine's thread, which loads the model."""
-
-    _was_forked_at_work = False
-    """If so, no engine can run in this process, since torch or an import may have left a lock held."""
 
     def __init__(self, model: str, options: LocalOptions) -> None:
         if missing := [name for name in ("torch", "transformers", "llguidance") if not _is_installed(name)]:
@@ -70,8 +67,6 @@ class LocalBackend(Backend):
         self._lock = fork_safe_lock()
         self._thread: EngineThread | None = None
         self._closed = False
-        after_fork(self, LocalBackend._leave_to_parent)
-        self._preparing: set[OutputQueue] = set()
 
     @property
     def info(self) -> BackendInfo:
@@ -90,12 +85,13 @@ class LocalBackend(Backend):
             )
         thread, model = await self._load(context)
         outputs = OutputQueue(streamed=request.stream)
-        group = await _compute(context, functools.partial(self._prepare, model, request, outputs))
+        group = await _compute(context, functools.partial(model.prepare, request, outputs.put))
         validated = isinstance(request.constraint, Grammar)  # by the masks, token by token
         meta = Meta(self.info.name, unenforced=group.unenforced, validated=validated)
-        reply = LocalReply(self._name, group, outputs, context, meta, thread.submit)
+        submit = functools.partial(_submit, thread)
+        reply = LocalReply(self._name, group, outputs, context, meta, submit)
         try:
-            thread.submit(group.requests)
+            submit(group.requests)
             await reply.open()
         except BaseException:
             await reply.close()
@@ -110,30 +106,17 @@ class LocalBackend(Backend):
             thread.request_stop()
             await runtime.compute(thread.stop)
 
-    def _prepare(self, model: LoadedModel, request: Request, outputs: OutputQueue) -> RequestGroup:
-        self._preparing.add(outputs)
-        try:
-            return model.prepare(request, outputs.put)
-        finally:
-            self._preparing.remove(outputs)
-
-    def _leave_to_parent(self) -> None:
-        if (thread := self._thread) is not None:
-            if self._preparing or _is_at_work(thread):
-                LocalBackend._was_forked_at_work = True
-            keep_forever(thread)
-
     def _start(self, token: str | None) -> EngineThread:
         with self._lock:
             if self._closed:
                 raise UsageError("This client is closed.", hint="Make a new one.")
-            if self._was_forked_at_work:
-                raise inherited_error("The local engine, which was at work,", _SPAWN_HINT)
+            ACTIVITY.check_fork()
             if self._thread is not None and self._thread.pid != os.getpid():
                 raise inherited_error("This client's engine", "Make a client in each process.")
             # A load that failed is tried again by the next call.
             if self._thread is None or self._thread.failure is not None:
                 self._thread = EngineThread(self._name, self._options, token)
+                ACTIVITY.threads.add(self._thread)
                 # A client that is dropped without `close()` still ends its thread.
                 weakref.finalize(self, self._thread.stop)
             return self._thread
@@ -171,16 +154,15 @@ async def _compute(context: CallContext, work: Callable[[], _T]) -> _T:
 
     def run() -> _T:
         expect_delay()
-        return work()
+        with ACTIVITY.computing():
+            return work()
 
     return await offload(context.runtime, run, context)
 
 
-def _is_at_work(thread: EngineThread) -> bool:
-    if thread.model is None:
-        return not thread.loaded.done()
-    engine = thread.model.engine
-    return not all(one.finished for one in (*engine.scheduler.sequences, *engine.backlog.requests))
+def _submit(thread: EngineThread, requests: list[RequestState]) -> None:
+    ACTIVITY.requests.update(requests)
+    thread.submit(requests)
 
 
 def _only_continues(request: Request) -> bool:

@@ -184,7 +184,9 @@ def _least(repeat: str) -> int:
 def _literal_size(text: str) -> LiteralSize:
     if text[0] == "/":
         pattern, _, flags = text[1:].rpartition("/")
-        return LiteralSize(0, is_understood=False) if "x" in flags else _regex_size(pattern)
+        if "x" in flags:  # roughly, which is enough for the limits
+            return _regex_size(re.sub(r"\s++|#[^\n]*+", "", pattern))._replace(is_understood=False)
+        return _regex_size(pattern)
     if text[0] == "<" or not re.fullmatch(_STRING, text):  # a token, or a range of characters
         return LiteralSize(1)
     return LiteralSize(len(re.sub(r"\\(x..|u....|.)", "x", text.removesuffix("i"))) - 2)

@@ -17,11 +17,19 @@ from collections.abc import Iterator
 import llguidance
 import numpy as np
 
+from hfclient.limits import Limit
 from local_backend.constraints import native
 from local_backend.constraints.base import ForcedTokens, StepDeferred, TokenConstraint, TokenMask
 from local_backend.constraints.sources import LarkSource
 from local_backend.constraints.worker import WorkerGrammar, WorkerStep
 from local_backend.tensors import Bitmask, BoolMask
+
+_WORKER_MASK_SECONDS = 0.1
+SLOW_MASKS = Limit(
+    5,
+    f"seconds of CPU time for one answer, beyond {_WORKER_MASK_SECONDS} s for each token",
+    "Make the grammar less ambiguous, and its patterns simpler.",
+)
 
 # llguidance cannot roll back these options, or a token that was matched by its id.
 _NOT_REWINDABLE = re.compile(r"\b(stop|max_tokens|suffix)\s*=|<\[")
@@ -87,6 +95,7 @@ class GrammarConstraint(TokenConstraint):
         self._id = uuid.uuid4().hex
         self._accepted: list[int] = []
         self._num_drafts = 0
+        self._worker_debt = 0.0
         self._worker_step: WorkerStep | None = None
         self.vocab_size = grammar.vocab_size
         self.is_json = grammar.is_json
@@ -211,7 +220,10 @@ class GrammarConstraint(TokenConstraint):
         return self._worker_step
 
     def _ask_worker(self) -> None:
-        self._worker_step = self._grammar.in_worker.step(self._id, self._accepted, _SUBJECT)
+        step = self._grammar.in_worker.step(self._id, self._accepted, _SUBJECT)
+        self._worker_debt = max(0.0, self._worker_debt + step.mask_seconds - _WORKER_MASK_SECONDS)
+        SLOW_MASKS.check(math.ceil(self._worker_debt), _SUBJECT)
+        self._worker_step = step
 
 
 class _LazyMask(TokenMask):

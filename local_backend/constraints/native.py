@@ -75,11 +75,14 @@ def new_matcher(
             result.set_exception(error)
 
     # The compiler recurses, and the caller's stack may be small. Python sets a stack's size only globally.
-    megabytes = min(8 + len(lark) // 1000, _MAX_STACK_MB)
+    levels = lark.count("\n") + lark.count("(") + lark.count("[")
+    megabytes = min(8 + levels // 150, _MAX_STACK_MB)
     with _STACK_SIZE_LOCK:
         usual = threading.stack_size(megabytes << 20)
         try:
             threading.Thread(target=build, name="hfclient-grammar", daemon=True).start()
+        except RuntimeError as error:  # there is no room for the stack
+            raise MemoryError from error
         finally:
             threading.stack_size(usual)
     return result.result()
@@ -97,8 +100,12 @@ def is_mismatch(problem: str) -> bool:
 
 def compile_error(problem: str, subject: str) -> BadRequest:
     return BadRequest(
-        f"{subject} cannot be made a grammar: {problem[:500]}.", hint="Simplify it.", status=400
+        f"{subject} cannot be made a grammar: {_abridged(problem)}.", hint="Simplify it.", status=400
     )
+
+
+def _abridged(problem: str) -> str:
+    return problem.partition("\n<")[0][:500]  # a backtrace or the parser's state may follow
 
 
 def step_error(problem: str, subject: str) -> HFClientError:
@@ -107,5 +114,4 @@ def step_error(problem: str, subject: str) -> HFClientError:
             return limit.error(subject)
     if "NoExtension" in problem:
         problem = "it needs a character that this model has no tokens for"
-    problem = problem.partition("\n<")[0][:500]
-    return BadRequest(f"The grammar could not go on: {problem}.", hint="Simplify it.", status=400)
+    return BadRequest(f"The grammar could not go on: {_abridged(problem)}.", hint="Simplify it.", status=400)

@@ -5,6 +5,7 @@ has built, and asks for what it lacks: the vocabulary, the grammar, or the token
 masks and forced tokens are exactly those of a matcher in this process.
 """
 
+import time
 import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,7 @@ class WorkerStep(NamedTuple):
     forced: list[int]
     bitmask: bytes | None
     is_accepting: bool
+    mask_seconds: float
 
 
 class _Missing(NamedTuple):
@@ -159,14 +161,16 @@ def _advance(
     matcher, consumed = grammar.replies.get(query.reply_id) or (grammar.initial.deep_copy(), 0)
     if tokens := query.tokens[consumed:]:
         matcher.consume_tokens(tokens)
-    forced, bitmask = [], None
+    forced, bitmask, seconds = [], None, 0.0
     if not query.is_final and not matcher.is_stopped():
         if len(matcher.compute_ff_bytes()) > 4 * FORCED_TEXT.maximum:  # in UTF-8
             raise FORCED_TEXT.error(query.subject)
         forced = matcher.compute_ff_tokens()
         if not forced and not vocabulary.unknown:
+            started = time.thread_time()
             bitmask = matcher.compute_bitmask()
-    answer = WorkerStep(forced, bitmask, matcher.is_accepting())
+            seconds = time.thread_time() - started
+    answer = WorkerStep(forced, bitmask, matcher.is_accepting(), seconds)
     if matcher.is_error():
         return answer, matcher.get_error()
     _keep(grammar.replies, query.reply_id, (matcher, len(query.tokens)), _KEPT_REPLIES)
