@@ -27,6 +27,7 @@ _LOCK_HOLDERS = {
     "cached_property.__get__",
     "create_ssl_context",  # OpenSSL's locks
     "StreamHandler.emit",  # stderr's
+    "Popen.__init__",  # a child would hold the pipe that it waits on
     "_compile",  # the regex package's cache
     "tqdm.__new__",
     "tqdm.__init__",
@@ -109,7 +110,7 @@ def _holds_lock_for_us(frame: FrameType | None) -> bool:
     """Whether this thread's stack has one of `_LOCK_HOLDERS`, called by our code."""
     holds_lock = False
     while frame is not None:
-        if holds_lock and frame.f_globals.get("__name__", "").startswith("hfclient."):
+        if holds_lock and str(frame.f_globals.get("__name__")).startswith("hfclient."):
             return True
         holds_lock = holds_lock or frame.f_code.co_qualname in _LOCK_HOLDERS
         frame = frame.f_back

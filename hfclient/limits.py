@@ -1,9 +1,11 @@
 """Limits on what a caller controls. Each is declared where it is enforced, and listed in docs/limits.md."""
 
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,32 @@ class Limit:
             code="limit_exceeded",
             hint=self.hint,
         )
+
+
+VALUES = Limit(1_000_000, "JSON values", "Send less in one call.")
+CHARACTERS = Limit(256_000_000, "characters", "Send less in one call.")
+NESTING = Limit(256, "levels of nesting", "Flatten it, and check that it does not contain itself.")
+
+
+def check_size(name: str, value: object, values: Limit = VALUES, characters: Limit = CHARACTERS) -> int:
+    """Returns its values and characters together. What is referred to twice counts twice, as in JSON."""
+    level, depth, count, length = [value], 0, 1, 0
+    while level:
+        NESTING.check(depth, name)
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, str):
+                length += len(item)
+            elif isinstance(item, list | tuple | Mapping):
+                check_time()
+                count += len(item)
+                values.check(count, name)
+                below += item
+                if isinstance(item, Mapping):
+                    below += item.values()
+        characters.check(length, name)
+        level, depth = below, depth + 1
+    return count + length
 
 
 def abridge(value: object) -> str:

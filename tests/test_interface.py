@@ -88,7 +88,7 @@ def test_the_upper_layers_use_only_a_clients_handle(folder):
 
 def test_the_local_backend_is_imported_in_one_place():
     heavy = ("local_backend", "torch", "transformers")
-    assert [path.name for path, name in imports("hfclient") if name.startswith(heavy)] == ["base.py"]
+    assert [path.name for path, name in imports("hfclient") if name.startswith(heavy)] == ["target.py"]
 
 
 def test_importing_and_constructing_load_nothing_heavy():

@@ -148,8 +148,9 @@ class AnswerRejected(BadRequest):
 class BackendReply(Protocol):
     """An answer that has begun."""
 
-    meta: Meta
-    """Of this attempt alone, and final once `read` has returned `None`. The client adds the `CallStats`."""
+    @property
+    def meta(self) -> Meta:
+        """Of this attempt alone, final once `read` has returned `None`. The client adds the `CallStats`."""
 
     async def read(self) -> Event | None:
         """The next event, or `None` after a complete answer. Any other end raises."""

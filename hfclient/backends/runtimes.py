@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import math
 import threading
 import time
@@ -110,20 +111,39 @@ async def offload(runtime: Runtime, work: Callable[[], _T], context: CallContext
     The slow parts of `work` belong under `isolation.bounded`. Their worker is killed when the caller is
     cancelled, or at the deadline of `context`, which raises `RequestTimeout`.
     """
+    seconds = context.remaining if context else math.inf
+    if isinstance(runtime, SyncRuntime) and seconds == math.inf:
+        return work()
     with contextlib.suppress(NotBrief):
         return briefly(work)
-    seconds = context.remaining if context else math.inf
     end, has_left = time.monotonic() + seconds, threading.Event()
+    outcome: Future[_T] = Future()
 
-    def run() -> list[_T]:
+    def run() -> None:
         with contextlib.suppress(TimeoutError), until(lambda: has_left.is_set() or time.monotonic() >= end):
-            return [work()]
-        return []
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
 
     try:
-        with anyio.move_on_after(seconds) if isinstance(runtime, AsyncRuntime) else contextlib.nullcontext():
-            for result in await runtime.compute(run):
-                return result
+        if isinstance(runtime, AsyncRuntime):
+            with anyio.move_on_after(seconds):
+                await runtime.compute(run)
+        else:
+            await runtime.compute(lambda: _run_for_at_most(run, seconds))
     finally:
         has_left.set()
-    raise context.timeout_error() if context else TimeoutError
+    if not outcome.done():
+        raise context.timeout_error() if context else TimeoutError
+    return outcome.result()
+
+
+def _run_for_at_most(work: Callable[[], None], seconds: float) -> None:
+    """A user's validator cannot be interrupted, so under a deadline it gets a thread that can be left."""
+    if seconds == math.inf:
+        return work()
+    run = contextvars.copy_context().run
+    thread = threading.Thread(target=run, args=(work,), name="hfclient-deadline", daemon=True)
+    thread.start()
+    thread.join(min(seconds, threading.TIMEOUT_MAX))

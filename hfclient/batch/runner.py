@@ -148,9 +148,9 @@ class BatchRunner:
             if conversation is END:
                 self._exhausted = True
             elif not self._closed:
-                self._admit(conversation)
+                await self._admit(conversation)
 
-    def _admit(self, conversation: object) -> None:
+    async def _admit(self, conversation: object) -> None:
         row = _WindowRow(self._read)
         self._read += 1
         try:
@@ -160,8 +160,10 @@ class BatchRunner:
         else:
             if self._store is not None:
                 row.occurrence = self._store.count(arguments)
-                if (stored := self._store.lookup(row.occurrence, arguments)) is not None:
+                if (stored := await self._store.lookup(row.occurrence, arguments)) is not None:
                     row.item = BatchItem(row.index, stored, resumed=True)
+        if self._closed:
+            return
         self._window.append(row)
         with self._lock:
             if row.item is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pydantic
 
+from hfclient.backends.runtimes import offload
 from hfclient.batch import fingerprint
 from hfclient.batch.checkpoint import Checkpoint, Record
 from hfclient.batch.job import BatchJob
@@ -42,10 +43,10 @@ class ResultStore:
         """How many rows before this one have the same input. Call it once for each row, in order."""
         return self._checkpoint.index.count(arguments.input_digest)
 
-    def lookup(self, occurrence: int, arguments: Arguments) -> ChatCompletion[Any] | None:
+    async def lookup(self, occurrence: int, arguments: Arguments) -> ChatCompletion[Any] | None:
         """A stored answer to this input that is still valid, and that no other row has."""
         for record in self._checkpoint.take(arguments.input_digest, occurrence):
-            if (chat := self._restore(record, arguments)) is not None:
+            if (chat := await self._restore(record, arguments)) is not None:
                 return chat
         return None
 
@@ -89,7 +90,7 @@ class ResultStore:
         if has_changed and not shares_row:
             raise self._mismatch("other inputs (it has an answer to none of these rows)")
 
-    def _restore(self, record: Record, arguments: Arguments) -> ChatCompletion[Any] | None:
+    async def _restore(self, record: Record, arguments: Arguments) -> ChatCompletion[Any] | None:
         try:
             chat: ChatCompletion[Any] = ChatCompletion.model_validate(record.get("answer"))
         except pydantic.ValidationError:
@@ -99,7 +100,7 @@ class ResultStore:
         self._answering_model = self._answering_model or chat.model
         if len(chat.choices) == arguments.request.n and not any(map(_is_withheld, chat.choices)):
             with contextlib.suppress(HFClientError):
-                validate_result(arguments, chat)
+                await offload(self._job.handle.runtime, lambda: validate_result(arguments, chat))
                 return chat
         return None
 

@@ -1,4 +1,4 @@
-"""What the sync and async clients share: their arguments, and the choice of a backend."""
+"""What the sync and async clients share: their arguments, their copies and their pickles."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack
 
 from hfclient.backends.base import Backend, Runtime
@@ -14,14 +15,20 @@ from hfclient.backends.runtimes import AsyncRuntime
 from hfclient.client.call import Call
 from hfclient.client.handle import ClientHandle
 from hfclient.client.keywords import check_keywords
-from hfclient.client.parameters import check_call, check_settings, only_one
+from hfclient.client.parameters import check_settings, only_one, split_call
+from hfclient.client.target import Target
 from hfclient.errors import UsageError
+from hfclient.isolation import unless_costly
 from hfclient.types.request import Params
 from hfclient.types.results import ServerInfo, Status
 from hfclient.types.settings import DialectName, LocalOptions, Options, Settings
 
 if TYPE_CHECKING:
     import httpx
+
+# A subclass's attributes, and the arguments of the client and then of each fallback.
+_State = tuple[dict[str, Any], list[tuple[Target, Settings]]]
+_REBUILT = ("_handle", "_owns_backend", "_targets")
 
 
 class BaseClient:
@@ -77,33 +84,18 @@ class BaseClient:
         name = None if model is None else os.fspath(model)
         if not isinstance(local, LocalOptions | None):
             raise UsageError("local must be a LocalOptions(...).")
-        if backend == "remote":
-            if local not in (None, LocalOptions()):
-                raise UsageError(
-                    "local= has no effect on a server.",
-                    code="needs_local",
-                    hint='Pass backend="local" too, or drop it.',
-                )
-            chain = self._remote_backend(name, base_url, dialect, http_client)
-        elif backend == "local":
-            if not name or "://" in name or (base_url, dialect, http_client) != (None, None, None):
-                raise UsageError(
-                    'backend="local" takes a model id or folder, and no URL, dialect or http_client.'
-                )
-            from local_backend.backend import LocalBackend
-
-            chain = LocalBackend(name, local or LocalOptions())
-        else:
-            raise UsageError(f'backend must be "remote" or "local", not {backend!r}.')
-        self._owns_backend = True
         if not isinstance(fallbacks, Sequence) or not all(
             isinstance(other, BaseClient) and other._runtime is self._runtime for other in fallbacks
         ):
             raise UsageError(f"fallbacks must be a list of other {type(self).__name__} objects.")
+        target = Target(backend, name, base_url, dialect, http_client, local)
         routes: list[Route] = []
-        for other in map(get_handle, fallbacks):
-            routes += [Route(other.backend, other.settings), *other.fallbacks]
-        self._handle = ClientHandle(chain, settings, self._runtime, tuple(routes))
+        self._targets = [target]
+        for other in fallbacks:
+            routes += other._handle.routes
+            self._targets += other._targets
+        self._handle = ClientHandle(self._build(target), settings, self._runtime, tuple(routes))
+        self._owns_backend = True
 
     def with_options(self, **settings: Unpack[Options]) -> Self:
         """A client with other settings that shares this one's connections and model.
@@ -122,22 +114,51 @@ class BaseClient:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._handle.info.name}>"
 
-    def _remote_backend(
-        self, model: str | None, base_url: str | None, dialect: str | None, http_client: object
-    ) -> Backend:
-        # Imported only now: a program needs httpx or torch, and seldom both.
-        from hfclient.backends.http.backend import HttpBackend
-        from hfclient.backends.http.transport.transports import create_transport
-        from hfclient.backends.http.urls import resolve_endpoint
-        from hfclient.backends.resume import ResumeBackend
-        from hfclient.backends.retry import RetryBackend
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
-        transport = create_transport(http_client, is_async=isinstance(self._runtime, AsyncRuntime))
-        http = HttpBackend(resolve_endpoint(model, base_url), dialect, transport)
-        return ResumeBackend(RetryBackend(http, http.send_warmup))
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A client of its own, with the same `http_client` and `on_status`."""
+        other = memo[id(self)] = object.__new__(type(self))
+        attributes, routes = self._state()
+        other.__setstate__((copy.deepcopy(attributes, memo), routes))
+        return other
+
+    def __getstate__(self) -> _State:
+        attributes, routes = self._state()
+        for target, settings in routes:
+            _check_picklable(target, settings)
+        return attributes, routes
+
+    def __setstate__(self, state: _State) -> None:
+        attributes, routes = state
+        vars(self).update(attributes)
+        self._targets = [target for target, _ in routes]
+        own, *fallbacks = (Route(self._build(target), settings) for target, settings in routes)
+        self._handle = ClientHandle(own.backend, own.settings, self._runtime, tuple(fallbacks))
+        self._owns_backend = True
+
+    def _state(self) -> _State:
+        attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        routes = []
+        for target, (_, settings) in zip(self._targets, self._handle.routes, strict=True):
+            headers = dict(settings.headers or {})  # not every mapping pickles
+            routes.append((target, dataclasses.replace(settings, headers=headers)))
+        return attributes, routes
+
+    def _build(self, target: Target) -> Backend:
+        return target.build(is_async=isinstance(self._runtime, AsyncRuntime))
 
     def _call(self, method: str, source: object, response_format: object, params: Params) -> Call:
-        return self._handle.call(check_call(method, source, response_format, params))
+        finish = split_call(method, source, response_format, params)
+        if not method.endswith("_stream"):
+            return self._handle.call(finish)
+        if not isinstance(self._runtime, AsyncRuntime):
+            return self._handle.call(finish())
+        # This is not awaited, so a mistake raises here unless finding it would hold up the event loop.
+        return self._handle.call(unless_costly(finish) or finish)
 
     async def _ready(self) -> ServerInfo:
         return await self._handle.with_settings(wait_for_model=True).ready()
@@ -145,6 +166,22 @@ class BaseClient:
     async def _close(self) -> None:
         if self._owns_backend:
             await self._handle.backend.close(self._runtime)
+
+
+def _check_picklable(target: Target, settings: Settings) -> None:
+    """pickle's own errors would name a lock or a lambda, and not the argument."""
+    if target.http_client is not None:
+        raise UsageError(
+            "A client that has an http_client, or whose fallback has, cannot be pickled.",
+            code="not_picklable",
+            hint="Make the client in the other process, for example in the pool's initializer.",
+        )
+    if isinstance(settings.on_status, FunctionType) and "<" in settings.on_status.__qualname__:
+        raise UsageError(
+            "A client whose on_status is a lambda or a nested function cannot be pickled.",
+            code="not_picklable",
+            hint="Define the function at the top of a module, or leave on_status out, in fallbacks too.",
+        )
 
 
 def get_handle(client: BaseClient) -> ClientHandle:

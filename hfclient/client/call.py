@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from hfclient.backends.base import AnswerRejected, Backend, BackendReply, CallContext, Event
+from hfclient.backends.runtimes import offload
 from hfclient.client.accumulator import ChunkAccumulator, total_usage
 from hfclient.client.parameters import Arguments
 from hfclient.client.rejection import output_error
@@ -15,19 +17,27 @@ from hfclient.errors import HFClientError, OutputInvalid, StreamInterrupted
 from hfclient.types.results import ChatCompletion, Meta, Result
 from hfclient.types.wire import Usage
 
+_T = TypeVar("_T")
+
 
 class Call:
     """Reads a backend's reply, accumulates and validates it, and asks again under `validation_retries`."""
 
+    arguments: Arguments
+
     def __init__(
-        self, backend: Backend, new_context: Callable[[], CallContext], arguments: Arguments
+        self,
+        backend: Backend,
+        new_context: Callable[[], CallContext],
+        arguments: Arguments | Callable[[], Arguments],
     ) -> None:
+        """Arguments that are given as a function are checked by `open`, under the deadline."""
         self._backend = backend
         self._new_context = new_context
-        self.arguments = arguments
-        self._request = arguments.request
-        self._retries_left = arguments.validation_retries
-        self.accumulator = ChunkAccumulator(self._request.n)
+        self.accumulator = ChunkAccumulator(1)
+        self.pending_check = arguments if callable(arguments) else None
+        if not callable(arguments):
+            self._accept(arguments)
         self._context: CallContext | None = None
         self._reply: BackendReply | None = None
         self._unknown_finish_reason: str | None = None
@@ -42,6 +52,8 @@ class Call:
         if self._context is None:
             self._context = self._new_context()
             try:
+                if self.pending_check is not None:
+                    self._accept(await self._offload(self.pending_check))
                 await self._send()
                 if self._error is not None:  # closed meanwhile, by another thread or task
                     raise self._error
@@ -59,7 +71,7 @@ class Call:
                     event = await self._reply.read()
                 except AnswerRejected as rejected:
                     await self._reply.close()
-                    self._handle_rejection(rejected, self._reply.meta)
+                    await self._handle_rejection(rejected, self._reply.meta)
                     await self._send()
                     continue
                 if event is not None:
@@ -99,6 +111,16 @@ class Call:
         if self._reply is not None:
             await self._reply.close()
 
+    def _accept(self, arguments: Arguments) -> None:
+        self.arguments, self.pending_check = arguments, None
+        self._request = arguments.request
+        self._retries_left = arguments.validation_retries
+        self.accumulator = ChunkAccumulator(self._request.n)
+
+    async def _offload(self, work: Callable[[], _T]) -> _T:
+        assert self._context is not None
+        return await offload(self._context.runtime, work, self._context)
+
     async def _fail(self, error: BaseException) -> None:
         if isinstance(error, HFClientError) and not error.partial_text:
             error.partial_text = self.accumulator.text()
@@ -114,14 +136,15 @@ class Call:
                 self._reply = await self._backend.run(self._request, self._context)
                 return
             except AnswerRejected as rejected:
-                self._handle_rejection(rejected, Meta(self._backend.info.name, rejected.request_id))
+                await self._handle_rejection(rejected, Meta(self._backend.info.name, rejected.request_id))
 
     async def _finish(self, reply: BackendReply) -> Event | None:
         """Set the result, or ask again. Returns a chunk with any finish reasons that the server left out."""
         await reply.close()
         chat = self._build(reply.meta)
+        validate = partial(validate_result, self.arguments, chat, self._unknown_finish_reason)
         try:
-            self._result = validate_result(self.arguments, chat, self._unknown_finish_reason)
+            self._result = await self._offload(validate)
         except OutputInvalid as invalid:
             if not self._retries_left:
                 raise
@@ -132,12 +155,12 @@ class Call:
         await self._send()
         return None
 
-    def _handle_rejection(self, rejected: AnswerRejected, meta: Meta) -> None:
+    async def _handle_rejection(self, rejected: AnswerRejected, meta: Meta) -> None:
         """Treat an answer that the server found invalid like one that we did: raise, or prepare a retry."""
         if not self.accumulator.length:
             self.accumulator.add_text(rejected.answer)
         chat = self._build(meta)
-        error = output_error(self.arguments, chat, rejected)
+        error = await self._offload(partial(output_error, self.arguments, chat, rejected))
         if not (isinstance(error, OutputInvalid) and self._retries_left):
             raise error from rejected
         self._prepare_retry(chat, error)

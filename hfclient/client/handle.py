@@ -31,7 +31,12 @@ class ClientHandle:
     def info(self) -> BackendInfo:
         return self.backend.info
 
-    def call(self, arguments: Arguments) -> Call:
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        """Its own, and then its fallbacks."""
+        return (Route(self.backend, self.settings), *self.fallbacks)
+
+    def call(self, arguments: Arguments | Callable[[], Arguments]) -> Call:
         """A call that is sent when it is first opened or read."""
         backend = FallbackBackend(self.backend, self.fallbacks) if self.fallbacks else self.backend
         return Call(backend, self._new_context, arguments)
@@ -52,7 +57,7 @@ class ClientHandle:
         return self._map(lambda route: Route(route.backend.wrap_attempts(wrap), route.settings))
 
     def _map(self, change: Callable[[Route], Route]) -> Self:
-        (backend, settings), *fallbacks = map(change, (Route(self.backend, self.settings), *self.fallbacks))
+        (backend, settings), *fallbacks = map(change, self.routes)
         return self.replace(backend=backend, settings=settings, fallbacks=tuple(fallbacks))
 
     def _new_context(self) -> CallContext:

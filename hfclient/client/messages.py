@@ -10,10 +10,10 @@ from typing import Any, cast
 import pydantic
 import pydantic_core
 
-from hfclient.client.plain_json import check_size, dump, not_json, plain_json
+from hfclient.client.plain_json import dump, not_json, plain_json
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
-from hfclient.limits import Limit
+from hfclient.limits import Limit, check_size
 from hfclient.types.json import Json, objects_in
 from hfclient.types.provider_fields import PROVIDER_FIELDS, REASONING_ALIASES
 from hfclient.types.request import PREFIX_KEYS

@@ -3,15 +3,15 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hfclient.client.keywords import check_keywords
 from hfclient.client.messages import check_messages
-from hfclient.client.plain_json import check_size, plain_json
+from hfclient.client.plain_json import plain_json
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
-from hfclient.limits import Limit, abridge
+from hfclient.limits import Limit, abridge, check_size
 from hfclient.structured.formats import Format, resolve_format
 from hfclient.structured.tools import ToolSet
 from hfclient.types.request import PREFIX_KEYS, Params, Request
@@ -78,14 +78,19 @@ def check_settings(settings: Settings) -> Settings:
 
 def check_call(method: str, source: Any, response_format: Any, keywords: Params) -> Arguments:
     """The arguments of one of the four generation methods, whose name says which kind of call it is."""
+    return split_call(method, source, response_format, keywords)()
+
+
+def split_call(method: str, source: Any, response_format: Any, keywords: Params) -> Callable[[], Arguments]:
+    """Check and copy what is quick. The function returned checks the format and the tools, and is pure."""
     check_keywords(method, keywords, [*Params.__annotations__, "response_format"])
     given: dict[str, Any] = dict(keywords)
     limits = {
         name: given.pop(name, None) for name in ("max_tokens", "max_new_tokens", "max_completion_tokens")
     }
     given["max_tokens"] = only_one(**limits)
-    form = resolve_format(only_one(response_format=response_format, grammar=given.pop("grammar", None)))
-    tools = ToolSet(_sized_tools(given.pop("tools", None)), given.pop("tool_choice", None))
+    response_format = only_one(response_format=response_format, grammar=given.pop("grammar", None))
+    tools, tool_choice = _sized_tools(given.pop("tools", None)), given.pop("tool_choice", None)
     params = {name: _param(name, value) for name, value in given.items() if value is not None}
     if "top_logprobs" in params and not params.setdefault("logprobs", True):
         raise UsageError("top_logprobs needs logprobs=True.")
@@ -103,9 +108,8 @@ def check_call(method: str, source: Any, response_format: Any, keywords: Params)
             code="needs_chat",
             hint="For a list of messages, use chat().",
         )
-    params |= plain_json("tools", tools.params())
-    for name in ("chat_template_kwargs", "tools"):
-        if not is_chat and params.get(name):
+    for name, value in (("chat_template_kwargs", params.get("chat_template_kwargs")), ("tools", tools)):
+        if not is_chat and value:
             raise UsageError(
                 f"{method}() applies no chat template.",
                 code="needs_chat",
@@ -115,18 +119,26 @@ def check_call(method: str, source: Any, response_format: Any, keywords: Params)
         task="chat" if is_chat else "completion",
         prompt="" if is_chat else plain_json("prompt", source),
         stream=method.endswith("_stream"),
-        constraint=form.constraint if form else None,
         extra_body=params.pop("extra_body", {}),
         params={name: value for name, value in params.items() if value not in ([], {})},
     )
-    return Arguments(with_messages(request, source) if is_chat else request, form, tools, retries)
+    request = with_messages(request, source) if is_chat else request
+
+    def finish() -> Arguments:
+        form, tool_set = resolve_format(response_format), ToolSet(tools, tool_choice)
+        params = request.params | plain_json("tools", tool_set.params())
+        whole = dataclasses.replace(request, constraint=form.constraint if form else None, params=params)
+        return Arguments(whole, form, tool_set, retries)
+
+    return finish
 
 
 def _sized_tools(tools: object) -> object:
-    if isinstance(tools, Sequence) and not isinstance(tools, str):
-        TOOLS.check(len(tools), "tools")
-        check_size("tools", list(tools), TOOL_VALUES, TOOL_CHARACTERS)
-    return tools
+    if not isinstance(tools, Sequence) or isinstance(tools, str):
+        return tools
+    TOOLS.check(len(tools), "tools")
+    check_size("tools", listed := list(tools), TOOL_VALUES, TOOL_CHARACTERS)
+    return listed
 
 
 def _param(name: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Size and copy the JSON data in a call's arguments."""
+"""Copy the JSON data in a call's arguments."""
 
 import json
 import math
@@ -9,32 +9,9 @@ import pydantic
 
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
-from hfclient.limits import Limit
+from hfclient.limits import check_size
 
-VALUES = Limit(1_000_000, "JSON values", "Send less in one call.")
-CHARACTERS = Limit(256_000_000, "characters", "Send less in one call.")
-NESTING = Limit(256, "levels of nesting", "Flatten it, and check that it does not contain itself.")
 _SLICE = 1 << 20
-
-
-def check_size(name: str, value: object, values: Limit = VALUES, characters: Limit = CHARACTERS) -> None:
-    """What is referred to twice counts twice, as it would in JSON."""
-    level, depth, count, length = [value], 0, 1, 0
-    while level:
-        NESTING.check(depth, name)
-        below: list[object] = []
-        for item in level:
-            if isinstance(item, str):
-                length += len(item)
-            elif isinstance(item, list | tuple | Mapping):
-                check_time()
-                count += len(item)
-                values.check(count, name)
-                below += item
-                if isinstance(item, Mapping):
-                    below += item.values()
-        characters.check(length, name)
-        level, depth = below, depth + 1
 
 
 def plain_json(name: str, value: Any) -> Any:

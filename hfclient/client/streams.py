@@ -3,6 +3,7 @@
 Async iterators are plain objects and not generators, which trio warns about when a loop is left early.
 """
 
+import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -35,16 +36,20 @@ def tokens(event: Event | None) -> Sequence[Token]:
 
 
 def partials(call: Call) -> View[Any]:
-    if call.arguments.format is None:
-        raise UsageError(
-            "partials() needs a response_format.",
-            code="needs_format",
-            hint="For plain text, use iter_text().",
-        )
-    snapshots = PartialParser(
-        call.accumulator.text, as_json=isinstance(call.arguments.format.constraint, JsonSchema)
-    )
-    return lambda event: snapshots.take(call.accumulator.length, final=event is None)
+    @functools.cache
+    def parser() -> PartialParser:
+        if call.arguments.format is None:
+            raise UsageError(
+                "partials() needs a response_format.",
+                code="needs_format",
+                hint="For plain text, use iter_text().",
+            )
+        as_json = isinstance(call.arguments.format.constraint, JsonSchema)
+        return PartialParser(call.accumulator.text, as_json=as_json)
+
+    if call.pending_check is None:
+        parser()  # to raise before anything is sent
+    return lambda event: parser().take(call.accumulator.length, final=event is None)
 
 
 def texts(event: Event | None) -> Sequence[str]:

@@ -65,8 +65,7 @@ def _parse_choice(arguments: Arguments, chat: ChatCompletion[Any], choice: ChatC
 
 def _check_grammar(grammar: Grammar, request: Request, choice: ChatChoice) -> None:
     """A server is trusted to follow a grammar, but not to reach its end if something can cut the answer."""
-    from hfclient.structured.grammar.gbnf import parse  # few programs need it
-    from hfclient.structured.grammar.gbnf.matching import can_match, matches
+    from hfclient.structured.grammar.gbnf.matching import accepts, can_match  # few programs need it
 
     is_refused = choice.finish_reason == "content_filter" or bool(choice.message.refusal)
     if not can_match(grammar):  # then the server was not given the stop strings
@@ -74,7 +73,7 @@ def _check_grammar(grammar: Grammar, request: Request, choice: ChatChoice) -> No
             raise reject("grammar", "it may stop short of the grammar's end")
     elif is_refused or _has_stops(request):
         try:
-            if not matches(parse(grammar.source), choice.message.content or ""):
+            if not accepts(grammar, choice.message.content or ""):
                 raise reject("grammar", "it does not match the grammar in full")
         except TimeoutError as error:
             raise reject("grammar", str(error)) from None

@@ -90,10 +90,20 @@ def briefly(work: Callable[[], _T], seconds: float = BRIEF_SECONDS) -> _T:
         raise NotBrief from None
 
 
+def unless_costly(work: Callable[[], _T]) -> _T | None:
+    """For an event loop that cannot await: `None` where `bounded` would take a worker."""
+    for _ in range(2):  # the first try may be slow only because it fills caches, or collects garbage
+        with contextlib.suppress(_Unwind):
+            return run_here(work, (), INLINE_SECONDS, "inline")
+    return None
+
+
 def bounded(function: Callable[..., _T], *args: Any, subject: str, seconds: float) -> _T:
     """Run `function` here while it is quick, and else as `isolated` does. It must call `check_time`."""
     if _state.allowance is not None:  # the outer work's caps hold
         return function(*args)
+    if _state.stop is not None and _state.stop():
+        raise Stopped
     with contextlib.suppress(_Unwind):
         return run_here(function, args, min(INLINE_SECONDS, seconds), "inline")
     return isolated(function, *args, subject=subject, seconds=seconds)
@@ -121,7 +131,7 @@ def isolated(function: Callable[..., _T], *args: Any, subject: str, seconds: flo
 
 @contextlib.contextmanager
 def until(stop: Callable[[], bool]) -> Iterator[None]:
-    """Raises `TimeoutError` if `stop()` turns true while this thread waits for a worker, which is killed."""
+    """Raises `TimeoutError` if `stop()` is true before `bounded` work or in a worker, which is killed."""
     outer, _state.stop = _state.stop, stop
     try:
         yield

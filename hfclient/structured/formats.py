@@ -1,8 +1,10 @@
 """Turn a `response_format` into a constraint for the backend and a validator for the answer."""
 
 import functools
+import importlib
 import json
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import FunctionType, MethodType
@@ -12,12 +14,21 @@ import pydantic
 import pydantic_core
 
 from hfclient.errors import UsageError, Violation
+from hfclient.isolation import expect_delay, uncounted
+from hfclient.limits import Limit, check_size
+from hfclient.structured.grammar.measures import FORCED_TEXT
+from hfclient.structured.regex.foreign import check_pattern
 from hfclient.structured.regex.matching import matches
 from hfclient.structured.schema.adapter import adapter_for, validator_for, violations
+from hfclient.structured.schema.budget import OverBudget
 from hfclient.structured.schema.from_type import schema_of
+from hfclient.structured.schema.measures import check_limits
 from hfclient.structured.schema.traversal import Schema, check_nesting
 from hfclient.structured.streaming.json_text import ends_in_number, extract_json
 from hfclient.types.constraints import Choice, Constraint, Grammar, Guide, JsonSchema, Regex
+
+SCHEMA_CHARACTERS = Limit(10_000_000, "characters", "Shorten its descriptions and enums.")
+_BRIEF_CHARACTERS = 100_000
 
 _ACCEPTED = (
     "a Pydantic model or other type, a JSON Schema dict, Regex(...), Choice([...]), Grammar(...) or a guide"
@@ -54,14 +65,16 @@ def resolve_format(value: Any) -> Format | None:
     if isinstance(value, re.Pattern):
         value = Regex(value)
     if isinstance(value, Regex):
+        check_pattern(value.pattern)
         return Format(value, functools.partial(_parse_regex, value.pattern))
     if isinstance(value, Choice):
+        FORCED_TEXT.check(max(map(len, value.options)), "An option of the Choice")
         return _from_choice(value)
     if isinstance(value, Grammar):
         if not value.is_lark:
-            from hfclient.structured.grammar.gbnf import parse  # only now, to keep `import hfclient` quick
+            from hfclient.structured.grammar.gbnf import check_grammar  # only now, to keep imports quick
 
-            parse(value.source)  # raises if it is not GBNF
+            check_grammar(value.source)
         return Format(value, str, validates=False)
     if isinstance(value, Mapping):
         return _from_dict(dict(value))
@@ -100,7 +113,7 @@ def _check_text(source: str) -> str:
 def _parse_regex(pattern: str, text: str) -> str:
     try:
         if not matches(pattern, text, whole=True):
-            raise reject("pattern", f"it does not match {pattern!r} in full")
+            raise reject("pattern", f"it does not match {pattern[:2000]!r} in full")
     except TimeoutError as error:
         raise reject("pattern", str(error)) from None
     return text
@@ -128,26 +141,29 @@ def _from_json(schema: Schema, name: object, parse: Callable[[str], Any]) -> For
 @functools.lru_cache(maxsize=256)
 def _from_type(kind: Any, _repr: str) -> Format:
     try:
-        adapter = adapter_for(kind)
-        validate, schema = validator_for(adapter), schema_of(adapter)
+        with uncounted():  # it runs the type's own hooks, and is cached
+            adapter = adapter_for(kind)
+            validate, schema = validator_for(adapter), schema_of(adapter)
     except UsageError:
         raise
     except Exception as error:  # Pydantic has no one class for these, and runs the type's own hooks
         hint = f"response_format takes {_ACCEPTED}."
         message = f"{kind!r:.200} has no JSON schema: {first_reason(error)}"
         raise UsageError(message, code="no_schema", hint=hint) from error
-    _check_text(json.dumps(schema, ensure_ascii=False))
+    check_limits(_check_text(json.dumps(schema, ensure_ascii=False)))
 
     def parse(text: str) -> Any:
         if "NaN" in text or "Infinity" in text:  # Pydantic reads these, and JSON has neither
             try:
-                pydantic_core.from_json(text, allow_inf_nan=False)
+                pydantic_core.from_json(text.encode(), allow_inf_nan=False)
             except ValueError as error:
                 raise reject("json_invalid", f"Invalid JSON: {error}") from None
         try:
             return validate(text)
         except pydantic.ValidationError as error:
             raise ConstraintViolation(violations(error)) from None
+        except OverBudget as error:
+            raise reject("too_costly", str(error)) from None
         except (TypeError, pydantic_core.SchemaError) as error:
             # Pydantic's own, as for a string under `Annotated[int | str, Field(gt=0)]`, and not a user's bug.
             if isinstance(error, TypeError) and not str(error).startswith("Unable to apply constraint"):
@@ -172,11 +188,14 @@ def _from_dict(value: dict[str, Any]) -> Format | None:
         name, schema = schema.get("name"), schema.get("schema")
     try:
         if isinstance(schema, str):
+            SCHEMA_CHARACTERS.check(len(schema), "The schema")
             schema = json.loads(schema)
         if not isinstance(schema, dict):
             message = f"The response_format of type {kind!r} holds no schema."
             raise UsageError(message, hint="Pass the schema itself.")
         check_nesting(schema)
+        if check_size("The schema", schema, characters=SCHEMA_CHARACTERS) > _BRIEF_CHARACTERS:
+            expect_delay()
         source = _check_text(json.dumps(schema, allow_nan=False, ensure_ascii=False))
         return _from_schema(source, str(name or schema.get("title", "")))
     except (TypeError, ValueError) as error:
@@ -193,9 +212,13 @@ def _is_envelope(value: Mapping[str, Any], *, wrapped: bool) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _from_schema(source: str, name: str) -> Format:
-    from hfclient.structured.schema.validator import SchemaValidator  # jsonschema is slow to load
+    if "hfclient.structured.schema.validator" not in sys.modules:  # jsonschema is slow to load
+        with uncounted():
+            importlib.import_module("hfclient.structured.schema.validator")
+    from hfclient.structured.schema.validator import SchemaValidator
 
     validator = SchemaValidator(source)
+    check_limits(source)
 
     def parse(text: str) -> Any:
         value, found = validator.validate(text)

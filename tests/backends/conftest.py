@@ -4,6 +4,7 @@ import pytest
 
 from hfclient.backends import base
 from hfclient.backends.http import exchange
+from tests.support.wire import Authority
 
 
 class SkippingClock:
@@ -29,3 +30,8 @@ def clock(monkeypatch):
     for module in (base, exchange):
         monkeypatch.setattr(module, "time", clock)
     return clock
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("authority"))

@@ -1,34 +1,35 @@
 """Match text against a user's pattern, with a time limit.
 
-A repeated group, as in `(a+ ?)+\\.`, can take `re` exponential time, and nothing interrupts it. Such patterns
-go to the `regex` package, which takes a timeout.
+`re` can take exponential time, and nothing interrupts it. So our own backtracker does the matching, and `re`
+gets only the patterns that it cannot take, in a worker process.
 """
 
 import contextlib
-import functools
-import math
 import re
-from typing import Any
 
+from hfclient.isolation import TooCostly, bounded, isolate
+from hfclient.structured.caching import cached
+from hfclient.structured.regex import syntax
+from hfclient.structured.regex.backtracking import Backtracker, NotRegular
 from hfclient.structured.regex.foreign import to_python
 
 TIMEOUT = 1.0
-
-_REPEATED_GROUP = re.compile(r"\)[*+{]")
-_ENGINES_DIFFER = re.compile(r"(?<!\\)\{[0-9<=]*[deis]")  # fuzzy matching
-_MAX_UNROLLED = 100_000  # `regex` writes a counted repeat out in memory
+_SECONDS_PER_CHARACTER = 2e-5  # so that no answer is rejected for its size alone
 
 
-def matches(pattern: str, text: str, *, whole: bool = False) -> bool:
+def time_limit(text: str) -> float:
+    """The CPU time that the checking of `text` may take."""
+    return round(TIMEOUT + _SECONDS_PER_CHARACTER * len(text), 1)
+
+
+def matches(pattern: str, text: str, *, whole: bool = False, is_python: bool = False) -> bool:
     """Raises `TimeoutError`, with a message that reads as the reason for rejecting `text`."""
-    pattern = to_python(pattern)
-    if (compiled := _interruptible(pattern)) is None:
-        return (re.fullmatch if whole else re.search)(pattern, text) is not None
+    match, seconds = matches_python if is_python else _matches_any_syntax, time_limit(text)
     try:
-        return (compiled.fullmatch if whole else compiled.search)(text, timeout=TIMEOUT) is not None
-    except TimeoutError:
+        return bounded(match, pattern, text, whole, subject="Matching", seconds=seconds)
+    except TooCostly:
         raise TimeoutError(
-            f"it could not be matched to {pattern[:200]!r} in {TIMEOUT:g} s, "
+            f"it could not be matched to {pattern[:200]!r} in {seconds:g} s, "
             "so write that pattern without a repeat inside a repeat"
         ) from None
 
@@ -40,15 +41,22 @@ def matches_in_time(pattern: str, text: str, *, whole: bool = False) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=256)
-def _interruptible(pattern: str) -> Any:
-    """The pattern compiled by `regex`, or `None` if `re` is safe or `regex` cannot stand in for it."""
-    if not _REPEATED_GROUP.search(pattern) or _ENGINES_DIFFER.search(pattern):
-        return None
-    if math.prod(int(count) for count in re.findall(r"\{0*([1-9][0-9]{0,9})", pattern)) > _MAX_UNROLLED:
-        return None
-    import regex
+def matches_python(pattern: str, text: str, whole: bool = False) -> bool:
+    """For a pattern in `re`'s syntax. Call it under `bounded`."""
+    if (backtracker := _backtracker(pattern)) is not None:
+        return backtracker.matches(text, whole=whole)
+    isolate()
+    return (re.fullmatch if whole else re.search)(pattern, text) is not None
 
-    with contextlib.suppress(regex.error, RecursionError):
-        return regex.compile(pattern, regex.VERSION0)
-    return None
+
+def _matches_any_syntax(pattern: str, text: str, whole: bool) -> bool:
+    return matches_python(to_python(pattern), text, whole)
+
+
+@cached(500_000)
+def _backtracker(pattern: str) -> Backtracker | None:
+    syntax.measure(pattern)  # moves to a worker if the pattern is slow to compile
+    try:
+        return Backtracker(*syntax.parse(pattern))
+    except NotRegular:
+        return None

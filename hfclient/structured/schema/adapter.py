@@ -2,10 +2,12 @@
 
 Pydantic's validator is wrong for a model's answers in three ways, which are mended in a copy of its core
 schema. It checks the items of an `Iterable` only as they are read. It takes any object at all for a class
-whose fields all have defaults. And it accepts no JSON for some values of a `Literal` or an enum.
+whose fields all have defaults. And it accepts no JSON for some values of a `Literal` or an enum. The copy
+also bounds the parts that can take exponential time.
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,11 +16,16 @@ from pydantic_core import PydanticCustomError, SchemaError, SchemaValidator, cor
 from typing_extensions import TypeAliasType
 
 from hfclient.errors import UsageError, Violation
+from hfclient.isolation import expect_delay
+from hfclient.structured.schema.budget import bounded_pattern, counted_union, within_budget
 
 _Node = dict[str, Any]
 _FIELDS = ("model-fields", "typed-dict", "dataclass-args")
 _UNKNOWN_KEYS = "unknown_keys"
 _TAG = "\0known keys"  # Pydantic puts it in each error's location, from which it is removed
+_LIBRARIES = ("builtins", "datetime", "uuid")  # whose functions are quick, and safe to call twice
+_BRIEF_CHARACTERS = 50_000
+_MAX_ERRORS = 10_000
 
 
 def adapter_for(kind: Any, config: pydantic.ConfigDict | None = None) -> pydantic.TypeAdapter[Any]:
@@ -58,13 +65,21 @@ def validator_for(adapter: pydantic.TypeAdapter[Any]) -> Callable[[str], Any]:
     original: Any = getattr(adapter.validator, "_schema_validator", adapter.validator)
     schema, config, *_ = original.__reduce__()[1]
     mended = mender.mend(schema, config or {})
-    if not mender.changed:
-        return adapter.validate_json
-    # Otherwise each nested model would be read by its own validator, which is not mended.
-    return SchemaValidator(mended, config, _use_prebuilt=False).validate_json
+    validate: Callable[[str], Any] = adapter.validate_json
+    if mender.changed:  # or else each nested model would be read by its own validator, which is not mended
+        validate = SchemaValidator(mended, config, _use_prebuilt=False).validate_json
+
+    def run(text: str) -> Any:
+        if mender.may_be_slow or len(text) > _BRIEF_CHARACTERS:
+            expect_delay()  # before it starts, since a user's validator must run only once
+        return within_budget(validate, text) if mender.changed else validate(text)
+
+    return run
 
 
 def violations(error: pydantic.ValidationError) -> list[Violation]:
+    if error.error_count() > _MAX_ERRORS:  # nested unions multiply them, and listing them would take seconds
+        return [Violation(loc=(), msg=f"it has {error.error_count():,} faults", type="too_many_errors")]
     return [
         Violation(loc=tuple(step for step in one["loc"] if step != _TAG), msg=one["msg"], type=one["type"])
         for one in error.errors()
@@ -88,14 +103,17 @@ class _Items(list[Any]):
 
 
 class _Mender:
-    """Copies a core schema, and replaces the nodes that validate wrongly."""
+    """Copies a core schema, and replaces the nodes that validate wrongly or without bound."""
 
     def __init__(self) -> None:
         self.changed = False
+        self.may_be_slow = False
         self._iterables = 0
+        self._references = 0
 
     def mend(self, original: _Node, config: _Node) -> Any:
         config, iterables = original.get("config", config), self._iterables
+        references = self._references
         node = {key: self._mend_part(key, value, config) for key, value in original.items()}
         refuse_pydantic_v1(node.get("default"))
         if isinstance(function := node.get("function"), dict):
@@ -106,7 +124,9 @@ class _Mender:
                 hint="Use a list, or model_post_init.",
             )
         reference = {"ref": node.pop("ref")} if "ref" in node else {}
-        replacement = self._replacement(node, config)
+        if _runs_user_code(node):
+            self.may_be_slow = True
+        replacement = self._replacement(node, config, self._references - references)
         if replacement is not None:
             self.changed = True
         return {**(replacement or node), **reference}
@@ -133,8 +153,16 @@ class _Mender:
             return mended, item["cls"].__name__ if "cls" in item else item["type"]
         return mended
 
-    def _replacement(self, node: _Node, config: _Node) -> Any:
+    def _replacement(self, node: _Node, config: _Node, references_inside: int) -> Any:
         match node.get("type"):
+            case "definition-ref":
+                self._references += 1
+            case "union" if references_inside > 1:  # each may be tried, at each level of a recursion
+                self.may_be_slow = True
+                return counted_union(node, _TAG)
+            case "str" if _has_python_pattern(node, config):
+                self.may_be_slow = True
+                return bounded_pattern(node, config)
             case "generator":
                 self._iterables += 1
                 return core_schema.no_info_after_validator_function(_Items, node | {"type": "list"})
@@ -153,6 +181,22 @@ class _Mender:
             case kind if kind in _FIELDS and (keys := _optional_keys(node, config)):
                 return _require_a_known_key(node, keys)
         return None
+
+
+def _has_python_pattern(node: _Node, config: _Node) -> bool:
+    """Rust's engine, which Pydantic uses otherwise, takes linear time."""
+    engine = node.get("regex_engine", config.get("regex_engine"))
+    return "pattern" in node and (isinstance(node["pattern"], re.Pattern) or engine == "python-re")
+
+
+def _runs_user_code(node: _Node) -> bool:
+    if node.get("custom_init") or node.get("post_init"):
+        return True
+    validator = node["function"]["function"] if isinstance(node.get("function"), dict) else None
+    return any(
+        callable(function) and str(getattr(function, "__module__", None)).partition(".")[0] not in _LIBRARIES
+        for function in (validator, node.get("default_factory"), node.get("discriminator"))
+    )
 
 
 def _owner(function: Any) -> object:

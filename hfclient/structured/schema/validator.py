@@ -1,24 +1,28 @@
 """Resolve and check schemas, and validate answers. Imported late, as jsonschema is slow to load."""
 
-import copy
-import functools
 import graphlib
 import json
 import math
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import Any
 from urllib.parse import urljoin
 
 import jsonschema
-import referencing
-from jsonschema import ValidationError
 
 from hfclient.errors import UsageError, Violation
-from hfclient.structured.regex.foreign import is_valid_pattern, to_python
-from hfclient.structured.regex.matching import matches
-from hfclient.structured.regex.string_formats import ACCEPTED, conforms
+from hfclient.isolation import TooCostly, bounded, check_time, expect_delay
+from hfclient.limits import Limit
+from hfclient.structured.caching import cached
+from hfclient.structured.regex.foreign import pattern_size, to_python
+from hfclient.structured.regex.matching import time_limit
+from hfclient.structured.regex.syntax import UnsupportedPattern
+from hfclient.structured.schema.evaluation import REF_HIDES_SIBLINGS, LinkedSchema, TooDeep, find_violations
 from hfclient.structured.schema.traversal import MAX_PARTS, Schema, children, resolve, shallow
+
+REFERENCE_CHAIN = Limit(1_000, "references in a chain", "Refer to the last one directly.")
+POINTER_CHARACTERS = Limit(30_000_000, "characters in the paths to its parts", "Shorten its names.")
+CHECK_SECONDS = 5
+_BRIEF_CHARACTERS = 50_000
 
 _ANNOTATIONS = {
     *("title", "description", "default", "examples"),
@@ -30,21 +34,15 @@ _ALWAYS_APPLIED = {
     *("additionalItems", "dependencies", "formatMinimum", "formatMaximum", "$comment"),
     *("$dynamicRef", "$recursiveRef"),
 }
-_REF_HIDES_SIBLINGS = {getattr(jsonschema, f"Draft{number}Validator") for number in (3, 4, 6, 7)}
-_TARGETS = "$targets"
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _RECURSIVE_ANCHOR = "$recursive"  # the one, nameless dynamic anchor of draft 2019-09
 # Keywords whose subschemas apply to the same value, and not to a part of it.
 _IN_PLACE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies"}
+_DRAFT3_IN_PLACE = ("extends", "type", "disallow")
+_COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
 
 _Scope = frozenset[tuple[str, int]]
 """The dynamic scope: for each dynamic anchor, the `id()` of the outermost subschema that has declared it."""
-
-# jsonschema's own format checks depend on which further packages are installed.
-_FORMAT_CHECKER = jsonschema.FormatChecker(formats=["idn-email"])
-_FORMAT_CHECKER.checks("regex")(lambda value: not isinstance(value, str) or is_valid_pattern(value))
-for _name in ACCEPTED:
-    _FORMAT_CHECKER.checks(_name)(functools.partial(conforms, _name))
 
 
 class ResolvedSchema:
@@ -69,6 +67,7 @@ class ResolvedSchema:
         self._dynamic_anchors: dict[str, dict[str, int]] = {}  # by the resource's URI, and then by name
         self._dynamic_targets: dict[tuple[int, str], Any] = {}
         self._references: list[tuple[str, Schema, str]] = []
+        self._pointer_characters = 0
         self._index("#", schema, "")
         for pointer, node, keyword in self._references:  # grows as targets are indexed
             target = self._resolve(pointer, node[keyword], self._bases[id(node)])
@@ -76,10 +75,17 @@ class ResolvedSchema:
                 self.targets[id(node)] = target
             else:
                 self._dynamic_targets[id(node), keyword] = target
-        self._check_cycles()
+        self._check_chains()
 
     def pointer(self, node: object) -> str | None:
         return self.nodes[id(node)][0] if id(node) in self.nodes else None
+
+    def children(self, node: Schema) -> Iterator[tuple[str, Schema]]:
+        yield from children(node)
+        if self.draft is jsonschema.Draft3Validator:
+            for keyword in _DRAFT3_IN_PLACE:
+                for step, child in children({"allOf": node.get(keyword)}):
+                    yield step.replace("allOf", keyword), child
 
     def effective(self, node: Schema) -> Schema:
         """The keywords that apply in this draft, with `$ref` replaced by its target."""
@@ -88,7 +94,7 @@ class ResolvedSchema:
         applied = {keyword: value for keyword, value in node.items() if keyword in self._keywords}
         if id(node) not in self.targets:
             return applied
-        return ({} if self.draft in _REF_HIDES_SIBLINGS else applied) | {"$ref": self.targets[id(node)]}
+        return ({} if self.draft in REF_HIDES_SIBLINGS else applied) | {"$ref": self.targets[id(node)]}
 
     def enter(self, node: Schema, scope: _Scope) -> _Scope:
         """`scope`, with the anchors that are first declared by the resource that holds `node`."""
@@ -110,6 +116,7 @@ class ResolvedSchema:
     def _index(self, pointer: str, node: Schema, base: str) -> None:
         pending = [(pointer, node, base)]
         while pending:
+            check_time()
             pointer, node, base = pending.pop()
             if id(node) in self.nodes:
                 continue
@@ -123,7 +130,7 @@ class ResolvedSchema:
             if node is self._root:
                 self._by_uri[f"{base}#"] = node
             # Before 2019-09, the id beside a `$ref` is hidden like any other keyword.
-            is_hidden = self.draft in _REF_HIDES_SIBLINGS and not str(node.get("$ref", "#")).startswith("#")
+            is_hidden = self.draft in REF_HIDES_SIBLINGS and not str(node.get("$ref", "#")).startswith("#")
             self._bases[id(node)] = outer if is_hidden and node is not self._root else base
             if isinstance(name := node.get("$dynamicAnchor"), str):
                 self._dynamic_anchors.setdefault(base, {}).setdefault(name, id(node))
@@ -132,9 +139,13 @@ class ResolvedSchema:
             self._references += [
                 (pointer, node, key) for key in _REFERENCES if isinstance(node.get(key), str)
             ]
-            pending += [(f"{pointer}/{step}", child, base) for step, child in children(node)]
+            for step, child in self.children(node):
+                self._pointer_characters += len(pointer) + len(step) + len(base)
+                POINTER_CHARACTERS.check(self._pointer_characters, "The schema")
+                pending.append((f"{pointer}/{step}", child, base))
 
     def _resolve(self, pointer: str, reference: str, base: str) -> Any:
+        check_time()
         uri, _, fragment = _join(base, reference).partition("#")
         target = self._by_uri.get(f"{uri}#{fragment}")
         if target is None and f"{uri}#" in self._by_uri:
@@ -152,17 +163,19 @@ class ResolvedSchema:
             self._index(reference, target, uri)
         return target
 
-    def _check_cycles(self) -> None:
-        acyclic: set[int] = set()
+    def _check_chains(self) -> None:
+        lengths: dict[int, int] = {}
         for start in self.targets:
-            at, chain = start, set[int]()
-            while at in self.targets and at not in acyclic:
+            at, chain = start, dict[int, None]()
+            while at in self.targets and at not in lengths:
                 if at in chain:
                     pointer = self.nodes[start][0]
                     raise UsageError(f"The $ref at {pointer} leads back to itself and describes no value.")
-                chain.add(at)
+                chain[at] = None
                 at = id(self.targets[at])
-            acyclic |= chain
+            for length, link in enumerate(reversed(chain), lengths.get(at, 0) + 1):
+                lengths[link] = length
+            REFERENCE_CHAIN.check(lengths[start], "The schema")
 
 
 def _join(base: str, reference: str) -> str:
@@ -172,45 +185,50 @@ def _join(base: str, reference: str) -> str:
         return reference
 
 
-def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Iterator[ValidationError]:
-    """In decimal, as the numbers were written: as floats, 19.99 is no multiple of 0.01."""
-    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
-        yield ValidationError(f"{value!r} is not a multiple of {step}")
-
-
-def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-    if isinstance(value, str) and not matches(pattern, value):
-        yield ValidationError(f"{value!r} does not match {pattern!r}")
-
-
 class SchemaValidator:
     """Validates JSON texts against a schema. Raises `UsageError` if the schema itself is invalid."""
 
     def __init__(self, source: str) -> None:
-        schema = json.loads(source)
-        resolved = ResolvedSchema(schema)
-        _check_schema(schema, resolved)
-        schema = _Linker(resolved).link(schema)
-        dependencies = jsonschema.Draft7Validator.VALIDATORS["dependencies"]
-        keywords = {"multipleOf": _multiple_of, "pattern": _pattern, "dependencies": dependencies}
-        extended = jsonschema.validators.extend(resolved.draft, keywords)  # type: ignore[no-untyped-call]
-        # An empty registry, because the default one fetches references over the network.
-        self._validator = extended(schema, registry=referencing.Registry(), format_checker=_FORMAT_CHECKER)
+        self._source = source
+        bounded(_check_source, source, subject="Checking the schema", seconds=CHECK_SECONDS)
 
     def validate(self, text: str) -> tuple[Any, list[Violation]]:
+        seconds = time_limit(text + self._source)  # a worker links the schema anew
         try:
-            value = json.loads(text, parse_constant=_finite_float, parse_float=_finite_float)
-            errors = list(self._validator.iter_errors(value))
-        except (ValueError, RecursionError) as error:
-            return None, [Violation(loc=(), msg=f"Invalid JSON: {error}", type="json_invalid")]
-        except TimeoutError as error:
-            return None, [Violation(loc=(), msg=str(error), type="pattern")]
-        except BaseException as error:
-            # jsonschema's tables are in Rust, where a RecursionError becomes a panic. It cannot be imported.
-            if type(error).__name__ != "PanicException":
-                raise
-            return None, [Violation(loc=(), msg="Invalid JSON: it is nested too deeply", type="json_invalid")]
-        return value, [Violation(loc=tuple(e.path), msg=e.message, type=str(e.validator)) for e in errors]
+            found = bounded(_violations, self._source, text, subject="Validation", seconds=seconds)
+        except TooCostly:
+            message = f"it could not be matched to the schema in {seconds:g} s, so simplify its patterns"
+            found = [Violation(loc=(), msg=message, type="too_costly")]
+        return None if found else json.loads(text), found
+
+
+def _violations(source: str, text: str) -> list[Violation]:
+    if len(text) > _BRIEF_CHARACTERS:
+        expect_delay()
+    schema = _link(source)
+    try:
+        value = json.loads(text, parse_constant=_finite_float, parse_float=_finite_float)
+        return find_violations(schema, value)
+    except (TooDeep, RecursionError):
+        reason = "it is nested too deeply"
+    except ValueError as error:
+        reason = str(error)
+    return [Violation(loc=(), msg=f"Invalid JSON: {reason}", type="json_invalid")]
+
+
+def _check_source(source: str) -> None:
+    schema = json.loads(source)
+    _check_schema(schema, ResolvedSchema(schema))
+    _link(source)
+
+
+@cached(20_000_000)
+def _link(source: str) -> LinkedSchema:
+    schema = json.loads(source)
+    resolved = ResolvedSchema(schema)
+    for _, node in resolved.nodes.values():
+        _modernise(node, resolved.draft)
+    return _Linker(resolved).link(schema)
 
 
 def _check_schema(schema: Schema, resolved: ResolvedSchema) -> None:
@@ -228,33 +246,47 @@ def _check_schema(schema: Schema, resolved: ResolvedSchema) -> None:
             hint='Write it as {"type": "object", "properties": ...}, or pass a Pydantic model.',
         )
     # Node by node, because checking a deep schema whole overflows the stack.
-    checked = set()
     for pointer, node in resolved.nodes.values():
         for keyword in _REFERENCES[1:]:
             if not isinstance(node.get(keyword, ""), str):
                 raise UsageError(f"The schema is not valid at {pointer}/{keyword}: it is not a string.")
         _modernise(node, draft)
         bare = {key: value for key, value in shallow(node).items() if not _is_trivially_valid(key, value)}
-        if (signature := repr(bare)) in checked:
-            continue
-        checked.add(signature)
-        try:
-            draft.check_schema(bare)
-        except jsonschema.SchemaError as error:
-            pointer = "/".join([pointer, *map(str, error.absolute_path)])
-            raise UsageError(f"The schema is not valid at {pointer}: {error.message[:300]}.") from None
-        except OverflowError as error:  # from compiling a pattern
-            raise UsageError(f"The schema is not valid at {pointer}: {error}.") from None
+        if fault := _fault(draft, json.dumps(bare)):
+            raise UsageError(f"The schema is not valid at {pointer}{fault}.")
         for pattern in node.get("patternProperties", ()):
-            if not is_valid_pattern(pattern):
-                raise UsageError(f"The schema is not valid at {pointer}: {pattern[:200]!r} is not a pattern.")
+            _check_pattern(pointer, pattern)
+        if "pattern" in node:
+            _check_pattern(f"{pointer}/pattern", node["pattern"])
+
+
+@cached(1_000_000)
+def _fault(draft: Any, source: str) -> str:
+    """Where and how a schema with no subschemas breaks its metaschema. Empty if it does not."""
+    try:
+        draft.check_schema(json.loads(source), format_checker=None)
+    except jsonschema.SchemaError as error:
+        return "".join(f"/{step}" for step in error.absolute_path) + f": {error.message[:300]}"
+    return ""
+
+
+def _check_pattern(pointer: str, pattern: str) -> None:
+    try:
+        pattern_size(pattern)
+    except UnsupportedPattern:
+        message = f"The schema is not valid at {pointer}: {pattern[:200]!r} is not a pattern."
+        raise UsageError(message) from None
 
 
 def _is_trivially_valid(keyword: str, value: Any) -> bool:
     """Without these keywords most nodes are equal and are checked once. A check takes about 0.3 ms."""
     match keyword, value:
-        case ("title" | "description" | "const" | "default", _) | ("$ref" | "$comment", str()):
+        case ("title" | "description" | "const" | "default", _) | ("$ref" | "$comment" | "pattern", str()):
             return True
+        case "minimum" | "maximum", int() | float():
+            return not isinstance(value, bool)
+        case _, int() if keyword in _COUNTS:
+            return not isinstance(value, bool) and value >= 0
         case "properties" | "$defs" | "definitions", dict():
             return all(inner == {} for inner in value.values())
         case "required" | "enum", [_, *_]:
@@ -264,6 +296,7 @@ def _is_trivially_valid(keyword: str, value: Any) -> bool:
 
 def _modernise(node: Schema, draft: Any) -> None:
     """Many schemas name no draft, or the wrong one, and use an older form of a keyword."""
+    check_time()
     for keyword in ("$schema", "$id", "id", "$recursiveAnchor"):  # these are already resolved
         node.pop(keyword, None)
     if isinstance(node.get("pattern"), str):
@@ -288,7 +321,7 @@ class _Link(str):
 
 
 class _Linker:
-    """Copies a schema with every reference as a `$ref` straight to its target, for jsonschema to follow.
+    """Copies a schema with every reference as a `$ref` to its target, by way of a table.
 
     Where a dynamic reference leads depends on the path to it, so a subschema is copied once for each scope.
     """
@@ -299,12 +332,14 @@ class _Linker:
         self._pending: list[tuple[Any, _Scope]] = []
         self._in_place: dict[tuple[int, _Scope], list[tuple[int, _Scope]]] = {}
 
-    def link(self, schema: Schema) -> Schema:
+    def link(self, schema: Schema) -> LinkedSchema:
         root: Schema = self._copy(schema, frozenset())
         # `_pending` grows as the targets are copied.
         table = {str(number): self._copy(*target) for number, target in enumerate(self._pending)}
         self._check_cycles()
-        return root | {_TARGETS: table}
+        unevaluated = {"unevaluatedProperties", "unevaluatedItems"}
+        has_unevaluated = any(node.keys() & unevaluated for node in self._copies.values())
+        return LinkedSchema(root, self._resolved.draft, table.__getitem__, has_unevaluated)
 
     def _copy(self, node: Any, outer: _Scope) -> Any:
         if id(node) not in self._resolved.nodes:  # `true` or `false`
@@ -317,16 +352,17 @@ class _Linker:
             raise UsageError(message, hint="Replace them with $ref.")
         inner: dict[int, Any] = {}
         same_value = self._in_place[key] = []
-        for step, child in children(node):
+        for step, child in self._resolved.children(node):
+            check_time()
             keyword = step.partition("/")[0]
             inner[id(child)] = {} if keyword in ("$defs", "definitions") else self._copy(child, scope)
-            if keyword in _IN_PLACE:
+            if keyword in _IN_PLACE or keyword in _DRAFT3_IN_PLACE:
                 same_value.append(self._key(child, scope))
-        copied = self._copies[key] = copy.deepcopy(node, inner)
+        copied = self._copies[key] = {name: _replace(value, inner) for name, value in node.items()}
         for keyword in _REFERENCES:
             if isinstance(node.get(keyword), str):
                 target = self._resolved.target(node, keyword, scope)
-                link = _Link(f"#/{_TARGETS}/{len(self._pending)}")
+                link = _Link(len(self._pending))
                 link.written = copied.pop(keyword)
                 self._pending.append((target, scope))
                 if isinstance(target, dict):
@@ -350,6 +386,15 @@ class _Linker:
                 f"The reference at {pointer} leads back to itself and describes no value.",
                 hint="A schema may refer to itself only for a part of the value, under properties or items.",
             ) from None
+
+
+def _replace(value: Any, copies: dict[int, Any]) -> Any:
+    """A keyword's value with its subschemas replaced. Data is shared."""
+    if id(value) in copies or not copies:
+        return copies.get(id(value), value)
+    if isinstance(value, dict):
+        return {name: copies.get(id(one), one) for name, one in value.items()}
+    return [copies.get(id(one), one) for one in value] if isinstance(value, list) else value
 
 
 def _finite_float(text: str) -> float:

@@ -43,7 +43,7 @@ def parse_partial(text: str, *, final: bool) -> Any:
     ends_at_value = text[-1:] == body[-1:]
     if not final and ends_at_value and not _ends_in_string(body) and not body.endswith(("true", "false")):
         body = body.rstrip("0123456789+-.eE")
-    return pydantic_core.from_json(body, allow_partial="trailing-strings", allow_inf_nan=False)
+    return pydantic_core.from_json(body.encode(), allow_partial="trailing-strings", allow_inf_nan=False)
 
 
 def _ends_in_string(text: str) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from hfclient.backends.base import Backend, BackendReply, CallContext, Runtime, Stopwatch, WrapperBackend
 from hfclient.backends.resume import ResumeBackend
 from hfclient.errors import RequestTimeout
+from hfclient.forks import after_fork
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
 
@@ -34,6 +35,7 @@ class VirtualClock:
         self._real_at_last_call = 0.0
         self.last_call_began = 0.0
         """When the latest call began, by `wall`."""
+        after_fork(self, VirtualClock._forget_calls)
 
     def now(self) -> float:
         return self._now
@@ -74,6 +76,10 @@ class VirtualClock:
         finally:
             self._fire(timer)
         return future.done()
+
+    def _forget_calls(self) -> None:
+        """The parent's calls never end in a child, and would keep the clock from jumping."""
+        self._lock, self._calls, self._timers = threading.RLock(), 0, {}
 
     def _jump_if_idle(self) -> None:
         with self._lock:

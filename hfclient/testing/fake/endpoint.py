@@ -2,7 +2,6 @@
 
 import json
 import math
-import threading
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
@@ -11,6 +10,7 @@ import httpx
 from hfclient.client.base import get_handle, set_handle
 from hfclient.client.clients import AsyncClient, Client
 from hfclient.errors import UsageError
+from hfclient.forks import fork_safe_lock
 from hfclient.testing.fake.clock import CLOCK_HEADER, Outage, VirtualClock, with_virtual_time
 from hfclient.testing.fake.raw import RawResponse
 from hfclient.testing.fake.script import Failure, RecordedRequest, Reply, Script, ScriptItem, check_seconds
@@ -43,7 +43,7 @@ class FakeEndpoint:
         self._api_key = api_key
         self._script = Script()
         self._clock = VirtualClock()
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._loopback: LoopbackServer | None = None
         self._wakes_in: float | None = None
         self._cold_start = self._rate_limit = Outage(self._clock, 0)

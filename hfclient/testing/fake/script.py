@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ import httpx
 import pydantic_core
 
 from hfclient.errors import UsageError
+from hfclient.forks import fork_safe_lock
 from hfclient.testing.fake.raw import RawResponse
 
 
@@ -108,7 +108,7 @@ class Script:
         # Converted now, so that a mistake raises where the script is set.
         queued = [item if callable(item) else _to_item(item) for item in items]
         self._items = itertools.chain(queued, itertools.repeat(queued[-1] if repeat and queued else Reply()))
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def next(self, request: RecordedRequest) -> ScriptItem:
         with self._lock:

@@ -16,6 +16,7 @@ from typing import Any
 import anyio
 import httpx
 
+from hfclient.forks import after_fork, current_process, disown
 from hfclient.testing.fake.raw import BodyPart, NetworkFault, RawResponse, document, plain_text
 
 Application = Callable[[str, str, Mapping[str, str], bytes, int | None], RawResponse]
@@ -28,7 +29,7 @@ _HEADER_NAME = re.compile(rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+")
 _BAD_HEADER_VALUE = re.compile(rb"[\0\n\r\f\v]|\A[ \t]|[ \t]\Z")
 
 
-class InProcessTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
+class InProcessTransport(httpx.MockTransport):
     """An httpx transport, sync and async, that needs no socket. What would fail on the port fails here."""
 
     def __init__(self, app: Application) -> None:
@@ -125,13 +126,18 @@ class LoopbackServer(socketserver.ThreadingTCPServer):
         self.client_disconnects = threading.Semaphore(0)
         """Released when a client disconnects from a stalled response."""
         self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._process = current_process()
+        after_fork(self.socket, disown)
         threading.Thread(target=self.serve_forever, args=(0.01,), name="hfclient-fake", daemon=True).start()
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self._connections.add(request)
+        after_fork(request, disown)
         super().process_request(request, client_address)
 
     def close(self) -> None:
+        if self._process is not current_process():  # the parent goes on serving
+            return
         self.shutdown()
         self.server_close()
         for connection in self._connections:

@@ -4,13 +4,19 @@ httpcore looks through all of a pool's connections for every request, so one lar
 """
 
 import contextlib
+import functools
+import os
+import ssl
 import threading
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+import certifi
 import httpx
 
+from hfclient.backends.http.transport import inherited
 from hfclient.errors import UsageError
+from hfclient.forks import PerProcess
 
 _HttpClient = TypeVar("_HttpClient", httpx.Client, httpx.AsyncClient)
 
@@ -27,12 +33,14 @@ class ClientPools(Generic[_HttpClient]):
         self._user_client: _HttpClient | None = user_client
         self._lock = threading.RLock()  # a stream's finalizer may run at any time
         self._busy: dict[_HttpClient, int] = {}
-        self._closed = False
+        self._closed = self._claimed = False
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[_HttpClient]:
         if self._closed or (self._user_client is not None and self._user_client.is_closed):
             raise UsageError("This client is closed.", code="client_closed", hint="Make a new one.")
+        if not self._claimed:
+            self._claim()
         if self._user_client is not None:
             yield self._user_client
             return
@@ -50,7 +58,11 @@ class ClientPools(Generic[_HttpClient]):
     ) -> httpx.Request:
         with self.borrow() as client:
             params = url.params if client.params else None  # or a client's own query would replace the URL's
-            return client.build_request(method, url, headers=headers, json=json, params=params)
+            if not isinstance(json, bytes):
+                return client.build_request(method, url, headers=headers, json=json, params=params)
+            request = client.build_request(method, url, headers=headers, content=json, params=params)
+            request.headers.setdefault("Content-Type", "application/json")
+            return request
 
     def retire(self) -> list[_HttpClient]:
         """Lend no more. Returns the clients that are to be closed."""
@@ -58,11 +70,19 @@ class ClientPools(Generic[_HttpClient]):
             self._closed = True
             return list(self._busy)
 
+    def _claim(self) -> None:
+        """Make sure that nothing here is shared with the process that this one was forked from."""
+        if issubclass(self._kind, httpx.AsyncClient):
+            inherited.claim_event_loop()
+        if self._user_client is not None:
+            inherited.claim_user_client(self._user_client)
+        self._claimed = True
+
     def _add(self) -> _HttpClient:
         idle = _POOL_SIZE if len(self._busy) < _MAX_KEEPALIVE_POOLS else 0
         try:
             if not self._busy:  # only now, because it reads the certificates from disk
-                self._tls = httpx.create_ssl_context()
+                self._tls = _tls_context()
             client = self._kind(verify=self._tls, limits=httpx.Limits(max_keepalive_connections=idle))
         except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
             # Not its text, which may quote a proxy's password.
@@ -72,5 +92,20 @@ class ClientPools(Generic[_HttpClient]):
                 hint="Check SSL_CERT_FILE and the *_PROXY variables (SOCKS needs httpx[socks]), "
                 "or pass http_client=.",
             ) from None
+        inherited.leave_behind_at_fork(client)
         self._busy[client] = 0
         return client
+
+
+# For each process, because a context has locks of OpenSSL's.
+_tls_contexts = PerProcess(lambda: functools.lru_cache(maxsize=4)(lambda _: httpx.create_ssl_context()))
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Shared by all clients and event loops, until the certificates that httpx would load have changed."""
+    path = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR") or certifi.where()
+    version = None
+    with contextlib.suppress(OSError):  # for httpx to judge
+        status = os.stat(path)
+        version = status.st_ino, status.st_size, status.st_mtime_ns
+    return _tls_contexts.get()((path, version, os.environ.get("SSLKEYLOGFILE")))

@@ -1,8 +1,8 @@
 """Judge whether a text is in a grammar's language, with an Earley recogniser over the tree."""
 
-import time
 from collections import defaultdict
 
+from hfclient.isolation import TooCostly, bounded, check_time
 from hfclient.structured.grammar.gbnf.analysis import (
     is_nullable,
     parse,
@@ -24,6 +24,7 @@ from hfclient.structured.grammar.gbnf.syntax import (
 from hfclient.types.constraints import Grammar
 
 _MAX_SECONDS = 5.0
+_SECONDS_PER_CHARACTER = 1e-4
 
 _Item = tuple[Node, int, int]
 """A node, how many of its parts or repetitions are matched, and where in the text it began."""
@@ -34,24 +35,36 @@ def can_match(grammar: Grammar) -> bool:
     return not grammar.is_lark and not tokens_in(parse(grammar.source))
 
 
-def matches(rules: Rules, text: str) -> bool:
+def accepts(grammar: Grammar, text: str) -> bool:
     """Raises `TimeoutError` for a long text under a very ambiguous grammar."""
+    seconds = round(_MAX_SECONDS + _SECONDS_PER_CHARACTER * len(text), 1)
+    try:
+        return bounded(_matches_source, grammar.source, text, subject="Matching", seconds=seconds)
+    except TooCostly:
+        raise TimeoutError(f"matching it against the grammar took more than {seconds:g} s") from None
+
+
+def _matches_source(source: str, text: str) -> bool:
+    return matches(parse(source), text)
+
+
+def matches(rules: Rules, text: str) -> bool:
+    """It may take cubic time, so call it under `bounded`."""
     rules = without_tail_recursion(rules)
     nodes, nullable_rules = set(walk(*rules.values())), rules_where(rules, is_nullable)
     nullable = {node for node in nodes if is_nullable(node, nullable_rules)}
     classes = {node: node.ranges for node in nodes if isinstance(node, Characters)}
-    root, deadline = Reference("root"), time.thread_time() + _MAX_SECONDS
+    root = Reference("root")
     rows: dict[int, set[_Item]] = defaultdict(set, {0: {(root, 0, 0)}})
     waiting: dict[tuple[Node, int], list[_Item]] = defaultdict(list)  # by the part and where it begins
 
     for at in range(len(text) + 1):
         if not rows:
             return False
-        if time.thread_time() > deadline:
-            raise TimeoutError(f"matching it against the grammar took more than {_MAX_SECONDS:g} s")
         row = rows.pop(at, set())
         pending = list(row)
         while pending:
+            check_time()
             node, done, start = item = pending.pop()
             parts, is_complete = _next_parts(rules, node, done, node in nullable)
             new: list[_Item] = []

@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import re
-import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar, NoReturn
 
+from hfclient.forks import fork_safe_lock
 from hfclient.testing.fake.engines import GrammarRefused, xgrammar
 from hfclient.testing.fake.generation import FakeOutput, ParsedRequest, parse_schema
 from hfclient.testing.fake.raw import DONE, RawResponse, document, events
@@ -35,7 +35,7 @@ class FakeVLLM(FakeFastAPI):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._backend: str | None = "xgrammar"  # as on a server that has been in use
 
     def restart(self) -> None:
