@@ -34,6 +34,7 @@ _LOCK_HOLDERS = {
     "tqdm.refresh",
     "tqdm.close",
 }
+_OUR_MODULES = ("hfclient.", "local_backend.")
 _MAX_FORK_DELAY = 10.0
 
 
@@ -110,7 +111,7 @@ def _holds_lock_for_us(frame: FrameType | None) -> bool:
     """Whether this thread's stack has one of `_LOCK_HOLDERS`, called by our code."""
     holds_lock = False
     while frame is not None:
-        if holds_lock and str(frame.f_globals.get("__name__")).startswith("hfclient."):
+        if holds_lock and str(frame.f_globals.get("__name__")).startswith(_OUR_MODULES):
             return True
         holds_lock = holds_lock or frame.f_code.co_qualname in _LOCK_HOLDERS
         frame = frame.f_back

@@ -70,6 +70,8 @@ class CallContext:
     proxy_hold: float = 0.0
     """Seconds for which a proxy may hold this attempt while its endpoint wakes."""
     is_last_retry: bool = False
+    closed: Future[None] = field(default_factory=Future)
+    """Completes if the call is closed, by another thread or task, before its answer has begun."""
 
     @property
     def elapsed(self) -> float:

@@ -49,7 +49,7 @@ class FallbackBackend(WrapperBackend):
             except errors.HFClientError as error:
                 # That one fallback lacks a feature says nothing of the next.
                 lacking = bool(self._failures) and isinstance(error, errors.Unsupported)
-                may_move_on = lacking or isinstance(error, _UNAVAILABLE)
+                may_move_on = (lacking or isinstance(error, _UNAVAILABLE)) and not context.closed.done()
                 if not (may_move_on and self._untried and context.remaining > 0):
                     for failure in self._failures:
                         error.add_note(f"Before that, {failure}")

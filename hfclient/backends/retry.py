@@ -131,13 +131,13 @@ class _RetryLoop:
 
     def _classify(self, error: errors.HFClientError) -> StatusKind | None:
         should_retry = error._should_retry if isinstance(error, errors.APIError) else None
-        if should_retry is False:
+        if should_retry is False or self._context.closed.done():
             return None
         if isinstance(error, errors.ModelLoading):
             return "cold" if self._context.settings.wait_for_model else None
         if isinstance(error, errors.RateLimited):
             return "rate_limited"
-        if isinstance(error, errors.ConnectionFailed) and error.code != "tls_failed":
+        if isinstance(error, errors.ConnectionFailed) and error.code not in ("tls_failed", "proxy_refused"):
             return "cold" if self._context.elapsed < self._grace_ends else "passing"
         if should_retry:
             return "passing"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
+from concurrent.futures import InvalidStateError
 from functools import partial
 from typing import Any, TypeVar
 
@@ -104,6 +106,9 @@ class Call:
             hint="To stop a loop early and read on later, keep the stream open in a `with` block.",
         )
         self._error.partial_text = self.accumulator.text()
+        if self._context is not None and self._reply is None:
+            with contextlib.suppress(InvalidStateError):  # two threads closed it at once
+                self._context.closed.set_result(None)
         return True
 
     async def close(self) -> None:

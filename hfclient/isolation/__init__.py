@@ -102,8 +102,7 @@ def bounded(function: Callable[..., _T], *args: Any, subject: str, seconds: floa
     """Run `function` here while it is quick, and else as `isolated` does. It must call `check_time`."""
     if _state.allowance is not None:  # the outer work's caps hold
         return function(*args)
-    if _state.stop is not None and _state.stop():
-        raise Stopped
+    check_stop()
     with contextlib.suppress(_Unwind):
         return run_here(function, args, min(INLINE_SECONDS, seconds), "inline")
     return isolated(function, *args, subject=subject, seconds=seconds)
@@ -139,6 +138,12 @@ def until(stop: Callable[[], bool]) -> Iterator[None]:
         raise TimeoutError from None
     finally:
         _state.stop = outer
+
+
+def check_stop() -> None:
+    """Inside `until`, leave now if the caller has given up."""
+    if _state.stop is not None and _state.stop():
+        raise Stopped
 
 
 def check_time() -> None:

@@ -5,6 +5,7 @@ own daemonic workers may not use it.
 """
 
 import atexit
+import contextlib
 import io
 import os
 import pickle
@@ -83,6 +84,10 @@ class _Worker:
                 self.was_stopped = True
                 self.process.kill()
 
+    @property
+    def ran_out_of_time(self) -> bool:
+        return sys.platform != "win32" and self.process.returncode == -signal.SIGPROF
+
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
@@ -116,32 +121,33 @@ def run(
 
 
 def _run_job(job: bytes, subject: str, seconds: float, stop: Callable[[], bool]) -> bytes:
-    while True:
-        try:
-            worker, is_new = _idle.get().pop(), False
-        except IndexError:
-            worker, is_new = _Worker(), True
-        reply = None
-        try:
-            reply = worker.exchange(job, stop)
-        finally:
-            if reply is None or worker.was_stopped:
-                worker.close()
-        if worker.was_stopped:
-            raise Stopped
-        if reply is not None:
-            _idle.get().append(worker)
+    with contextlib.suppress(IndexError):
+        used = _idle.get().pop()
+        if (reply := _ask(used, job, stop)) is not None:
             return reply
-        if worker.has_started or is_new:  # an idle one may just have retired
-            raise _failure(worker, subject, seconds)
+        if used.ran_out_of_time:
+            raise TooCostly.for_time(subject, seconds)
+    # A used worker may just have retired, or have lost its memory to earlier jobs.
+    new = _Worker()
+    if (reply := _ask(new, job, stop)) is not None:
+        return reply
+    if not new.has_started:
+        raise NoWorker("a worker process could not import hfclient")
+    raise TooCostly.for_time(subject, seconds) if new.ran_out_of_time else TooCostly.for_memory(subject)
 
 
-def _failure(worker: _Worker, subject: str, seconds: float) -> Exception:
-    if not worker.has_started:
-        return NoWorker("a worker process could not import hfclient")
-    if sys.platform != "win32" and worker.process.returncode == -signal.SIGPROF:
-        return TooCostly.for_time(subject, seconds)
-    return TooCostly.for_memory(subject)
+def _ask(worker: _Worker, job: bytes, stop: Callable[[], bool]) -> bytes | None:
+    reply = None
+    try:
+        reply = worker.exchange(job, stop)
+    finally:
+        if reply is None or worker.was_stopped:
+            worker.close()
+    if worker.was_stopped:
+        raise Stopped
+    if reply is not None:
+        _idle.get().append(worker)
+    return reply
 
 
 @atexit.register

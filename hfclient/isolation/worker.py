@@ -37,13 +37,14 @@ def _run(job: bytes) -> bytes:
     _die_after(seconds)
     try:
         return pickle.dumps((run_here(function, args, math.inf, "last"), None))
-    except (MemoryError, RecursionError):
-        pass  # the reply is made once the traceback has freed the memory
+    except MemoryError:
+        os._exit(1)  # its heap would not shrink again
+    except RecursionError:
+        return pickle.dumps((None, TooCostly.for_memory(subject)))
     except Exception as error:
         return pickle.dumps((None, error))
     finally:
         _die_after(0)
-    return pickle.dumps((None, TooCostly.for_memory(subject)))
 
 
 def _confine() -> None:

@@ -1,7 +1,6 @@
 """Running a function in a forked child, and what the children do."""
 
 import contextlib
-import faulthandler
 import multiprocessing
 import os
 
@@ -26,7 +25,6 @@ def child(work):
 
     def run():
         theirs.recv()
-        faulthandler.dump_traceback_later(HANG - 1, file=2)
         try:
             theirs.send((work(), None))
         except BaseException as error:

@@ -312,7 +312,7 @@ def test_an_open_batch(echo, tmp_path):
     pause, path = Pause(), tmp_path / "checkpoint"
     echo.script(pause, repeat=True)
     with Client("m", base_url=echo.url) as client:
-        held = [client.batch(["a", "b", "hold"], checkpoint=path, concurrency=1)]
+        held = [client.batch(["a", "hold", "b"], checkpoint=path, concurrency=1)]
         unstarted = client.batch(["c"], progress=False)
         assert next(held[0]).result.text == "a"
         assert pause.reached.wait(HANG)
@@ -329,7 +329,7 @@ def test_an_open_batch(echo, tmp_path):
             assert refusal(lambda: next(client.batch(["a"], checkpoint=path))) == "checkpoint_in_use"
         finally:
             pause.go_on.set()
-        assert [item.result.text for item in held[0]] == ["b", "hold"]
+        assert [item.result.text for item in held[0]] == ["hold", "b"]
 
 
 def test_a_child_does_not_keep_the_checkpoint_of_a_parent_that_was_killed(echo, tmp_path):

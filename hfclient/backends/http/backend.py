@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from hfclient import errors
 from hfclient.backends.base import AnswerRejected, Backend, BackendInfo, BackendReply, CallContext, Runtime
@@ -15,6 +16,7 @@ from hfclient.backends.http.protocols.overflow import smaller_limit
 from hfclient.backends.http.reply import HttpReply
 from hfclient.backends.http.transport.transports import Transport
 from hfclient.backends.http.urls import Endpoint
+from hfclient.backends.runtimes import offload
 from hfclient.types.constraints import Guide
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
@@ -73,7 +75,7 @@ class HttpBackend(Backend):
         """Sends the request, and again while a refusal names something that it can do without."""
         server = await self._detector.server_for(request, context)
         recalled = concessions = self._memory.recall(request)
-        prepared = concessions.encode(request, server)
+        prepared = await offload(context.runtime, partial(concessions.encode, request, server), context)
         # A token limit that we chose ourselves must not be what overflows.
         is_own_limit = prepared.uses_default_limit and not request.extra_body.keys() & _LIMIT_FIELDS
         resends = 0
@@ -89,7 +91,8 @@ class HttpBackend(Backend):
                     request = dataclasses.replace(request, params={**request.params, "max_tokens": smaller})
                 elif not isinstance(error, errors.ContextOverflow):
                     concessions = concessions.after(error, prepared.body, recalled)
-                refused, prepared = prepared, concessions.encode(request, server)
+                encode = partial(concessions.encode, request, server)
+                refused, prepared = prepared, await offload(context.runtime, encode, context)
                 if prepared.body == refused.body:
                     raise
                 resends += 1
@@ -116,7 +119,8 @@ class HttpBackend(Backend):
         except errors.NotFound:
             if prepared.if_not_found is None:
                 raise
-            return await self._open(prepared.if_not_found(), request, context)
+            other = await offload(context.runtime, prepared.if_not_found, context)
+            return await self._open(other, request, context)
         reply = HttpReply(exchange, prepared, request.n, self._info.name, repair=context.settings.repair)
         try:
             await reply.open(streamed=request.stream)

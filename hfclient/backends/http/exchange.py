@@ -110,27 +110,22 @@ async def send(
     endpoint: Endpoint,
     context: CallContext,
     path: str,
-    json: Json | bytes | None = None,
+    json: Json | None = None,
     constrained: bool = False,
-    *,
-    source: Json | None = None,
 ) -> Exchange:
-    """GET `path`, or POST `json` to it. If that is already encoded, `source` is what it was made from.
-
-    Any status but success raises.
-    """
+    """GET `path`, or POST `json` to it. Any status but success raises."""
     url = endpoint.route(path)
     headers = await request_headers(endpoint, context)
     request = transport.build("GET" if json is None else "POST", url, headers, json)
     request.headers["Accept-Encoding"] = ACCEPTED
-    request.extensions[CLOSED_EXTENSION] = getattr(context, "closed", None)
+    request.extensions[CLOSED_EXTENSION] = context.closed
     if context.proxy_hold >= 1 and not endpoint.is_hosted:
         request.headers.setdefault("X-Scale-Up-Timeout", str(int(context.proxy_hold)))
-    redact, sent = redactor(request), json if isinstance(json, dict) else source
+    redact = redactor(request)
     seconds, started = context.next_timeout(), time.monotonic()
 
     def decode(status: int, text: str, headers: Mapping[str, str]) -> errors.APIError:
-        generating = time.monotonic() - started if _awaits_answer(path, sent, context) else 0.0
+        generating = time.monotonic() - started if _awaits_answer(path, json, context) else 0.0
         return decode_error(
             status,
             text,
@@ -138,7 +133,7 @@ async def send(
             redact=redact,
             can_sleep=not endpoint.is_hosted,
             constrained=constrained,
-            sent=sent,
+            sent=json,
             generating=generating,
         )
 
@@ -180,7 +175,7 @@ def _awaits_answer(path: str, sent: Json | None, context: CallContext) -> bool:
 
 
 def _closed_error(context: CallContext) -> errors.HFClientError:
-    if hasattr(context, "closed") and context.closed.done():
+    if context.closed.done():
         return errors.StreamInterrupted(
             "The stream was closed before its answer began.", code="stream_closed"
         )

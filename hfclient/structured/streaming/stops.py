@@ -1,5 +1,6 @@
 """Cut a stream of text at a stop string."""
 
+import bisect
 from collections.abc import Sequence
 
 
@@ -7,7 +8,7 @@ class StopFilter:
     """Holds back text that may be the start of a stop string, so that no part of one is delivered."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._longest = max(map(len, stops), default=0)
         self.held = ""
         """The longest suffix so far that is a prefix of a stop string."""
@@ -26,7 +27,7 @@ class StopFilter:
             self.stopped, self.held, self.rest = True, "", text[end:]
             return text[:start]
         starts = range(max(0, len(text) - self._longest + 1), len(text))
-        safe = next((at for at in starts if any(s.startswith(text[at:]) for s in self._stops)), len(text))
+        safe = next((at for at in starts if self._begins_a_stop(text[at:])), len(text))
         self.held = text[safe:]
         return text[:safe]
 
@@ -34,3 +35,7 @@ class StopFilter:
         """Release the held text at the end of the stream."""
         held, self.held = self.held, ""
         return held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect.bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

@@ -165,8 +165,9 @@ class _LoopbackHandler(BaseHTTPRequestHandler):
         # http.server decodes headers as Latin-1, which gives their bytes back.
         raw = [(name.encode("latin-1"), text.encode("latin-1")) for name, text in self.headers.items()]
         port = self.client_address[1]
+        path = re.sub("^http://[^/]*", "", self.path)  # as a client sends it to a proxy
         try:
-            response = self.server.app(self.command, self.path, httpx.Headers(raw), data, port)
+            response = self.server.app(self.command, path, httpx.Headers(raw), data, port)
         except Exception as error:  # in process it would reach the test; 501 is a status that is not retried
             response = document({"error": {"message": f"The FakeEndpoint's script raised {error!r}"}}, 501)
         self._send(response)

@@ -58,11 +58,7 @@ class ClientPools(Generic[_HttpClient]):
     ) -> httpx.Request:
         with self.borrow() as client:
             params = url.params if client.params else None  # or a client's own query would replace the URL's
-            if not isinstance(json, bytes):
-                return client.build_request(method, url, headers=headers, json=json, params=params)
-            request = client.build_request(method, url, headers=headers, content=json, params=params)
-            request.headers.setdefault("Content-Type", "application/json")
-            return request
+            return client.build_request(method, url, headers=headers, json=json, params=params)
 
     def retire(self) -> list[_HttpClient]:
         """Lend no more. Returns the clients that are to be closed."""

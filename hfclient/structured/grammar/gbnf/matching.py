@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from hfclient.isolation import TooCostly, bounded, check_time
 from hfclient.structured.grammar.gbnf.analysis import (
+    check_grammar,
     is_nullable,
     parse,
     rules_where,
-    tokens_in,
     without_tail_recursion,
 )
 from hfclient.structured.grammar.gbnf.syntax import (
@@ -32,7 +32,7 @@ _Item = tuple[Node, int, int]
 
 def can_match(grammar: Grammar) -> bool:
     """Lark needs a grammar engine, and a text does not show its tokens."""
-    return not grammar.is_lark and not tokens_in(parse(grammar.source))
+    return not grammar.is_lark and not check_grammar(grammar.source).tokens
 
 
 def accepts(grammar: Grammar, text: str) -> bool:
