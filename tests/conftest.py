@@ -1,8 +1,6 @@
-import functools
 import os
 import signal
 
-import httpx
 import pytest
 
 from hfclient import Client, LocalOptions
@@ -42,18 +40,6 @@ def pytest_itemcollected(item):
 
 def pytest_runtest_setup(item):
     servers.current_test = item
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _load_certificates_once():
-    """Each new client would parse the certificate bundle, which takes longer than most tests do."""
-    create = httpx.create_ssl_context
-    cached = functools.cache(lambda file, folder: create())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            httpx, "create_ssl_context", lambda: cached(os.getenv("SSL_CERT_FILE"), os.getenv("SSL_CERT_DIR"))
-        )
-        yield
 
 
 @pytest.fixture

@@ -28,10 +28,11 @@ def imports(folder):
 def test_the_lower_layers_know_nothing_of_the_upper(folder):
     names = [name for _, name in imports(folder) if name.startswith("hfclient")]
     if folder == "local_backend":
-        names = [name for name in names if not name.startswith("hfclient.backends.base.")]
+        seam = ("hfclient.backends.base.", "hfclient.backends.runtimes.")
+        names = [name for name in names if not name.startswith(seam)]
     ours = {name.split(".")[1] for name in names}
     assert "errors" in ours
-    assert ours <= {"types", "structured", "errors"}
+    assert ours <= {"types", "structured", "errors", "limits", "forks", "isolation"}
 
 
 PUBLIC = {

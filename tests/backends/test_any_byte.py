@@ -18,6 +18,7 @@ import anyio
 import pytest
 
 from hfclient import HFClientError
+from hfclient.backends.http.transport import watchdog
 from tests.support.fake import DONE, USAGE, chunk, completion, events, native_stream
 
 PIECES = ["Zoë ", "saw 🦜", "\n\n[DONE]", " twice."]
@@ -96,7 +97,9 @@ def resources(client):
 
 @pytest.mark.all_modes
 @pytest.mark.parametrize("fault", ["cut", "reset", "stall", "corrupt"])
-def test_damage_at_any_byte(connect, mode, fault):
+def test_damage_at_any_byte(connect, mode, fault, monkeypatch):
+    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 0.1)  # the test waits for that thread to end
+    monkeypatch.setattr(watchdog, "_CHECK_INTERVAL", 0.1)
     rng, outcomes, replies = random.Random(f"{fault} {mode}"), Counter(), {}
     # The transports differ in how a connection ends, and share the code that reads what came.
     count = 30 if fault == "stall" else 400 if mode == "sync" else 100

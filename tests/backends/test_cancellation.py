@@ -344,6 +344,7 @@ def test_cancelling_a_batch(how, leases):
 
 
 @pytest.mark.parametrize("count", range(4))
+@pytest.mark.filterwarnings("ignore:coroutine .connect_tcp.* was never awaited")  # anyio's own
 def test_a_loop_that_ends_with_calls_in_flight(count):
     async def main(url):
         call = asyncio.create_task(hf.AsyncClient("m", base_url=url).chat("Hi"))

@@ -37,7 +37,6 @@ def url(echo, tmp_path, monkeypatch):
 
     loopback.get_request = accept
     monkeypatch.setenv("SSL_CERT_FILE", str(path))
-    monkeypatch.setattr(httpx, "create_ssl_context", httpx._config.create_ssl_context)
     return url
 
 
