@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hfclient.errors import ContextOverflow
+from hfclient.isolation import check_stop
 from hfclient.limits import Limit
 from hfclient.structured.streaming.reasoning import KNOWN_TAGS
 from local_backend.chat.template import ChatMessage
@@ -28,6 +29,7 @@ class LengthCheck:
         if len(text) > max(_SLICE, 2 * self.context_length):
             count = 0
             for start in range(0, min(len(text), PROMPT_CHARACTERS.maximum), _SLICE):
+                check_stop()
                 count += len(self.vocabulary.encode(text[start : start + _SLICE]))
                 if count > _MARGIN * self.context_length:
                     raise self._overflow()

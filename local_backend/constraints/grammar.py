@@ -10,7 +10,7 @@ import llguidance
 
 from hfclient.errors import Unsupported
 from hfclient.forks import fork_safe_lock
-from hfclient.isolation import bounded
+from hfclient.isolation import bounded, check_stop
 from hfclient.structured.grammar.measures import CPU_SECONDS
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema, Regex
 from local_backend.constraints import native, sources
@@ -51,6 +51,7 @@ class MatcherCache:
         return constraint.is_accepting()
 
     def _look_up(self, constraint: Compiled, subject: str) -> CompiledGrammar:
+        check_stop()  # a call may have thousands of tools
         key = json.dumps(constraint.schema) if isinstance(constraint, JsonSchema) else constraint
         grammar = self._kept.get(key)
         if grammar is None or time.monotonic() > grammar.retired_at + _RETIRED_SECONDS:

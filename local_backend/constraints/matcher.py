@@ -140,9 +140,11 @@ class GrammarConstraint(TokenConstraint):
             if not matcher.is_error():
                 return np.frombuffer(words, np.uint8, size)
             self._retire(matcher)
-        bitmask = self._step_from_worker().bitmask
-        assert bitmask is not None, "the worker takes the same steps"
-        return np.frombuffer(bitmask, np.uint8, size)
+        step = self._step_from_worker()
+        if step.bitmask is not None:
+            return np.frombuffer(step.bitmask, np.uint8, size)
+        # Under its higher limits, the worker may find forced text where this process gave up.
+        return np.packbits(np.arange(self.vocab_size) == step.forced[0], bitorder="little")
 
     def is_accepting(self) -> bool:
         """Whether the reply may end here. It may wait for a worker."""

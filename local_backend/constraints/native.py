@@ -60,7 +60,7 @@ def new_matcher(
     """With `short_steps`, it fails early on a step that is too long for the engine's thread."""
     limits = llguidance.LLParserLimits(
         max_items_in_row=2_500 if short_steps else ROW_ITEMS.maximum,
-        step_max_items=100_000 if short_steps else STEP_ITEMS.maximum,
+        step_max_items=30_000 if short_steps else STEP_ITEMS.maximum,  # the time can grow as its square
         initial_lexer_fuel=fuel,
         step_lexer_fuel=STEP_FUEL.maximum,
         max_lexer_states=LEXER_STATES.maximum,

@@ -17,6 +17,7 @@ from hfclient.structured.grammar.measures import FORCED_TEXT
 from hfclient.structured.regex.translation import translate
 from local_backend.constraints.costs import MAX_FORCED, check_lark
 from local_backend.constraints.lark_syntax import read_lark
+from local_backend.constraints.native import compile_error
 
 Placement: TypeAlias = Literal["here", "after_trial", "worker"]
 """In this process; in this process once a worker has compiled it and taken a step; or only in a worker."""
@@ -63,6 +64,8 @@ def from_choice(options: tuple[str, ...], subject: str) -> LarkSource:
 
 
 def from_lark(source: str, subject: str) -> LarkSource:
+    if re.search("[\ud800-\udfff]", source):
+        raise compile_error("it holds half a surrogate pair", subject)
     outline = read_lark(source, subject)
     for schema in outline.schemas:
         _check_limits(schema, subject)

@@ -27,7 +27,9 @@ def expressions(leaves, separator, *forms):
         return st.one_of(
             st.builds(str.format, one_of(["{0}|{1}", "{0}" + separator + "{1}", *forms]), inner, inner),
             st.builds("({}){}".format, inner, repeats),
-            st.builds(lambda text, count: separator.join([text[:200]] * count), inner, copies),
+            st.builds(
+                lambda text, count: separator.join([text] * min(count, 1 + 5000 // len(text))), inner, copies
+            ),
         )
 
     return st.recursive(leaves, extend, max_leaves=6)
@@ -44,7 +46,7 @@ schemas = st.one_of(
 )
 extensions = st.builds("%json {}".format, schemas.map(json.dumps)) | one_of(
     [
-        "</s>",
+        "<s>",
         "<[5-9]>",
         "<[^5]>",
         "<[*]>",
@@ -65,7 +67,8 @@ statements = one_of(
 def chains(draw):
     """Each definition uses the next, perhaps many times."""
     name, length = draw(one_of("tT")), draw(copies)
-    link = draw(expressions(one_of(["@", "@", '"a"', '"b"?', "/[ab]/"]), " ", "[{0}]"))[:200]
+    link = draw(expressions(one_of(["@", "@", '"a"', '"b"?', "/[ab]/"]), " ", "[{0}]"))
+    length = min(length, 100_000 // len(link))
     lines = [f"{name}{at}: {link.replace('@', f'{name}{at + 1}')}" for at in range(length)]
     return "\n".join([f"start: {name}0", *lines, f"{name}{length}: {draw(literals)}"])
 
@@ -95,12 +98,12 @@ def damaged(draw, valid):
     return text[:at] + junk + text[at + draw(st.integers(0, 2)) :]
 
 
-@given(grammars() | chains() | damaged(grammars() | chains()), st.integers(0, 9))
+@given(grammars() | chains() | damaged(grammars()), st.integers(0, 9))
 def test_any_text(text, seed):
     small_matchers()
     started, steps = time.process_time(), []
     with contextlib.suppress(UsageError, BadRequest):
-        source = sources.from_lark(text[:200_000], "It")
+        source = sources.from_lark(text, "It")
         started = time.process_time()  # the reading moves to a worker when it is slow
         constraint = placed(source, source.placement)
         if source.placement != "here":  # a worker has tried it, and compiling does not hold the GIL

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 
+import numpy as np
 import pytest
 
 import hfclient as hf
@@ -131,6 +132,14 @@ class TestWorker:
             list(walk(constraint, count=1000))
         with pytest.raises(StepDeferred):
             constraint.next_step()
+
+    def test_a_mask_that_was_promised_here_may_be_forced_there(self):
+        constraint = placed(sources.from_lark(SUMS, "It"), "worker")
+        with pytest.raises(StepDeferred) as deferred:
+            constraint.bitmask()
+        deferred.value.compute()
+        allowed = np.unpackbits(constraint.bitmask(), bitorder="little")
+        assert np.flatnonzero(allowed).tolist() == constraint.next_step().tokens[:1]
 
     def test_llguidances_own_limits_are_named(self):
         source = sources.from_lark("start: " + " | ".join(f'"a" "b" "{at}"' for at in range(10_001)), "It")
