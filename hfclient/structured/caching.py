@@ -41,5 +41,5 @@ def cached(characters: int) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
 
 def _characters(value: object) -> int:
     if isinstance(value, tuple | list):
-        return sum(map(_characters, value))
+        return len(value) + sum(map(_characters, value))
     return len(value) if isinstance(value, str) else 0

@@ -36,14 +36,9 @@ class Regex(ParsesTo[str]):
         if not isinstance(pattern, str):
             raise UsageError(f"Regex takes a pattern as a string, not {type(pattern).__name__}.")
         PATTERN_CHARACTERS.check(len(pattern), "The Regex")
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            from hfclient.structured.regex.foreign import is_valid_pattern  # it is rarely needed
+        from hfclient.structured.regex.foreign import check_pattern_if_brief  # which imports this package
 
-            if not is_valid_pattern(pattern):  # as `\p{Greek}` is
-                message = f"The pattern {pattern[:200]!r} is not one that `re` accepts: {error}."
-                raise UsageError(message) from None
+        check_pattern_if_brief(pattern)
         object.__setattr__(self, "pattern", pattern)
 
 
@@ -64,6 +59,11 @@ class Choice(ParsesTo[str]):
         if not distinct:
             raise UsageError(_CHOICE_USAGE)
         OPTION_CHARACTERS.check(sum(map(len, distinct)), "The Choice")
+        try:
+            "".join(distinct).encode()
+        except UnicodeEncodeError:
+            message = "An option of the Choice holds a lone surrogate, which is not text."
+            raise UsageError(message, hint="Check how it was decoded.") from None
         object.__setattr__(self, "options", tuple(distinct))
 
 

@@ -217,7 +217,7 @@ def test_tgi_gets_a_pattern_for_the_whole_json_string(send):
 
 
 def test_a_schema_too_costly_to_flatten_is_left_to_validation():
-    definitions = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}]} for n in range(1000)} | {"d1000": {}}
+    definitions = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}]} for n in range(600)} | {"d600": {}}
     schema = {"type": "object", "$ref": "#/$defs/d0", "$defs": definitions}
     assert "allOf" in check_schema(schema, dialect="vllm").unenforced
 

@@ -123,7 +123,7 @@ def nested(depth):
         (lambda: Grammar('root ::= ("a"'), "never closed"),
         (lambda: Grammar("root ::= word"), "does not define word"),
         (lambda: Grammar('top ::= "a"'), "does not define root"),
-        (lambda: nested(5000), "nested more than 128"),
+        (lambda: nested(5000), "128 levels"),
     ],
 )
 def test_a_bad_format_says_why(make, message):
@@ -239,5 +239,5 @@ def test_a_tool_with_empty_properties_takes_no_arguments(parameters, additional)
 def test_the_next_step_is_the_hint():
     with pytest.raises(UsageError) as caught:
         resolve_format(nested(200))
-    assert summary(caught.value) == "The schema is nested more than 128 deep."
+    assert summary(caught.value) == "The schema is over the limit of 128 levels of nested schemas."
     assert caught.value.hint == "Flatten it, or use $ref."

@@ -44,7 +44,7 @@ def test_a_large_count_keeps_its_bounds(low, high):
         ('root ::= "a"{3,2}', "greater number first"),
         ('root ::= "a" root', "No text fits"),
         (r'root ::= "\ud83d\udc4d"', "surrogate pair"),
-        ("root ::= " + '("a" ' * 300 + ")" * 300, "nested too deeply"),
+        ("root ::= " + '("a" ' * 300 + ")" * 300, "200 levels"),
     ],
 )
 def test_a_grammar_that_cannot_work_is_refused_before_sending(source, message):

@@ -7,13 +7,16 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.ir import Ref, Variant
-from hfclient.structured.grammar.normaliser import BudgetExceeded, Normaliser
+from hfclient.structured.grammar.normaliser import STEPS, BudgetExceeded, Normaliser
 from hfclient.structured.schema.traversal import Schema
 from hfclient.structured.schema.validator import ResolvedSchema
 
 _T = TypeVar("_T")
+
+_NEGATING = {"not", "oneOf", "if"}
 
 
 def emit_from(
@@ -26,18 +29,18 @@ def emit_from(
         normaliser = Normaliser(resolved, is_empty_string, negates=negates)
         return emit(Analysis(normaliser, normaliser.ref(schema), is_empty_string))
 
-    with contextlib.suppress(BudgetExceeded, RecursionError):
-        return attempt(negates=True)
+    has_negations = any(node.keys() & _NEGATING for _, node in resolved.nodes.values())
+    if has_negations:
+        with contextlib.suppress(BudgetExceeded, RecursionError):
+            return attempt(negates=True)
     try:
         return attempt(negates=False)
     except BudgetExceeded as pointer:
-        raise UsageError(
-            f"The schema is too costly to make a grammar of, at {pointer}.",
-            code="schema_too_costly",
-            hint="Use fewer properties and alternatives, or ask for its parts separately.",
-        ) from None
+        message = f"The schema is too costly to make a grammar of, at {str(pointer)[:200]}: "
+        message += f"it is over the limit of {STEPS.maximum:,} {STEPS.unit}."
+        raise UsageError(message, code="schema_too_costly", hint=STEPS.hint) from None
     except RecursionError:
-        message = "The schema's $refs and combinators are chained too deeply."
+        message = "The schema's $refs and combinators are chained too deeply: the limit is Python's stack."
         raise UsageError(message, code="schema_too_costly", hint="Flatten it.") from None
 
 
@@ -89,6 +92,7 @@ class Analysis:
         # Where patterns are many, keys that match several of them are not generated.
         overlap = 3 if len(patterns) <= 3 else 2 if len(patterns) <= 6 else 1
         for matched in itertools.chain(*(itertools.combinations(patterns, n) for n in range(overlap + 1))):
+            check_time()
             if (value := variant.unlisted_value(matched)) == ir.NOTHING:
                 continue
             self.normaliser.spend(20 * len(patterns))
@@ -125,6 +129,7 @@ class Analysis:
         return refs
 
     def _is_satisfiable(self, variant: Variant) -> bool:
+        check_time()
         if not self.satisfiable.issuperset(variant.required_refs()):
             return False
         if isinstance(variant, ir.ObjectVariant):

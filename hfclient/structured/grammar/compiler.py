@@ -10,15 +10,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from hfclient.errors import UsageError
+from hfclient.isolation import check_time
 from hfclient.structured.grammar import ir, terminals
 from hfclient.structured.grammar.analysis import Analysis, emit_from
 from hfclient.structured.grammar.ir import Ref, Variant
 from hfclient.structured.grammar.lark import COLON, MAX_TRACKED, LarkBuilder
+from hfclient.structured.grammar.measures import FORCED_TEXT, run_bounded
 from hfclient.structured.regex.string_formats import GENERATED
 from hfclient.structured.schema.traversal import Schema
-
-_MAX_ITEMS = 100_000
 
 
 class SchemaGrammar(NamedTuple):
@@ -30,6 +29,10 @@ class SchemaGrammar(NamedTuple):
 
 def compile_schema(schema: Schema, *, close_objects: bool = True) -> SchemaGrammar:
     """With `close_objects`, an object with `properties` gets no other keys unless a keyword allows them."""
+    return run_bounded(_compile, schema, close_objects, subject="The schema")
+
+
+def _compile(schema: Schema, close_objects: bool) -> SchemaGrammar:
     return emit_from(
         schema, terminals.is_empty_string, lambda found: _GrammarEmitter(found, close_objects).emit()
     )
@@ -47,15 +50,14 @@ class _GrammarEmitter:
         self._pending: list[Ref] = []
         self._unenforced: set[str] = set()
 
-    def emit(
-        self,
-    ) -> SchemaGrammar:
+    def emit(self) -> SchemaGrammar:
         start = self._rule(self._analysis.root)
         for ref in self._pending:  # grows as rules refer to others
             self._lark.define(self._rule(ref), self._alternatives(ref))
         return SchemaGrammar(self._lark.source(start), sorted(self._unenforced))
 
     def _rule(self, ref: Ref) -> str:
+        check_time()
         if ref not in self._rule_names:
             self._rule_names[ref] = f"v{len(self._rule_names)}"
             self._pending.append(ref)
@@ -65,12 +67,8 @@ class _GrammarEmitter:
         alternatives, constants = [], list[ir.Scalar]()
         for variant in self._analysis.variants(ref):
             self._unenforced |= variant.unenforced
-            if isinstance(variant, ir.SizedVariant) and variant.min_size > _MAX_ITEMS:
-                raise UsageError(
-                    f"The schema at {self._normaliser.pointer(ref) or '#'} asks for {variant.min_size:,} "
-                    f"or more items or characters, and the limit is {_MAX_ITEMS:,}.",
-                    hint="Ask for fewer.",
-                )
+            if isinstance(variant, ir.SizedVariant) and variant.min_size > FORCED_TEXT.maximum:
+                raise FORCED_TEXT.error(f"The schema at {(self._normaliser.pointer(ref) or '#')[:200]}")
             match variant:
                 case ir.EnumVariant():
                     constants += variant.values
@@ -89,7 +87,7 @@ class _GrammarEmitter:
 
     def _string(self, string: ir.StringVariant, keyword: str) -> str:
         expression, exact = terminals.string(string)
-        if (string.patterns or string.excluded_patterns) and terminals.admits_any(expression) is None:
+        if (string.patterns or string.excluded_patterns) and terminals.admits_any(string) is None:
             expression, exact = terminals.string(replace(string, patterns=(), excluded_patterns=()))[0], False
             if set(string.patterns) & set(GENERATED.values()):
                 self._unenforced.add("format")
@@ -113,11 +111,11 @@ class _GrammarEmitter:
 
     def _object(self, variant: ir.ObjectVariant) -> str:
         listed, required = self._analysis.listed(variant), len(variant.required)
-        low, high = variant.min_size, variant.max_size
+        low, high, is_required = variant.min_size, variant.max_size, set(variant.required).__contains__
         members = [
-            (f"{self._constants([name])} {COLON} {self._rule(ref)}", name in variant.required)
+            (f"{self._constants([name])} {COLON} {self._rule(ref)}", is_required(name))
             for name, ref in listed.items()
-            if name in variant.required or high > required
+            if is_required(name) or high > required
         ]
         entries = [
             f"{self._key(names, variant)} {COLON} {self._rule(value)}"

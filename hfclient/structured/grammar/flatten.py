@@ -5,17 +5,22 @@ xgrammar, llama.cpp and Outlines each read one keyword of a node and ignore its 
 `$ref`, an `anyOf`, an `enum` or one `type` with its own keywords, and leaves nothing to a default.
 """
 
+import json
 import math
 import re
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
+from hfclient.isolation import check_time
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.analysis import Analysis, emit_from
 from hfclient.structured.grammar.ir import Ref, Variant
+from hfclient.structured.grammar.measures import COMPILED_SCHEMA
 from hfclient.structured.grammar.normaliser import BudgetExceeded
 from hfclient.structured.regex.string_formats import GENERATED, format_keywords
-from hfclient.structured.schema.traversal import Schema, walk
+from hfclient.structured.schema.traversal import Schema, subschemas
+
+_Part = TypeVar("_Part")
 
 _FORMATS = {pattern: name for name, pattern in GENERATED.items()}
 _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
@@ -25,7 +30,7 @@ _MAX_ADDED_DEFINITIONS = 100
 
 def flatten(schema: Schema, *, close_objects: bool) -> tuple[Schema, set[str]]:
     """The plain form, with every array and object under `$defs`, and the keywords that it loosens."""
-    limit = _MAX_ADDED_DEFINITIONS + sum(1 for _ in walk(schema))
+    limit = _MAX_ADDED_DEFINITIONS + sum(1 for _ in subschemas(schema))
     return emit_from(
         schema, lambda variant: False, lambda found: _Flattener(found, close_objects).emit(limit)
     )
@@ -42,6 +47,7 @@ class _Flattener:
         self._names: dict[int, str] = {}
         self._pending: list[Variant] = []
         self._unenforced: set[str] = set()
+        self._length = 0
 
     def emit(self, max_definitions: int) -> tuple[Schema, set[str]]:
         root = self._schema(self._analysis.root)
@@ -56,7 +62,14 @@ class _Flattener:
         return root | ({"$defs": self._definitions} if self._definitions else {}), self._unenforced
 
     def _schema(self, ref: Ref) -> Schema:
-        return self._normaliser.annotations(ref) | self._union(self._analysis.variants(ref))
+        return self._counted(self._normaliser.annotations(ref)) | self._union(self._analysis.variants(ref))
+
+    def _counted(self, part: _Part) -> _Part:
+        """A description or an enum is written again wherever it applies."""
+        check_time()
+        self._length += len(json.dumps(part, ensure_ascii=False)) if part else 0
+        COMPILED_SCHEMA.check(self._length, "The schema")
+        return part
 
     def _union(self, variants: list[Variant]) -> Schema:
         self._normaliser.spend(len(variants))
@@ -69,18 +82,19 @@ class _Flattener:
                 case ir.EnumVariant():
                     constants += variant.values
                 case ir.StringVariant():
-                    branches.append(self._string(variant))
+                    branches.append(self._counted(self._string(variant)))
                 case ir.NumberVariant():
-                    branches.append(self._number(variant))
+                    branches.append(self._counted(self._number(variant)))
                 case _:
                     branches.append(self._reference(variant))
-        branches = list({repr(branch): branch for branch in branches + _enums(constants)}.values())
+        branches += self._counted(_enums(constants))
+        branches = list({repr(branch): branch for branch in branches}.values())
         return branches[0] if len(branches) == 1 else {"anyOf": branches}
 
     def _reference(self, variant: Variant) -> Schema:
         if id(variant) not in self._names:
             source = variant.source if isinstance(variant, ir.ObjectVariant) else ir.ANYTHING
-            annotations = self._normaliser.annotations(source)
+            annotations = self._counted(self._normaliser.annotations(source))
             # Only letters and digits: llama.cpp would confuse `A_b` with the property `b` of `A`.
             name = re.sub(r"[^A-Za-z0-9]", "", str(annotations.get("title", "")))[:40] or "part"
             while name in self._definitions:
@@ -131,6 +145,7 @@ class _Flattener:
         listed = self._analysis.listed(variant)
         extra = self._analysis.extra_keys(variant, close_objects=self._close_objects)
         node: Schema = {"type": "object"}
+        self._counted([*listed, *variant.required])
         if listed:
             # Engines keep to this order, so it is that of a `properties` that lists them all, if one does.
             order = next((names for names in variant.declared if listed.keys() <= set(names)), tuple(listed))
@@ -202,6 +217,7 @@ def _enums(constants: list[ir.Scalar]) -> list[Schema]:
     """One node for each type, since tool parsers convert a value by its `type`. Null comes last."""
     by_type: dict[str, list[Any]] = {name: [] for name in _TYPE_NAMES.values()}
     for value in map(_json, ir.unique(constants)):
+        check_time()
         by_type[_TYPE_NAMES[type(value)]].append(value)
     nodes: list[Schema] = []
     for name, values in by_type.items():

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
+from hfclient.isolation import check_time
+from hfclient.structured.grammar.measures import check_digits
 from hfclient.structured.regex.matching import matches_in_time
 
 _T = TypeVar("_T")
@@ -39,6 +41,7 @@ def all_of(*refs: Ref) -> Ref:
 
 
 def unique(*groups: Iterable[_T]) -> tuple[_T, ...]:
+    check_time()
     return tuple(dict.fromkeys(item for group in groups for item in group))
 
 
@@ -82,7 +85,12 @@ class EnumVariant(Variant):
 
     def admitted_by(self, other: Variant) -> tuple[Scalar, ...]:
         admits = set(other.values).__contains__ if isinstance(other, EnumVariant) else other.admits
-        return tuple(filter(admits, self.values))
+        admitted = []
+        for value in self.values:
+            check_time()
+            if admits(value):
+                admitted.append(value)
+        return tuple(admitted)
 
     def is_empty(self) -> bool:
         return not self.values
@@ -120,6 +128,7 @@ class NumberVariant(Variant):
         step = self.step or other.step
         if (a := self.step) and (b := other.step):
             step = Fraction(math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator))
+            check_digits(step.numerator)
         low = max(filter(None, (self.low, other.low)), default=None)
         high = min(filter(None, (self.high, other.high)), default=None)
         return {"low": low, "high": high, "step": step}
@@ -237,6 +246,7 @@ class ObjectVariant(SizedVariant):
         return full[0] == list(self.required) or any(list(names) != sorted(names) for names in self.declared)
 
     def value(self, name: str) -> Ref:
+        check_time()
         if name in self.properties:
             return self.properties[name]
         return self.unlisted_value([pattern for pattern in self.patterns if matches_in_time(pattern, name)])
@@ -340,6 +350,7 @@ def _object_pieces(a: ObjectVariant, b: ObjectVariant, keyword: str) -> Iterator
     if not _implies(a.property_names, b.property_names) or not (closed or set(b.unlisted) <= set(a.unlisted)):
         raise Inexpressible  # the property that differs could have any name
     for name in b.required:
+        check_time()
         if name not in a.required:
             yield replace(a, properties={**a.properties, name: NOTHING})
     for name in unique(a.properties, b.properties):

@@ -3,6 +3,9 @@
 import functools
 import math
 
+from hfclient.isolation import check_time
+from hfclient.structured.grammar.measures import COMPILED_SCHEMA
+
 # Fixed separators are forced rather than sampled, and prevent runaway whitespace. These are the ones
 # that models see most: compact JSON makes small models markedly less accurate.
 COMMA, COLON = '", "', '": "'
@@ -19,12 +22,15 @@ class LarkBuilder:
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
+        self._length = 0
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
     def define(self, name: str, alternatives: list[str]) -> None:
         self._lines.append(f"{name}: {' | '.join(dict.fromkeys(alternatives))}")
+        self._length += len(self._lines[-1])
+        COMPILED_SCHEMA.check(self._length, "The schema")
 
     def terminal(self, expression: str) -> str:
         return self._intern("T", expression)
@@ -34,6 +40,7 @@ class LarkBuilder:
         return self._intern("r", f'{body} | ""' if optional else body)
 
     def _intern(self, letter: str, body: str) -> str:
+        check_time()
         if (name := self._names.get(letter + body)) is None:
             name = self._names[letter + body] = f"{letter}{len(self._names)}"
             self.define(name, [body])

@@ -3,11 +3,12 @@
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from hfclient.isolation import check_time
+from hfclient.isolation import bounded, check_time
 from hfclient.limits import Limit
 
+_T = TypeVar("_T")
 _Symbol = TypeVar("_Symbol", bound=Hashable)
 
 # An engine writes out all the text that has no alternative at once, and nothing can interrupt it.
@@ -16,13 +17,39 @@ FORCED_TEXT = Limit(
     "characters of forced text, the least that it or one of its parts allows",
     "Lower its least counts and lengths, which multiply where they nest.",
 )
+# These count also where the repeated part may be empty, as a matcher still goes through each.
+REPETITIONS = Limit(
+    1_000_000, "required repetitions", "Lower its least counts, which multiply where they nest."
+)
 # Engines follow references on the native stack.
-CHAIN = Limit(1_000, "rules in a chain of references", "Write a repeat with a count, such as {1,50}.")
+CHAIN = Limit(1_000, "references in a chain", "Write a repeat with a count, such as {1,50}, or as an array.")
 # Our own walks of a tree recurse, by up to three of Python's 1,000 frames for each level.
 NESTING = Limit(200, "levels of nested groups, alternatives and repeats", "Flatten it.")
+# A part is written anew for each combination that it is merged into, and `\w` takes 12,000 characters.
+COMPILED_SCHEMA = Limit(
+    16_000_000,
+    "characters, once compiled",
+    "Use fewer patterns and alternatives, or ask for its parts separately.",
+)
+# A bound is compiled digit by digit, to a pattern of quadratic length. A float has at most 309.
+BOUND_DIGITS = Limit(1_000, "digits in a bound or a multipleOf", "Ask for a string with a pattern.")
+_TOO_MANY_DIGITS = 10**BOUND_DIGITS.maximum
 
 CPU_SECONDS = 10
-"""For `bounded`, round one compilation. It is the net below the limits that are counted."""
+"""For one compilation. It bounds the work that no counted limit does."""
+
+
+def run_bounded(function: Callable[..., _T], *args: Any, subject: str) -> _T:
+    """Run one step of compiling, under `isolation.bounded`."""
+    try:
+        return bounded(function, *args, subject=subject, seconds=CPU_SECONDS)
+    except RecursionError:  # the caller's own stack was already deep
+        raise NESTING.error(subject) from None
+
+
+def check_digits(number: int) -> None:
+    if abs(number) >= _TOO_MANY_DIGITS:
+        raise BOUND_DIGITS.error("The schema")
 
 
 def shortest_lengths(
@@ -78,6 +105,15 @@ def post_order(uses: Mapping[_Symbol, Iterable[_Symbol]]) -> list[_Symbol]:
             if path:
                 order.append(path.pop())
     return order
+
+
+def longest_chain(uses: Mapping[_Symbol, Iterable[_Symbol]], counts: Callable[[_Symbol], bool]) -> int:
+    """The most symbols that count along one path. A path ends where it would close a cycle."""
+    heights: dict[_Symbol, int] = {}
+    for symbol in post_order(uses):
+        check_time()
+        heights[symbol] = counts(symbol) + max((heights.get(part, 0) for part in uses[symbol]), default=0)
+    return max(heights.values(), default=0)
 
 
 def add_passing(

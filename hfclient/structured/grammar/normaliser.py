@@ -9,6 +9,8 @@ from fractions import Fraction
 from typing import Any
 
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time
+from hfclient.limits import Limit
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.ir import ALL_VARIANTS, ANYTHING, NOTHING, Negation, Ref, Variant
 from hfclient.structured.regex.foreign import is_valid_pattern
@@ -19,10 +21,14 @@ from hfclient.structured.schema.references import ANNOTATIONS
 from hfclient.structured.schema.traversal import Schema
 from hfclient.structured.schema.validator import ResolvedSchema
 
+# About two seconds of work.
+STEPS = Limit(
+    150_000, "steps of merging", "Use fewer properties and alternatives, or ask for its parts separately."
+)
+
 # Past these a condition is left to validation, because the parser follows all variants at every token.
 _MAX_COMBINATIONS = 256
 _MAX_PIECES = 24
-_MAX_STEPS = 150_000  # about two seconds of work
 _EMPTINESS_DEPTH = 3
 _MAX_ANNOTATED = 16
 _TYPES = ("null", "boolean", "string", "number", "array", "object")
@@ -54,6 +60,7 @@ class Normaliser:
     def ref(self, node: Any) -> Ref:
         if isinstance(node, bool) or not node:
             return NOTHING if node is False else ANYTHING
+        check_time()
         self._nodes[id(node)] = node
         return (id(node),)
 
@@ -92,8 +99,9 @@ class Normaliser:
         return self._variants[ref]
 
     def spend(self, steps: int) -> None:
+        check_time()
         self._steps += steps
-        if self._steps > _MAX_STEPS:
+        if self._steps > STEPS.maximum:
             raise BudgetExceeded(self._pointer)
 
     def _expand(self, node: Any) -> list[Variant]:
@@ -125,7 +133,7 @@ class Normaliser:
                 case "allOf":
                     yield from ((keyword, self._expand(part)) for part in value)
                 case "anyOf":
-                    yield keyword, [variant for part in value for variant in self._expand(part)]
+                    yield keyword, self._any_of(value)
                 case "oneOf":
                     yield keyword, self._one_of(value)
                 case "not":
@@ -211,8 +219,17 @@ class Normaliser:
             **_size(node, "Properties"),
         )
 
-    def _one_of(self, nodes: list[Any]) -> list[Variant]:
+    def _branches(self, nodes: list[Any]) -> list[list[Variant]]:
+        """Branches that share a `$ref` repeat its variants, and so can double at every level."""
         parts = [self._expand(node) for node in nodes]
+        self.spend(sum(map(len, parts)) // 4)
+        return parts
+
+    def _any_of(self, nodes: list[Any]) -> list[Variant]:
+        return list({id(variant): variant for part in self._branches(nodes) for variant in part}.values())
+
+    def _one_of(self, nodes: list[Any]) -> list[Variant]:
+        parts = self._branches(nodes)
         variants = [variant for part in parts for variant in part]
         # A long list of titled constants is common, and needs no comparison of pairs.
         enums = [v for v in variants if isinstance(v, ir.EnumVariant) and not (v.unenforced or v.negations)]
@@ -222,7 +239,7 @@ class Normaliser:
             return [ir.EnumVariant(single)] if single else []
         if not self.negates:
             return _loosened(variants, "oneOf")
-        self.spend(len(nodes) ** 2 // 4)
+        self.spend(len(nodes) * max(len(nodes), len(variants)) // 4)
         nots = [Negation(self.ref(node), "oneOf") for node in nodes]
         return [one for at, part in enumerate(parts) for one in _unless(part, *nots[:at], *nots[at + 1 :])]
 
@@ -241,12 +258,15 @@ class Normaliser:
             self.spend(1 + (len(a.properties) + len(b.properties)) // 8)
         elif type(a) is type(b):
             self.spend(1)
+        else:
+            check_time()
         return ir.intersect(a, b)
 
     def _apply(self, variant: Variant, negations: tuple[Negation, ...]) -> list[Variant]:
         """What is left of `variant` after its own negations and these."""
         pieces = [replace(variant, negations=()) if variant.negations else variant]
         for ref, keyword in variant.negations + negations:
+            check_time()
             if not self.negates or ref in self._in_progress:
                 pieces = _loosened(pieces, keyword)
                 continue
@@ -279,7 +299,7 @@ class Normaliser:
 
 
 def _unless(variants: list[Variant], *negations: Negation) -> list[Variant]:
-    return [replace(variant, negations=variant.negations + negations) for variant in variants]
+    return [replace(variant, negations=ir.unique(variant.negations, negations)) for variant in variants]
 
 
 def _loosened(variants: list[Variant], keyword: str) -> list[Variant]:
@@ -287,6 +307,7 @@ def _loosened(variants: list[Variant], keyword: str) -> list[Variant]:
 
 
 def _scalar(value: Any) -> ir.Scalar:
+    check_time()
     if value is None or isinstance(value, bool):
         return (value,)
     return value if isinstance(value, str) else Fraction(str(value))

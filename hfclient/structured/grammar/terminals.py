@@ -13,8 +13,12 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from hfclient.isolation import check_time, isolate, uncounted
+from hfclient.structured.caching import cached
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.ir import Bound
+from hfclient.structured.grammar.measures import COMPILED_SCHEMA
+from hfclient.structured.regex.string_formats import GENERATED
 from hfclient.structured.regex.translation import JSON_CHARACTER, Translation, json_string_terminal
 
 _MAX_COUNTED = 10**7  # no context window holds more characters, so a greater limit is treated as none
@@ -22,6 +26,11 @@ _INTEGER = "(0|[1-9][0-9]{0,39})"
 _FRACTION = r"(\.[0-9]{1,40})?"
 _MAX_EXPONENT = 307
 _MAX_STEP = 10_000
+# llguidance cannot be interrupted, and its fuel allows about half a second. Past these, it runs in a worker.
+_MAX_INLINE_INTERSECTIONS = 8
+_MAX_INLINE_TERMINAL = 100_000  # characters
+_MAX_INLINE_PATTERNS = 1_000
+_FORMATS = frozenset(GENERATED.values())
 
 
 def constants(values: Iterable[ir.Scalar]) -> str:
@@ -29,6 +38,7 @@ def constants(values: Iterable[ir.Scalar]) -> str:
 
 
 def _constant(value: ir.Scalar) -> str:
+    check_time()
     if isinstance(value, tuple):
         return f'"{json.dumps(value[0])}"'
     if isinstance(value, str):
@@ -48,8 +58,10 @@ def string(variant: ir.StringVariant) -> Translation:
     if variant.min_size or variant.max_size < _MAX_COUNTED or not variant.patterns:
         limit = int(variant.max_size) if variant.max_size < _MAX_COUNTED else ""
         parts.append(f'/"{JSON_CHARACTER}{{{min(variant.min_size, _MAX_COUNTED)},{limit}}}"/')
-    wanted = [json_string_terminal(pattern, wide=False) for pattern in variant.patterns]
-    unwanted = [json_string_terminal(pattern, wide=True) for pattern in variant.excluded_patterns]
+    wanted, unwanted = (
+        _translated(variant.patterns, wide=False),
+        _translated(variant.excluded_patterns, wide=True),
+    )
     parts += [one.expression for one in wanted]
     parts += [f"~({one.expression})" for one in unwanted if one.exact]
     if variant.excluded:
@@ -57,20 +69,36 @@ def string(variant: ir.StringVariant) -> Translation:
     return Translation(" & ".join(parts), all(one.exact for one in wanted + unwanted))
 
 
+def _translated(patterns: Iterable[str], *, wide: bool) -> list[Translation]:
+    found, length = [], 0
+    for pattern in patterns:
+        found.append(json_string_terminal(pattern, wide=wide))
+        COMPILED_SCHEMA.check(length := length + len(found[-1].expression), "The schema")
+    return found
+
+
 def is_empty_string(variant: ir.Variant) -> bool:
     """Whether it is a string variant that matches nothing. Always false if llguidance is not installed."""
     if not isinstance(variant, ir.StringVariant):
         return False
     restricted = variant.patterns or variant.excluded_patterns or (variant.excluded and not variant.max_size)
-    return bool(restricted) and admits_any(string(variant).expression) is False
+    return bool(restricted) and admits_any(variant) is False
 
 
-@functools.lru_cache(maxsize=4096)
-def admits_any(expression: str) -> bool | None:
-    """Whether a terminal admits any text; `None` if llguidance finds it too costly."""
-    try:
-        import llguidance
-    except ImportError:
+def admits_any(variant: ir.StringVariant) -> bool | None:
+    """Whether its terminal admits any text; `None` if llguidance finds it too costly."""
+    check_time()
+    expression = string(variant).expression
+    patterns = [one for one in (*variant.patterns, *variant.excluded_patterns) if one not in _FORMATS]
+    is_long = len(expression) > _MAX_INLINE_TERMINAL or sum(map(len, patterns)) > _MAX_INLINE_PATTERNS
+    if is_long or expression.count(" & ") > _MAX_INLINE_INTERSECTIONS:
+        isolate()
+    return _admits_any(expression)
+
+
+@cached(8_000_000)
+def _admits_any(expression: str) -> bool | None:
+    if (llguidance := _llguidance()) is None:
         return True
     # The other alternative makes an empty terminal show in the mask, and not as an error.
     matcher = llguidance.LLMatcher(
@@ -78,6 +106,16 @@ def admits_any(expression: str) -> bool | None:
     )
     mask = matcher.compute_logit_bias()
     return None if matcher.is_error() else bool(mask[ord('"')])
+
+
+@functools.cache
+def _llguidance() -> Any:
+    with uncounted():
+        try:
+            import llguidance
+        except ImportError:
+            return None
+    return llguidance
 
 
 @functools.cache

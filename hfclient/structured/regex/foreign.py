@@ -1,14 +1,15 @@
 """Patterns in schemas are written for ECMAScript or, by Pydantic's users, for Rust. Rewrite them for `re`."""
 
+import contextlib
 import functools
 import re
 import sys
 
 from hfclient.errors import UsageError
-from hfclient.isolation import bounded, check_time, uncounted
+from hfclient.isolation import NotBrief, briefly, check_time
 from hfclient.limits import Limit
 from hfclient.structured.caching import cached
-from hfclient.structured.grammar.measures import FORCED_TEXT, NESTING
+from hfclient.structured.grammar.measures import FORCED_TEXT, NESTING, REPETITIONS, run_bounded
 from hfclient.structured.regex.syntax import (
     Ranges,
     Size,
@@ -28,7 +29,7 @@ REWRITTEN_PATTERN = Limit(
     r"characters, with properties such as \p{L} written out",
     "Write a repeated class once, with a count.",
 )
-_CPU_SECONDS = 3
+_EARLY_SECONDS = 0.1
 
 _POSIX = {
     "alnum": "0-9A-Za-z",
@@ -50,8 +51,9 @@ _SET_OPERATOR = r"(&&|~~|--)(?![\]-])"
 _CHARACTER = r"(\\[uxU]\{\w+\}|\\x\w\w|\\u\w{4}|\\U\w{8}|\\.|.)"
 _END_OF_UNION = re.compile(rf"\]|{_SET_OPERATOR}")
 _TOKEN = re.compile(
-    r"\\(?P<sign>[pP])(?:\{(?P<property>[\w=:! -]+)\}|(?P<letter>[A-Z]))|\\[ux]\{(?P<code>[0-9A-Fa-f]{1,6})\}"
-    r"|\\c(?P<control>[A-Za-z])|\\k<(?P<group>\w+)>|\\.|\(\?<(?![=!])|\[\^\]|\[\^?\]?|.",
+    r"\\(?P<sign>[pP])(?:\{(?P<property>[\w=:! -]{1,100})\}|(?P<letter>[A-Z]))"
+    r"|\\[ux]\{(?P<code>[0-9A-Fa-f]{1,6})\}"
+    r"|\\c(?P<control>[A-Za-z])|\\k<(?P<group>\w++)>|\\.|\(\?<(?![=!])|\[\^\]|\[\^?\]?|.",
     re.DOTALL,
 )
 
@@ -62,14 +64,25 @@ def check_pattern(pattern: str) -> None:
         size = pattern_size(pattern)
     except UnsupportedPattern as error:
         raise UsageError(f"The pattern {pattern[:200]!r} is not one that `re` accepts: {error}.") from None
-    FORCED_TEXT.check(size.forced, "The pattern")
+    check_counts(size, "The pattern")
+
+
+def check_pattern_if_brief(pattern: str) -> None:
+    """For a constructor, which may be on an event loop. A long pattern is checked by the call instead."""
+    with contextlib.suppress(NotBrief):
+        briefly(lambda: check_pattern(pattern), _EARLY_SECONDS)
+
+
+def check_counts(size: Size, subject: str) -> None:
+    FORCED_TEXT.check(size.forced, subject)
+    REPETITIONS.check(size.repetitions, subject)
 
 
 @cached(2_000_000)
 def pattern_size(pattern: str) -> Size:
     """Raises as `measure` does."""
     REWRITTEN_PATTERN.check(len(pattern), "The pattern")
-    return bounded(_measure_any_syntax, pattern, subject="Parsing the pattern", seconds=_CPU_SECONDS)
+    return run_bounded(_measure_any_syntax, pattern, subject="The pattern")
 
 
 def _measure_any_syntax(pattern: str) -> Size:
@@ -96,12 +109,17 @@ def to_python(pattern: str) -> str:
     is_python = compiles(pattern)
     if is_python and not _may_have_rust_class(pattern):
         return pattern
+    return _rewrite(pattern, is_python, has_rust_classes=True)
+
+
+def _rewrite(pattern: str, is_python: bool, *, has_rust_classes: bool) -> str:
     parts, in_class, at, length = list[str](), False, 0, 0
     while token := _TOKEN.match(pattern, at):
         check_time()
         text, at = token[0], token.end()
         if (
-            not in_class
+            has_rust_classes
+            and not in_class
             and text.startswith("[")
             and (found := _rust_class(pattern, token.start(), is_python))
         ):
@@ -143,7 +161,7 @@ def _rust_class(pattern: str, start: int, is_python: bool) -> tuple[str, int] | 
     reader = _RustClassReader(pattern, start)
     try:
         ranges = reader.read()
-    except (UnsupportedPattern, RecursionError):
+    except UnsupportedPattern:
         return None
     text = pattern[start : reader.at]
     # In `[[][a-z]+[]]` the inner brackets are plain characters, and in `[0-9--_]` the hyphens begin a range.
@@ -208,19 +226,18 @@ class _RustClassReader:
 
 @functools.lru_cache(maxsize=256)
 def _plain_class(members: str) -> Ranges:
-    (node,), flags = parse(to_python(f"[{members}]"))
+    (node,), flags = parse(_rewrite(f"[{members}]", is_python=False, has_rust_classes=False))
     return code_points(str(node[0]), node[1], flags, lambda name, _: python_category(name, True))
 
 
 @functools.lru_cache(maxsize=64)
 def _named_property(name: str) -> Ranges:
     """What `\\p{name}` matches: a category, a script or any other property. Empty if it is unknown."""
-    with uncounted():
-        import regex
+    import regex
 
     escape = r"\P" if "!=" in name else r"\p"
     try:
-        runs = regex.finditer(f"{escape}{{{name.replace('!=', '=')}}}+", all_characters())
+        compiled = regex.compile(f"{escape}{{{name.replace('!=', '=')}}}+", cache_pattern=False)
     except regex.error:
         return []
-    return [(run.start(), run.end() - 1) for run in runs]
+    return [(run.start(), run.end() - 1) for run in compiled.finditer(all_characters())]

@@ -4,12 +4,15 @@ It matches a pattern in full, knows little of Python's syntax, and has its own `
 that means the same there is sent as it is. Any other is written anew, briefly, since a model may read it.
 """
 
-import functools
 import math
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from hfclient.isolation import check_time
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar.measures import run_bounded
 from hfclient.structured.regex import syntax
 from hfclient.structured.regex.foreign import to_python
 from hfclient.structured.regex.syntax import SURROGATES, UNBOUNDED, Ranges, difference, invert
@@ -18,6 +21,7 @@ from hfclient.structured.regex.translation import (
     EscapingTranslator,
     RegexTranslator,
     Translation,
+    alternation,
 )
 
 _MAX_COUNTED_GROUP = 4  # xgrammar takes 90 ms for each mask inside `(a|b){0,16}` if `a` is a wide class
@@ -33,14 +37,26 @@ _SAME_EVERYWHERE = re.compile(rf"(\((\?:)?|\||({_ATOM}){_COUNT})*+")
 _SAME_IN_RUST = re.compile(rf"(\((\?:)?|\||({_ATOM}|\.|\\[wsnt]|\[({_MEMBER}|\\[wsnt])++\]){_COUNT})*+")
 
 
+@cached(4_000_000)
 def portable_regex(pattern: str, *, rust: bool = False) -> Translation:
     """A `Regex` for xgrammar or, with `rust`, for an engine that has Unicode's `\\w` and Python's `.`."""
+    return run_bounded(_portable_regex, pattern, rust, subject="The pattern")
+
+
+def _portable_regex(pattern: str, rust: bool) -> Translation:
     nodes, flags = syntax.parse(to_python(pattern))
     bare = re.sub(r"\A\^|(?<!\\)\$\Z", "", pattern)
     if (_SAME_IN_RUST if rust else _SAME_EVERYWHERE).fullmatch(bare):
         return Translation(bare or "()", True)
     expression, exact = _PortableTranslator(search=False).whole(nodes, flags)
     return Translation(expression or "()", exact)
+
+
+def portable_choice(options: Iterable[str]) -> str:
+    """A pattern for exactly these strings, for xgrammar."""
+    translator = _PortableTranslator(search=False)
+    controls = {code: translator.characters([(code, code)]) for code in range(0x20)}
+    return alternation(options).translate(controls)
 
 
 class StringPattern(NamedTuple):
@@ -56,7 +72,7 @@ class StringPattern(NamedTuple):
     """Some part of it, such as `\\n`, has no spelling but an escape."""
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(4_000_000)
 def string_pattern(
     pattern: str, min_length: int = 0, max_length: float = math.inf, *, brief: bool = False
 ) -> StringPattern:
@@ -80,7 +96,7 @@ def string_pattern(
     return StringPattern(f"^{decoded.expression}$", None, loosened)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1_000_000)
 def escaped_string(min_length: int, max_length: float, *, brief: bool) -> tuple[str, list[str]]:
     """A pattern for the JSON of at least those strings of this length that have an escape."""
     nodes, flags = syntax.parse(r"^[\s\S]*$")
@@ -89,7 +105,7 @@ def escaped_string(min_length: int, max_length: float, *, brief: bool) -> tuple[
     return f"^{expression}$", [] if exact else _limits(min_length, max_length)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(4_000_000)
 def gbnf_string(
     pattern: str, min_length: int, max_length: float, max_repeat: int, *, brief: bool
 ) -> tuple[str, list[str]]:
@@ -210,7 +226,11 @@ class _JsonTranslator(_PortableTranslator):
         return not all(plain for plain, _ in self._spellings.values())
 
     def _escapes_in(self, text: str) -> bool:
-        return any(escapes in text for _, escapes in self._spellings.values())
+        for _, escapes in self._spellings.values():
+            check_time()
+            if escapes in text:
+                return True
+        return False
 
     def characters(self, ranges: Ranges) -> str:
         if self._brief:  # no model writes these, and their escapes are long
@@ -261,7 +281,8 @@ def _is_long(ranges: Ranges) -> bool:
 def _is_group(text: str) -> bool:
     """Whether one pair of parentheses holds all of `text`."""
     depth = 0
-    for token in re.finditer(r"\[(\\.|[^\\\]])*\]|\\.|.", text, re.DOTALL):
+    for token in re.finditer(r"\[(?:\\.|[^\\\]]++)*+\]|\\.|.", text, re.DOTALL):
+        check_time()
         depth += {"(": 1, ")": -1}.get(token[0], 0)
         if depth == 0:
             return token[0] == ")" and token.end() == len(text)

@@ -9,7 +9,7 @@ import re
 import sys
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from hfclient.isolation import check_time, expect_delay, isolate, uncounted
@@ -22,13 +22,13 @@ CLASS_CHARACTERS = Limit(
     10_000_000, "characters in all of its classes", "Write a repeated class once, with a count."
 )
 _WIDE_CLASS_COST = 2_000  # the table of a class beyond Latin-1 takes as long as this many characters
-_CLASS_CHARACTERS_PER_STEP = 30  # a step is the time to parse one character of a pattern
-_BRIEF_STEPS = 2_000
-_INLINE_STEPS = 30_000
+# Nor can its parser be interrupted, so a longer pattern is parsed off the event loop, or in a worker.
+_BRIEF_LENGTH = 2_000
+_INLINE_LENGTH = 30_000
+_LAST_CASED = 0x1FFFF
 
 # The parser behind `re` is private, but nothing else is certain to read a pattern as `re.fullmatch` will.
 _parser: Any = importlib.import_module("re._parser")
-_compiler: Any = importlib.import_module("re._compiler")
 UNBOUNDED: int = _parser.MAXREPEAT
 
 Ranges = list[tuple[int, int]]
@@ -50,8 +50,11 @@ class UnsupportedPattern(ValueError):
 class Size(NamedTuple):
     """How large a pattern is, with its counts written out."""
 
+    shortest: int
     forced: int
     """The longest of the shortest texts of the pattern and of its parts."""
+    repetitions: int
+    """The greatest product of least counts that nest."""
     unrolled: int
     """Its characters and classes, each as many times as the counts round it allow."""
     class_characters: int
@@ -64,44 +67,49 @@ def parse(pattern: str) -> tuple[list[Any], int]:
 
 
 def _parse_tree(pattern: str) -> Any:
-    _expect_steps(len(pattern))
+    check_time()
+    if len(pattern) > _INLINE_LENGTH:
+        isolate()
+    elif len(pattern) > _BRIEF_LENGTH:
+        expect_delay()
     with _calling_re():
         return _parser.parse(pattern)
 
 
-def _expect_steps(steps: int) -> None:
-    check_time()
-    if steps > _INLINE_STEPS:
-        isolate()
-    elif steps > _BRIEF_STEPS:
-        expect_delay()
-
-
 @cached(2_000_000)
 def measure(pattern: str) -> Size:
-    """Raises `UnsupportedPattern` unless `re` compiles it, and `UsageError` if that is too costly."""
+    """Raises `UnsupportedPattern` unless `re` would compile it, and `UsageError` if that is too costly."""
     tree = _parse_tree(pattern)
-    forced = unrolled = class_characters = 0
-    pending = [(tree, 0, 1)]
+    forced = repetitions = unrolled = class_characters = 0
+    pending = [(tree, 0, 1, 1)]
     while pending:
-        nodes, depth, times = pending.pop()
+        check_time()
+        nodes, depth, least, most = pending.pop()
         NESTING.check(depth, "The pattern")
         with _calling_re():
-            forced = max(forced, nodes.getwidth()[0])
+            forced, repetitions = max(forced, nodes.getwidth()[0]), max(repetitions, least)
         for opcode, value in nodes.data:
             if opcode is _parser.LITERAL:
-                unrolled += times
-            elif parts := _parts(str(opcode), value):
-                count = _count(*value[:2]) if str(opcode).endswith("_REPEAT") else 1
-                pending += [(part, depth + 1, times * count) for part in parts]
+                unrolled += most
+            elif parts := _parts(name := str(opcode), value):
+                if name.startswith("ASSERT") and value[0] < 0:
+                    _check_lookbehind(value[1])
+                low, high = value[:2] if name.endswith("_REPEAT") else (1, 1)
+                counts = least * max(1, low), most * max(1, low if high == UNBOUNDED else high)
+                pending += [(part, depth + 1, *counts) for part in parts]
             else:
-                unrolled += times
+                unrolled += most
                 class_characters += _class_characters(value) if opcode is _parser.IN else 0
     CLASS_CHARACTERS.check(class_characters, "The pattern")
-    _expect_steps(class_characters // _CLASS_CHARACTERS_PER_STEP)
+    return Size(tree.getwidth()[0], forced, repetitions, unrolled, class_characters)
+
+
+def _check_lookbehind(nodes: Any) -> None:
+    """The one check that `re` leaves to its compiler, which is far slower than its parser."""
     with _calling_re():
-        _compiler.compile(tree)
-    return Size(forced, unrolled, class_characters)
+        low, high = nodes.getwidth()
+    if low != high or low >= UNBOUNDED:
+        raise UnsupportedPattern("look-behind requires fixed-width pattern")
 
 
 def _parts(opcode: str, value: Any) -> list[Any]:
@@ -115,10 +123,6 @@ def _parts(opcode: str, value: Any) -> list[Any]:
         case "GROUPREF_EXISTS":
             return [branch for branch in value[1:] if branch is not None]
     return []
-
-
-def _count(low: int, high: int) -> int:
-    return max(1, low if high == UNBOUNDED else high)
 
 
 def _class_characters(members: Any) -> int:
@@ -192,9 +196,25 @@ def code_points(opcode: str, value: Any, flags: int, category: Callable[[str, bo
 
 
 def _other_cases(low: int, high: int, flags: int) -> Ranges:
-    characters = map(chr, range(low, min(high, 0x7F if flags & re.ASCII else 0x1FFFF) + 1))
-    swapped = (other for one in characters if (other := one.swapcase()) != one and other.swapcase() == one)
-    return [(ord(other), ord(other)) for other in swapped if len(other) == 1]
+    high = min(high, 0x7F if flags & re.ASCII else _LAST_CASED)
+    if high - low < 0x100:
+        return [(other, other) for _, other in _case_pairs(low, high)]
+    return [(other, other) for code, other in _all_case_pairs() if low <= code <= high]
+
+
+def _case_pairs(low: int, high: int) -> list[tuple[int, int]]:
+    swapped = ((one, one.swapcase()) for one in map(chr, range(low, high + 1)))
+    return [
+        (ord(one), ord(other))
+        for one, other in swapped
+        if len(other) == 1 and other.swapcase() == one != other
+    ]
+
+
+@functools.cache
+def _all_case_pairs() -> list[tuple[int, int]]:
+    with uncounted():
+        return _case_pairs(0, _LAST_CASED)
 
 
 @functools.cache

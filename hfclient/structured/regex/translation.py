@@ -5,20 +5,31 @@ The output uses only character classes, groups, `|` and counts. That subset is a
 (look-arounds, back-references, word boundaries) is loosened, and validation catches the difference.
 """
 
-import functools
 import re
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from hfclient.isolation import check_time
+from hfclient.limits import Limit
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar.measures import run_bounded
 from hfclient.structured.regex import syntax
 from hfclient.structured.regex.foreign import to_python
 from hfclient.structured.regex.syntax import SURROGATES, UNBOUNDED, Ranges, difference, invert
 from hfclient.structured.regex.syntax import UnsupportedPattern as UnsupportedPattern
 
+# `\w` takes 12,000 characters, and each back-reference is a copy of its group.
+TRANSLATED_PATTERN = Limit(
+    4_000_000,
+    "characters, with its classes and back-references written out",
+    r"Write a repeated class once, with a count: \w{3} for \w\w\w.",
+)
+
 JSON_CHARACTER = r'([^"\\\x00-\x1F]|\\(["\\bfnrt]|u00(0[0-7bef]|1[0-9a-f])))'
 JSON_ESCAPED: Ranges = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
 _SHORT_ESCAPES = dict(zip('"\\\b\f\n\r\t', '"\\bfnrt', strict=True))
+_SPECIAL = {ord(one): "\\" + one for one in r"\.+*?()|[]{}^$"}
 _ASSERTION = re.compile(r"\(\?(<?[=!]|P=|[>(])|\\[1-9bBZ]")
 _START_ANCHORS = {"AT_BEGINNING", "AT_BEGINNING_STRING"}
 _END_ANCHORS = {"AT_END", "AT_END_STRING"}
@@ -32,15 +43,20 @@ class Translation(NamedTuple):
     exact: bool
 
 
+@cached(4_000_000)
 def translate(pattern: str, *, search: bool = False, most: int = sys.maxsize) -> Translation:
     """An expression for the whole text.
 
     With `search` the pattern may match anywhere, as in JSON Schema. Counts above `most` are loosened.
     """
+    return run_bounded(_translate, pattern, search, most, subject="The pattern")
+
+
+def _translate(pattern: str, search: bool, most: int) -> Translation:
     return RegexTranslator(search, most).whole(*syntax.parse(to_python(pattern)))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(8_000_000)
 def json_string_terminal(pattern: str, *, wide: bool) -> Translation:
     """A Lark terminal for the JSON strings, quotes and escapes included, in which a schema's pattern occurs.
 
@@ -48,13 +64,14 @@ def json_string_terminal(pattern: str, *, wide: bool) -> Translation:
     """
     try:
         nodes, flags = syntax.parse(to_python(pattern))
-        conditions, exact = [], True
+        conditions, exact, length = [], True, 0
         # Look-aheads at the very start, as in `^(?=.*[0-9])(?!admin)`, are further patterns for the whole.
         while len(nodes) > 1 and _name(nodes[0]) in _START_ANCHORS and _is_lookahead(nodes[1]):
             opcode, (_, body) = nodes.pop(1)
             negated = str(opcode) == "ASSERT_NOT"
             ahead = body[1:] if body and _name(body[0]) in _START_ANCHORS else body
             condition = _JsonStringTranslator(wide != negated).terminal([nodes[0], *ahead], flags)
+            TRANSLATED_PATTERN.check(length := length + len(condition.expression), "The pattern")
             if not negated:
                 conditions.append(condition.expression)
             elif condition.exact:
@@ -62,13 +79,13 @@ def json_string_terminal(pattern: str, *, wide: bool) -> Translation:
             exact &= condition.exact
         main = _JsonStringTranslator(wide).terminal(nodes, flags)
         return Translation(" & ".join([main.expression, *conditions]), exact and main.exact)
-    except (UnsupportedPattern, RecursionError):
+    except UnsupportedPattern:
         return Translation(f'/"{JSON_CHARACTER}{{0,}}"/', False)
 
 
 def alternation(options: Iterable[str]) -> str:
     """A pattern for exactly these strings. `re.escape` also escapes spaces, which other engines refuse."""
-    return "(" + "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", option) for option in options) + ")"
+    return "(" + "|".join(option.translate(_SPECIAL) for option in options) + ")"
 
 
 def has_assertions(pattern: str) -> bool:
@@ -85,15 +102,14 @@ class RegexTranslator:
         self.exact = True
         self._max_repeat = max_repeat
         self._unrolled = 0
+        self._length = 0
+        self._classes: dict[tuple[str, Any, int], str] = {}
         self._anything = self.repeated(self.characters([(0, sys.maxunicode)]), 0, UNBOUNDED)
         self._padding = self._anything if search else ""
         self._groups: dict[int, str] = {}
 
     def whole(self, nodes: Any, flags: int) -> Translation:
-        try:
-            return Translation(self.sequence(nodes, flags, True, True), self.exact)
-        except RecursionError as error:
-            raise UnsupportedPattern(str(error)) from None
+        return Translation(self.sequence(nodes, flags, True, True), self.exact)
 
     def sequence(self, nodes: Any, flags: int, first: bool = False, last: bool = False) -> str:
         names = [_name(node) for node in nodes]
@@ -106,18 +122,30 @@ class RegexTranslator:
         # A group at an edge may hold the anchor itself, as in `^a|b$`, so it adds its own padding.
         leads = first and start < end and names[start] in _GROUPS and not (opened and self._padding)
         trails = last and start < end and names[end - 1] in _GROUPS and not (closed and self._padding)
-        text = self._padding if first and not opened and not leads else ""
+        parts = [self._counted(self._padding)] if first and not opened and not leads else []
         for at in range(start, end):
-            text += self._node(nodes[at], flags, leads and at == start, trails and at == end - 1)
+            parts.append(self._node(nodes[at], flags, leads and at == start, trails and at == end - 1))
         if closed:
-            return text + self.end_anchor
-        return text + self._padding if last and not trails else text
+            parts.append(self.end_anchor)
+        elif last and not trails:
+            parts.append(self._counted(self._padding))
+        return "".join(parts)
+
+    def _counted(self, text: str, already: int = 0) -> str:
+        """`text`, which joins the output. `already` of its characters were counted before."""
+        check_time()
+        self._length += len(text) - already
+        TRANSLATED_PATTERN.check(self._length, "The pattern")
+        return text
 
     def _node(self, node: Any, flags: int, first: bool, last: bool) -> str:
         opcode, value = str(node[0]), node[1]
         match opcode:
             case "LITERAL" | "NOT_LITERAL" | "IN" | "ANY":
-                return self.characters(syntax.code_points(opcode, value, flags, self.category))
+                key = opcode, tuple(value) if opcode == "IN" else value, flags
+                if key not in self._classes:
+                    self._classes[key] = self.characters(syntax.code_points(*key, self.category))
+                return self._counted(self._classes[key])
             case "BRANCH":
                 return _either([self.sequence(branch, flags, first, last) for branch in value[1]])
             case "SUBPATTERN":
@@ -133,7 +161,7 @@ class RegexTranslator:
             case "ATOMIC_GROUP":
                 return self.sequence(value, flags)
             case "GROUPREF":
-                return self._groups.get(value, self._anything)
+                return self._counted(self._groups.get(value, self._anything))
             case "GROUPREF_EXISTS":
                 return _either([self.sequence(branch or (), flags) for branch in value[1:]])
         return ""  # an assertion, which consumes nothing
@@ -145,7 +173,7 @@ class RegexTranslator:
         if inner * (low if high == UNBOUNDED else high) > self._max_repeat:
             low, high, self.exact = min(low, self._max_repeat // inner), UNBOUNDED, False
         self._unrolled = before + inner * max(1, low if high == UNBOUNDED else high)
-        return self.repeated(text, low, high) if text and high else ""
+        return self._counted(self.repeated(text, low, high), len(text)) if text and high else ""
 
     def repeated(self, text: str, low: int, high: int) -> str:
         return f"({text}){{{low},{'' if high == UNBOUNDED else high}}}"

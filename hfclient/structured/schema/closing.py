@@ -3,7 +3,7 @@
 A server's schema is closed here. The compiler closes objects itself, after it has merged combinators.
 """
 
-from hfclient.structured.schema.traversal import Schema, resolve, walk
+from hfclient.structured.schema.traversal import Schema, resolve, subschemas
 
 _COMBINATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 _UNLISTED_KEYS = {
@@ -25,7 +25,7 @@ def mentions_unlisted_keys(node: Schema) -> bool:
 
 def close_objects(schema: Schema) -> None:
     """In place. An object that is one part of a combination stays open, as the other parts may add keys."""
-    nodes = [node for _, node in walk(schema)]
+    nodes = list(subschemas(schema))
     parts: set[int] = set()
     stack: list[object] = [node for node in nodes if _is_combination(node)]
     while stack:

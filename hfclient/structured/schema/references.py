@@ -1,10 +1,12 @@
 """Inline a schema's definitions. Many servers lose `$defs`, or refuse a `$ref` that has siblings."""
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
-from hfclient.structured.schema.traversal import DEFINITIONS, Schema, children, resolve, walk
+from hfclient.isolation import check_time
+from hfclient.structured.schema.traversal import DEFINITIONS, Schema, children, resolve, subschemas
 
 ANNOTATIONS = frozenset({"title", "description", "default", "examples"})
 _MAX_DEPTH = 20  # vLLM takes 64 levels of JSON, and a schema inside another adds up to two
@@ -18,24 +20,23 @@ def inline_references(
     A reference stays if it is recursive or deep, or has siblings that constrain. The first copy of a
     definition is free, and further copies are made until they add up to `budget` characters.
     """
-    references = [node["$ref"] for _, node in walk(schema) if "$ref" in node]
+    references = [node["$ref"] for node in subschemas(schema) if "$ref" in node]
     if not all(reference == "#" or _place(schema, reference) for reference in references):
         # A pointer into a part, or an anchor, might not find its target afterwards.
         return dict(_copy(schema))
     copied: set[str] = set()
     kept: list[str] = []
+    is_kept: set[str] = set()
+    length_of = functools.cache(lambda reference: len(json.dumps(resolve(schema, reference))))
 
     def expand(top: Schema, within: tuple[str, ...]) -> None:
         nonlocal budget
         pending = [(top, within, 0)]
         for node, inside, depth in pending:  # breadth first, so the budget goes to the outer parts
             while (reference := node.get("$ref", "#")) != "#":
+                check_time()
                 target = resolve(schema, reference)
-                cost = (
-                    len(json.dumps(target))
-                    if reference in copied and budget > 0
-                    else int(reference in copied)
-                )
+                cost = length_of(reference) if reference in copied else 0
                 is_plain = isinstance(target, dict) and node.keys() <= {"$ref", "discriminator", *ANNOTATIONS}
                 if (
                     reference in inside
@@ -43,7 +44,8 @@ def inline_references(
                     or cost > budget
                     or not (is_plain and wanted(node))
                 ):
-                    if reference not in kept:
+                    if reference not in is_kept:
+                        is_kept.add(reference)
                         kept.append(reference)
                     break
                 budget -= cost
@@ -52,6 +54,7 @@ def inline_references(
                 siblings = {key: node[key] for key in node if key != "$ref"}
                 node.clear()
                 node.update(_copy(target) | siblings)
+            check_time()
             pending += [(child, inside, depth + 1) for _, child in children(node)]
 
     result: Schema = _copy({key: value for key, value in schema.items() if key not in DEFINITIONS})
@@ -67,7 +70,7 @@ def inline_references(
 def rename_definitions(schema: Schema, prefix: str) -> None:
     """In place. vLLM and SGLang merge the `$defs` of all tools, and refuse two of one name that differ."""
     names = {f"#/$defs/{name}": f"#/$defs/{prefix}{name}" for name in schema.get("$defs", ())}
-    for _, node in walk(schema):
+    for node in subschemas(schema):
         if "$ref" in node:
             node["$ref"] = names.get(node["$ref"], node["$ref"])
     if names:
@@ -76,7 +79,7 @@ def rename_definitions(schema: Schema, prefix: str) -> None:
 
 def cut_references(schema: Schema) -> bool:
     """Replace what is left of `$ref`s by the bare type of their targets, in place. True if there were any."""
-    nodes = [node for _, node in walk(schema) if "$ref" in node]
+    nodes = [node for node in subschemas(schema) if "$ref" in node]
     for node in nodes:
         target = resolve(schema, node.pop("$ref"))
         if isinstance(target, dict) and "type" in target:

@@ -1,19 +1,24 @@
 """Fit a schema to a grammar engine: keep what it can enforce, and list what only validation will check."""
 
 import copy
-import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time, uncounted
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar.measures import COMPILED_SCHEMA, run_bounded
 from hfclient.structured.regex.portable import string_pattern
 from hfclient.structured.regex.string_formats import generated_format
 from hfclient.structured.regex.syntax import UnsupportedPattern
 from hfclient.structured.regex.translation import has_assertions
 from hfclient.structured.schema.closing import arguments_schema, close_objects
 from hfclient.structured.schema.references import ANNOTATIONS, cut_references, inline_references
-from hfclient.structured.schema.traversal import DEFINITIONS, Schema, inline_root, resolve, walk
+from hfclient.structured.schema.traversal import DEFINITIONS, Schema, inline_root, resolve, subschemas
+
+_T = TypeVar("_T")
 
 # Conditions on a whole value, which no grammar engine that we know can express.
 BEYOND_GRAMMARS = frozenset(
@@ -32,9 +37,13 @@ _INLINING_BUDGET = 50_000
 _TOOL_INLINING_BUDGET = 2_000
 
 
+def _unchanged(node: Schema) -> list[str]:
+    return []
+
+
 @dataclass(frozen=True)
 class SchemaSupport:
-    """What one grammar engine cannot take."""
+    """What one grammar engine cannot take. It may be sent to a worker, so its functions are not lambdas."""
 
     lacks: frozenset[str] = frozenset()
     formats: frozenset[str] | None = None
@@ -43,7 +52,7 @@ class SchemaSupport:
     """It has no look-arounds, back-references or word boundaries."""
     flat: bool = False
     """It is known to read only the plain form of `grammar/flatten.py` rightly."""
-    adjust: Callable[[Schema], list[str]] = lambda node: []
+    adjust: Callable[[Schema], list[str]] = _unchanged
     """Rewrites one node in place, and returns the keywords that it loosened."""
     adjust_tool: Callable[[Schema], list[str]] | None = None
     """Takes the place of `adjust` in a tool, whose schema the model reads too."""
@@ -56,18 +65,26 @@ class SchemaSupport:
 
 def relax(schema: Schema, support: SchemaSupport) -> tuple[Schema, list[str]]:
     """A copy of `schema` to generate under, and the keywords that the copy no longer enforces."""
-    fitted, unenforced = _relax(json.dumps(schema), support)
+    fitted, unenforced = run_cached(_relax, json.dumps(schema), support)
     return json.loads(fitted), list(unenforced)
 
 
 def relax_tool(parameters: Schema, support: SchemaSupport) -> tuple[Schema, list[str]]:
     """As `relax`, for a tool's parameters. The result is one object with `properties`."""
-    fitted, unenforced = _relax_tool(json.dumps(parameters), support)
+    fitted, unenforced = run_cached(_relax_tool, json.dumps(parameters), support)
     return json.loads(fitted), list(unenforced)
 
 
-# These take and return JSON, so that no caller can change what is cached.
-@functools.lru_cache(maxsize=256)
+def run_cached(fit: Callable[..., _T], source: str, *args: Hashable) -> _T:
+    """Run one step of fitting, bounded. It takes and returns JSON, so no caller can change what is cached."""
+    return cast(_T, _run_cached(fit, source, *args))
+
+
+@cached(16_000_000)
+def _run_cached(fit: Callable[..., object], *args: Hashable) -> object:
+    return run_bounded(fit, *args, subject="The schema")
+
+
 def _relax(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
     schema = _describe_formats(json.loads(source), support)
     if support.flat:
@@ -81,13 +98,12 @@ def _relax(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
     return json.dumps(schema), sorted(unenforced)
 
 
-@functools.lru_cache(maxsize=1024)
 def _relax_tool(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
     given = _describe_formats(json.loads(source), support)
     schema, unenforced = _flatten(arguments_schema(given), support) if support.flat else (given, set())
     if support.flat and "anyOf" in schema:
         schema = _one_object(schema)
-        unenforced |= {keyword for _, node in walk(given) for keyword in node} & _ALTERNATIVES or {"enum"}
+        unenforced |= {keyword for node in subschemas(given) for keyword in node} & _ALTERNATIVES or {"enum"}
     keeps = support.keeps_tool_definitions
     schema = inline_references(schema, budget=_TOOL_INLINING_BUDGET if keeps else _INLINING_BUDGET)
     if not keeps and cut_references(schema):
@@ -101,7 +117,7 @@ def _relax_tool(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
 def _describe_formats(schema: Schema, support: SchemaSupport) -> Schema:
     """A format that the server may not be sent is named in the description, where a model can read it."""
     known = support.formats or (_COMMON_FORMATS if support.flat else None)
-    for _, node in walk(schema):
+    for node in subschemas(schema):
         if (
             known is not None
             and node.get("type") == "string"
@@ -114,8 +130,8 @@ def _describe_formats(schema: Schema, support: SchemaSupport) -> Schema:
 
 
 def _flatten(schema: Schema, support: SchemaSupport) -> tuple[Schema, set[str]]:
-    from hfclient.structured.grammar.flatten import flatten  # it needs jsonschema, which is slow to load
-
+    with uncounted():  # it needs jsonschema, which is slow to load
+        from hfclient.structured.grammar.flatten import flatten
     try:
         return flatten(schema, close_objects=support.closes_objects)
     except UsageError as error:
@@ -123,23 +139,25 @@ def _flatten(schema: Schema, support: SchemaSupport) -> tuple[Schema, set[str]]:
             raise
     # A capable model may still get it right from the prompt.
     outline = {"type": schema["type"]} if schema.get("type") in ("object", "array") else {}
-    return outline, {keyword for _, node in walk(schema) for keyword in node} - _NOT_ASSERTIONS
+    return outline, {keyword for node in subschemas(schema) for keyword in node} - _NOT_ASSERTIONS
 
 
 def _one_object(schema: Schema) -> Schema:
     """One object for a flat union of them, since servers and templates read only a tool's `properties`."""
     branches = [resolve(schema, branch["$ref"]) for branch in schema["anyOf"]]
-    values: dict[str, list[Schema]] = {}
+    distinct: dict[str, dict[str, Schema]] = {}
     for branch in branches:
         for name, value in branch.get("properties", {}).items():
-            if value not in values.setdefault(name, []):
-                values[name].append(copy.deepcopy(value))
+            check_time()
+            distinct.setdefault(name, {}).setdefault(json.dumps(value, sort_keys=True), value)
+    values = {name: copy.deepcopy(list(found.values())) for name, found in distinct.items()}
+    required = set(values).intersection(*(branch.get("required", ()) for branch in branches))
     return {
         "type": "object",
         "properties": {
             name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in values.items()
         },
-        "required": [name for name in values if all(name in one.get("required", ()) for one in branches)],
+        "required": [name for name in values if name in required],
         "additionalProperties": any(branch["additionalProperties"] is not False for branch in branches),
         "$defs": schema["$defs"],
     }
@@ -147,13 +165,22 @@ def _one_object(schema: Schema) -> Schema:
 
 def _fit_nodes(schema: Schema, support: SchemaSupport, adjust: Callable[[Schema], list[str]]) -> set[str]:
     unenforced: set[str] = set()
-    for _, node in walk(schema):
+    length = 0  # of the patterns, which grow as they are translated
+    for node in subschemas(schema):
         unenforced |= _drop_unsupported(node, support)
+        COMPILED_SCHEMA.check(length := length + _pattern_length(node), "The schema")
     # Children first, so that what `adjust` adds or moves is not adjusted again.
-    for _, node in reversed(list(walk(schema))):
+    for node in reversed(list(subschemas(schema))):
+        check_time()
         unenforced.update(adjust(node))
+        length += sum(map(_pattern_length, (node, *node.get("anyOf", ()))))
+        COMPILED_SCHEMA.check(length, "The schema")
         node.pop("$comment", None)
     return unenforced
+
+
+def _pattern_length(node: object) -> int:
+    return len(node.get("pattern", "")) if isinstance(node, dict) else 0
 
 
 def _drop_unsupported(node: Schema, support: SchemaSupport) -> set[str]:

@@ -1,7 +1,7 @@
 """OpenAI's strict mode, which enforces a schema and refuses any that is outside its subset."""
 
 from hfclient.structured.schema.references import ANNOTATIONS, inline_references
-from hfclient.structured.schema.traversal import Schema, walk
+from hfclient.structured.schema.traversal import Schema, subschemas
 
 _REFUSED = {"allOf", "prefixItems", "patternProperties", "minProperties", "maxProperties", "additionalItems"}
 _INLINING_BUDGET = 20_000  # characters; its limits are 5,000 properties and 120,000 characters of names
@@ -12,7 +12,7 @@ def strict_schema(schema: Schema) -> Schema | None:
     fitted = inline_references(schema, budget=_INLINING_BUDGET, wanted=lambda node: len(node) > 1)
     if "anyOf" in fitted:
         return None
-    for _, node in walk(fitted):
+    for node in subschemas(fitted):
         node.pop("default", None)  # every key is required, so it could never apply
         if "$ref" in node:
             for keyword in node.keys() & {*ANNOTATIONS, "discriminator"}:

@@ -1,17 +1,20 @@
 """Walking JSON schemas, and the rewrites that keep their meaning."""
 
 import copy
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from hfclient.errors import UsageError
+from hfclient.isolation import check_time
+from hfclient.limits import Limit
 
 Schema = dict[str, Any]
 
-MAX_NESTING = 128
-MAX_PARTS = 50_000
+SCHEMA_NESTING = Limit(128, "levels of nested schemas", "Flatten it, or use $ref.")
+SCHEMA_PARTS = Limit(50_000, "parts", "Ask for some of them at a time.")
+MAX_PARTS = SCHEMA_PARTS.maximum
 
 # Only these keywords hold schemas. Anything else is data: a property may be called "title" or "$ref".
 _MAPPINGS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
@@ -19,6 +22,7 @@ _APPLICATORS = {
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems"),
     *("contains", "additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
 }
+_HOLD_SCHEMAS = _MAPPINGS | _APPLICATORS
 DEFINITIONS = ("$defs", "definitions")
 
 
@@ -35,13 +39,36 @@ def children(node: Schema) -> Iterator[tuple[str, Schema]]:
         yield from ((pointer, child) for pointer, child in found if isinstance(child, dict))
 
 
+def parts_under(keyword: str, value: object) -> list[Schema]:
+    """The schemas that one keyword holds. Unlike `children`, it builds no pointers."""
+    found: Iterable[object] = ()
+    if keyword in _MAPPINGS and isinstance(value, dict):
+        found = value.values()
+    elif keyword in _APPLICATORS:
+        found = value if isinstance(value, list) else [value]
+    return [child for child in found if isinstance(child, dict)]
+
+
 def walk(schema: Schema) -> Iterator[tuple[str, Schema]]:
     """Every schema in `schema` with its pointer. A node may be changed before its children are visited."""
-    stack = [("#", schema)]
+    stack = [("", "#", schema)]
     while stack:
-        pointer, node = stack.pop()
-        yield pointer, node
-        stack.extend((f"{pointer}/{step}", child) for step, child in children(node))
+        check_time()
+        prefix, step, node = stack.pop()
+        yield prefix + step, node
+        prefix = f"{prefix}{step}/"  # shared, since a long name would otherwise be copied for each child
+        stack.extend((prefix, step, child) for step, child in children(node))
+
+
+def subschemas(schema: Schema) -> Iterator[Schema]:
+    """As `walk`, without the cost of the pointers."""
+    stack = [schema]
+    while stack:
+        check_time()
+        yield (node := stack.pop())
+        for keyword, value in node.items():
+            if keyword in _HOLD_SCHEMAS:
+                stack += parts_under(keyword, value)
 
 
 def shallow(node: Schema) -> Schema:
@@ -59,15 +86,16 @@ def shallow(node: Schema) -> Schema:
 
 def check_nesting(schema: Schema) -> None:
     """Refuse a schema that is too deep or large, or contains itself, before anything recurses into it."""
-    level, parts = [schema], 1
-    for _ in range(MAX_NESTING):
-        level = list({id(child): child for node in level for _, child in children(node)}.values())
-        if (parts := parts + len(level)) > MAX_PARTS:
-            message = f"The schema has more than {MAX_PARTS:,} parts."
-            raise UsageError(message, hint="Ask for some of them at a time.")
-        if not level:
-            return
-    raise UsageError(f"The schema is nested more than {MAX_NESTING} deep.", hint="Flatten it, or use $ref.")
+    level, depth, parts = [schema], 0, 1
+    while level:
+        SCHEMA_NESTING.check(depth := depth + 1, "The schema")
+        below: list[Schema] = []
+        for node in level:  # a part that is used twice counts twice, as in JSON
+            check_time()
+            for keyword in node.keys() & _HOLD_SCHEMAS:
+                below += parts_under(keyword, node[keyword])
+            SCHEMA_PARTS.check(parts + len(below), "The schema")
+        level, parts = below, parts + len(below)
 
 
 def resolve(schema: Schema, reference: str) -> Any:
@@ -77,7 +105,7 @@ def resolve(schema: Schema, reference: str) -> Any:
     node: Any = schema
     for step in unquote(reference).split("/")[1:]:
         step = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(node, list) and step.isdecimal() and int(step) < len(node):
+        if isinstance(node, list) and step.isdecimal() and len(step) < 10 and int(step) < len(node):
             node = node[int(step)]
         elif isinstance(node, dict) and step in node:
             node = node[step]
@@ -97,8 +125,8 @@ def inline_root(schema: Schema) -> Schema:
 
 def wrap_in_object(schema: Schema, key: str) -> Schema:
     """The schema of `{key: <a value of schema>}`, for servers that only take an object at the root."""
-    inner = copy.deepcopy(schema)
-    for _, node in walk(inner):
+    inner = json.loads(json.dumps(schema))
+    for node in subschemas(inner):
         reference = node.get("$ref")
         if isinstance(reference, str) and re.match(r"#($|/(?!\$defs/|definitions/))", reference):
             node["$ref"] = f"#/properties/{key}{reference[1:]}"

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from hfclient.backends.http.protocols import unwrap
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.errors import Unsupported
+from hfclient.structured.grammar.measures import COMPILED_SCHEMA
 from hfclient.structured.regex.portable import portable_regex
 from hfclient.structured.regex.syntax import UnsupportedPattern
 from hfclient.structured.schema.closing import arguments_schema, close_objects
 from hfclient.structured.schema.references import rename_definitions
-from hfclient.structured.schema.relax import SchemaSupport, relax, relax_tool
+from hfclient.structured.schema.relax import SchemaSupport, relax, relax_tool, run_cached
 from hfclient.structured.schema.strict import strict_schema
 from hfclient.structured.schema.traversal import Schema, wrap_in_object
 from hfclient.types.constraints import Choice, JsonSchema
@@ -57,10 +59,21 @@ def fit_tools(prepared: PreparedRequest, server: DetectedServer) -> None:
     support, body = server.dialect.schemas, prepared.body
     if not support.fits_tools:
         return
-    functions = [dict(tool["function"]) for tool in body["tools"]]
-    body["tools"] = [{"type": "function", "function": function} for function in functions]
+    given = json.dumps([tool["function"] for tool in body["tools"]])
+    fitted = json.loads(run_cached(_fit_functions, given, support))  # all in one step, so one cap covers them
+    body["tools"] = [{"type": "function", "function": function} for function, _ in fitted]
     choice = body.get("tool_choice", "auto")
-    for number, function in enumerate(functions):
+    for function, unenforced in fitted:
+        if choice in ("auto", "required") or (
+            choice != "none" and choice["function"]["name"] == function["name"]
+        ):
+            list_unenforced(prepared, unenforced)
+
+
+def _fit_functions(source: str, support: SchemaSupport) -> str:
+    """Each function, with the keywords that are no longer enforced."""
+    fitted, length = [], 0
+    for number, function in enumerate(json.loads(source)):
         parameters, unenforced = relax_tool(function["parameters"], support)
         if support.flat:
             rename_definitions(parameters, f"{number}-")
@@ -71,11 +84,13 @@ def fit_tools(prepared: PreparedRequest, server: DetectedServer) -> None:
             else:  # it would be a 400
                 del function["strict"]
                 unenforced.append("strict")
-        function["parameters"] = parameters
-        if choice in ("auto", "required") or (
-            choice != "none" and choice["function"]["name"] == function["name"]
-        ):
-            list_unenforced(prepared, unenforced)
+        fitted.append(json.dumps([function | {"parameters": parameters}, unenforced], ensure_ascii=False))
+        COMPILED_SCHEMA.check(length := length + len(fitted[-1]), "The list of tools")
+    return f"[{','.join(fitted)}]"
+
+
+def _strict_schema(source: str) -> str:
+    return json.dumps(strict_schema(json.loads(source)))
 
 
 def constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
@@ -90,7 +105,7 @@ def constrain(prepared: PreparedRequest, request: Request, server: DetectedServe
         prepared.body["response_format"] = {"type": "json_object"}
     else:
         name, schema = constraint_as_schema(prepared, request, server)
-        strict = strict_schema(schema)
+        strict = json.loads(run_cached(_strict_schema, json.dumps(schema)))
         prepared.body["response_format"] = schema_format(name, strict or schema, strict=strict is not None)
         if strict is None and not server.dialect.schemas.flat:  # then a hosted service enforces nothing
             list_unenforced(prepared, ["strict"])

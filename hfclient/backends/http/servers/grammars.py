@@ -4,29 +4,28 @@ import dataclasses
 import logging
 
 from hfclient.errors import Unsupported
-from hfclient.structured.grammar.gbnf.analysis import left_recursive_rule, parse, tokens_in
-from hfclient.structured.grammar.gbnf.matching import can_match
+from hfclient.structured.grammar.gbnf.analysis import check_grammar
 from hfclient.types.constraints import Grammar
 from hfclient.types.request import Request
 
 
 def check_gbnf(source: str, dialect: str) -> None:
     """llama.cpp answers with free text under a grammar that it cannot build, and vLLM changes its engine."""
-    rules = parse(source)
-    for token in tokens_in(rules):
+    outline = check_grammar(source)
+    for token in outline.tokens:
         if dialect != "llamacpp":
             raise Unsupported(
-                f"A {dialect} server's GBNF cannot refer to a token, such as {token.source}.",
+                f"A {dialect} server's GBNF cannot refer to a token, such as {token[:100]}.",
                 code="unsupported_grammar",
                 hint="Write its text in quotes, or use llama.cpp or the local backend.",
             )
-        if token.ids is not None and not token.source[2:-2].isdecimal():
+        if token.startswith("<[") and not token[2:-2].isdecimal():
             raise Unsupported(
-                f"llama.cpp takes one id to a token, and not {token.source}.",
+                f"llama.cpp takes one id to a token, and not {token[:100]}.",
                 code="unsupported_grammar",
                 hint="Write them as alternatives: <[7]> | <[8]>.",
             )
-    if dialect == "llamacpp" and (name := left_recursive_rule(rules)):
+    if dialect == "llamacpp" and (name := outline.left_recursive_rule):
         raise Unsupported(
             f"llama.cpp takes no left recursion, and the rule {name} can begin with itself.",
             code="unsupported_grammar",
@@ -37,7 +36,9 @@ def check_gbnf(source: str, dialect: str) -> None:
 def without_unsafe_stops(request: Request) -> Request:
     """Drop the stop strings if we could not tell whether one had cut the answer short of its grammar."""
     grammar = request.constraint
-    if "stop" not in request.params or not isinstance(grammar, Grammar) or can_match(grammar):
+    if "stop" not in request.params or not isinstance(grammar, Grammar):
+        return request
+    if not (grammar.is_lark or check_grammar(grammar.source).tokens):
         return request
     logging.getLogger("hfclient").warning(
         "stop is not applied: a server's answer cannot be checked against a grammar that is Lark or names "

@@ -14,10 +14,11 @@ from hfclient.backends.http.protocols.constraints import (
 )
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time
 from hfclient.structured.grammar.gbnf.syntax import tokenize
-from hfclient.structured.grammar.gbnf.writing import normalise
+from hfclient.structured.grammar.gbnf.writing import choice_grammar, normalise
 from hfclient.structured.regex.portable import gbnf_string
-from hfclient.structured.regex.translation import UnsupportedPattern, alternation, translate
+from hfclient.structured.regex.translation import TRANSLATED_PATTERN, UnsupportedPattern, translate
 from hfclient.structured.schema.relax import SchemaSupport
 from hfclient.structured.schema.strings import fit_string
 from hfclient.structured.schema.traversal import Schema
@@ -27,6 +28,7 @@ from hfclient.types.request import Request
 _MAX_REPEAT = 1000  # llama.cpp unrolls counts, and refuses large ones
 _MAX_BOUND = 10**15  # it writes at most 16 digits, and refuses bounds near 2**63
 _MAX_INTEGER = 10**16 - 1
+_MAX_OPTIONAL_ITEMS = 64
 _RANDOM_SEED = 2**32 - 1
 _FORMATS = {"date", "time", "date-time", "uuid"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
@@ -115,8 +117,11 @@ def _buildable(expression: str) -> str:
     lines = normalise("root ::= " + (expression or '""')).split("\n")
     rules = {line.partition(" ")[0]: tokenize(line)[1:] for line in lines}
 
+    @functools.cache
     def inline(name: str) -> str:
+        check_time()
         parts = [f"({inline(text)})" if kind == "name" else text for kind, text in rules[name]]
+        TRANSLATED_PATTERN.check(sum(map(len, parts)), "The pattern")
         return "".join(_AS_PATTERN.get(part, part) for part in parts)
 
     return inline("root")
@@ -131,6 +136,9 @@ def _adjust_tuple(node: Schema) -> list[str]:
     if low == len(prefix):
         node["prefixItems"] = prefix
         return []
+    if len(prefix) - low > _MAX_OPTIONAL_ITEMS:  # each length would repeat all the items before it
+        node["items"] = {"anyOf": prefix}
+        return ["prefixItems"]
     del node["type"], node["maxItems"]
     node.pop("minItems", None)
     node["anyOf"] = [{"type": "array", "prefixItems": prefix[:size]} for size in range(low, len(prefix) + 1)]
@@ -165,13 +173,14 @@ def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServ
             prepared.body["json_schema"] = fit_schema(prepared, schema, server.dialect.schemas)
         case Grammar():
             prepared.body["grammar"] = server.gbnf(constraint)
-        case Regex() | Choice():
-            pattern = constraint.pattern if isinstance(constraint, Regex) else alternation(constraint.options)
+        case Choice(options):
+            prepared.body["grammar"] = choice_grammar(options)
+        case Regex(pattern):
             try:
                 expression, exact = translate(pattern, most=_MAX_REPEAT)
             except UnsupportedPattern as error:
                 raise pattern_error(error) from None
-            prepared.body["grammar"] = server.gbnf(Grammar("root ::= " + (expression or '""')))
+            prepared.body["grammar"] = normalise("root ::= " + (expression or '""'))
             list_unenforced(prepared, [] if exact else ["pattern"])
 
 

@@ -18,7 +18,11 @@ _LEAST_BUFFER, _MOST_BUFFER = 2**15, 2**20
 def _make_room(schema: Schema) -> None:
     """Pad a schema whose grammar may overrun the buffer. Ollama cuts it short, and the runner crashes."""
     size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
-    needed = 3 * size + sum(_rules_size(pointer, node) for pointer, node in walk(schema))
+    needed = 3 * size
+    for pointer, node in walk(schema):
+        if needed >= _MOST_BUFFER:
+            break
+        needed += _rules_size(pointer, node)
     if needed > max(_LEAST_BUFFER, 4 * size):
         schema["$comment"] = " " * (min(needed, _MOST_BUFFER) // 4 - size)
 

@@ -8,7 +8,7 @@ from hfclient.backends.http.protocols.constraints import fit_regex, schema_forma
 from hfclient.backends.http.protocols.text_calls import TextCallReader
 from hfclient.backends.http.servers import xgrammar
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
-from hfclient.structured.regex.translation import alternation
+from hfclient.structured.regex.portable import portable_choice
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 from hfclient.types.request import Request
 
@@ -34,7 +34,7 @@ def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServ
         case Regex(pattern):
             prepared.body["regex"] = fit_regex(prepared, pattern)
         case Choice(options):
-            prepared.body["regex"] = fit_regex(prepared, alternation(options))
+            prepared.body["regex"] = portable_choice(options)
         case Grammar() as grammar:
             prepared.body["ebnf"] = server.gbnf(grammar)
 

@@ -13,10 +13,11 @@ from typing import Any
 
 from hfclient.backends.http.protocols import constraints
 from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.isolation import check_time
 from hfclient.structured.regex.portable import escaped_string, string_pattern
-from hfclient.structured.schema.relax import SchemaSupport
+from hfclient.structured.schema.relax import SchemaSupport, run_cached
 from hfclient.structured.schema.strings import fit_string
-from hfclient.structured.schema.traversal import Schema, walk
+from hfclient.structured.schema.traversal import Schema, subschemas
 from hfclient.types.json import Json
 
 # Its other formats are wrong in ways that lose right answers: a `hostname` has no capitals, for one.
@@ -101,13 +102,12 @@ def _as_grammar(pattern: str) -> str:
 
 def _suits_automaton(pattern: str) -> bool:
     """It misreads a repeat in a repeat, so `a(cb+)?` admits "ab". Past its limits, it admits a bare quote."""
+    if len(pattern) > _MAX_AUTOMATON_PATTERN:
+        return False
     outside_classes = re.sub(r"\\.|\[(\\.|[^\\\]])*\]", "a", pattern)
     counts = [int(count) for count in re.findall(r"([0-9]+)\}", outside_classes)]
-    return (
-        len(pattern) <= _MAX_AUTOMATON_PATTERN
-        and max(counts, default=0) <= _MAX_AUTOMATON_COUNT
-        and not re.search(r"\(.*([*+,]|[^(]\?).*\)[?*+{]", outside_classes)
-    )
+    is_nested = re.search(r"\((?>.*?([*+,]|[^(]\?)).*\)[?*+{]", outside_classes)
+    return max(counts, default=0) <= _MAX_AUTOMATON_COUNT and not is_nested
 
 
 def _ascii_pattern(pattern: str) -> Schema | None:
@@ -188,36 +188,42 @@ SCHEMAS = SchemaSupport(
 
 
 def fit_schema(prepared: PreparedRequest, schema: Schema, support: SchemaSupport) -> Schema:
-    fitted = constraints.fit_schema(prepared, schema, support)
-    _tell_apart([fitted])
+    [fitted] = _told_apart([constraints.fit_schema(prepared, schema, support)])
     return fitted
 
 
 def enforce_tools(tools: list[Json]) -> None:
     """Without `strict`, a call's arguments are not constrained."""
-    for tool in tools:
-        tool["function"].setdefault("strict", True)
-    _tell_apart([tool["function"]["parameters"] for tool in tools])
+    functions = [tool["function"] for tool in tools]
+    schemas = _told_apart([function["parameters"] for function in functions])
+    for function, parameters in zip(functions, schemas, strict=True):
+        function.setdefault("strict", True)
+        function["parameters"] = parameters
 
 
-def _tell_apart(schemas: list[Schema]) -> None:
+def _told_apart(schemas: list[Schema]) -> list[Schema]:
+    return list(json.loads(run_cached(_tell_apart, json.dumps(schemas)))) if schemas else []
+
+
+def _tell_apart(source: str) -> str:
     """Mark the objects that xgrammar's cache of rules would confuse.
 
     Its key ignores the order of properties, and any that is named like an annotation, such as `title`.
     """
-    seen: dict[str, list[str]] = {}
+    schemas = json.loads(source)
+    seen: dict[str, dict[str, int]] = {}
     for schema in schemas:
-        for _, node in reversed(list(walk(schema))):
+        for node in reversed(list(subschemas(schema))):
             if properties := node.get("properties"):
-                kinds = seen.setdefault(json.dumps(_keyed(node), sort_keys=True), [])
+                kinds = seen.setdefault(json.dumps(_keyed(node), sort_keys=True), {})
                 kind = json.dumps([[name, _keyed(value)] for name, value in properties.items()])
-                if kind not in kinds:
-                    kinds.append(kind)
-                if number := kinds.index(kind):
+                if number := kinds.setdefault(kind, len(kinds)):
                     node["x-variant"] = number
+    return json.dumps(schemas)
 
 
 def _keyed(value: Any) -> Any:
     if isinstance(value, dict):
+        check_time()
         return {key: _keyed(inner) for key, inner in value.items() if key not in _UNKEYED}
     return list(map(_keyed, value)) if isinstance(value, list) else value

@@ -1,11 +1,13 @@
 """Facts about a grammar's rules, and rewritings that keep its language."""
 
-import functools
 import graphlib
-from collections import defaultdict
 from collections.abc import Callable, Container
+from typing import NamedTuple
 
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar.gbnf.measures import check_rules
 from hfclient.structured.grammar.gbnf.syntax import (
     EMPTY,
     Alternatives,
@@ -25,19 +27,36 @@ from hfclient.structured.grammar.gbnf.syntax import (
     sequence,
     walk,
 )
+from hfclient.structured.grammar.measures import add_passing, run_bounded
 
-_MAX_DEPTH = 200  # so that a recursive walk of one rule stays within Python's stack
+
+class Outline(NamedTuple):
+    """What decides which servers can take a grammar."""
+
+    tokens: list[str]
+    """The tokens that it names, each as written."""
+    left_recursive_rule: str | None
 
 
-@functools.lru_cache(maxsize=32)
+@cached(4_000_000)
+def check_grammar(source: str) -> Outline:
+    """Raises `UsageError` unless it is GBNF, within the limits, and some text fits it."""
+    return run_bounded(_outline, source, subject="The grammar")
+
+
+def _outline(source: str) -> Outline:
+    rules = parse(source)
+    return Outline(sorted({token.source for token in tokens_in(rules)}), left_recursive_rule(rules))
+
+
+@cached(1_000_000)
 def parse(source: str) -> Rules:
-    """The rules that `root` uses, less any part that can match nothing. The result is shared."""
-    rules = read_rules(source)
-    level = list(rules.values())
-    for _ in range(_MAX_DEPTH):
-        level = [child for node in level for child in children(node)]
-    if level:
-        raise nested_too_deeply()
+    """The rules that `root` uses, less any part that can match nothing. The result is shared.
+
+    A large grammar takes seconds, so call it under `isolation.bounded`.
+    """
+    rules = reachable(read_rules(source))
+    check_rules(rules)
     productive = rules_where(rules, lambda body, found: _prune(body, found) is not None)
     pruned = {name: _prune(body, productive) for name, body in rules.items()}
     if pruned["root"] is None:
@@ -52,28 +71,16 @@ def parse(source: str) -> Rules:
     return reachable({name: body if name in with_text else EMPTY for name, body in rules.items()})
 
 
-def nested_too_deeply() -> UsageError:
-    return UsageError("The grammar is nested too deeply.", hint="Name its inner parts as rules.")
-
-
 def _has_text(body: Node, found: Container[str]) -> bool:
-    leaves = [node for node in walk(body) if node is not EMPTY and not children(node)]
+    leaves = (node for node in walk(body) if node is not EMPTY and not children(node))
     return any(not isinstance(leaf, Reference) or leaf.name in found for leaf in leaves)
 
 
 def rules_where(rules: Rules, test: Callable[[Node, Container[str]], bool]) -> set[str]:
     """The least set of rules whose bodies pass `test`, which is given the rules found so far."""
-    users = defaultdict(list)
-    for name, body in rules.items():
-        for used in references(body):
-            users[used].append(name)
     found: set[str] = set()
-    pending = dict.fromkeys(rules)
-    while pending:
-        name, _ = pending.popitem()
-        if name not in found and test(rules[name], found):
-            found.add(name)
-            pending |= dict.fromkeys(users[name])
+    uses = {name: references(body) for name, body in rules.items()}
+    add_passing(found, uses, lambda name: test(rules[name], found))
     return found
 
 
@@ -88,6 +95,7 @@ def reachable(rules: Rules) -> Rules:
 
 def is_nullable(node: Node, nullable_rules: Container[str]) -> bool:
     """Whether it matches the empty text."""
+    check_time()
     match node:
         case Text(text):
             return not text
@@ -113,6 +121,7 @@ def left_recursive_rule(rules: Rules) -> str | None:
 
 
 def _first_rules(node: Node, nullable: Container[str]) -> set[str]:
+    check_time()
     found = {node.name} if isinstance(node, Reference) else set()
     for part in children(node):
         found |= _first_rules(part, nullable)
@@ -141,6 +150,7 @@ def without_tail_recursion(rules: Rules) -> Rules:
 
 def _split_at_tail(node: Node, name: str) -> tuple[list[Node], list[Node]]:
     """The alternatives that end in a reference to `name`, each without it, and the others."""
+    check_time()
     loops: list[Node] = []
     exits: list[Node] = []
     match node:
@@ -163,6 +173,7 @@ def _split_at_tail(node: Node, name: str) -> tuple[list[Node], list[Node]]:
 
 def _prune(node: Node, productive: Container[str]) -> Node | None:
     """`None` if it matches nothing. An engine that enters such a part has no token left to allow."""
+    check_time()
     match node:
         case Characters():
             return node if node.ranges else None

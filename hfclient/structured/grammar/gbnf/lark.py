@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 
+from hfclient.isolation import check_time
 from hfclient.structured.grammar.gbnf.analysis import reachable, tokens_in, without_tail_recursion
 from hfclient.structured.grammar.gbnf.lexemes import choose_lexemes, regular_nodes
 from hfclient.structured.grammar.gbnf.syntax import (
@@ -44,6 +45,7 @@ class _LarkWriter:
         return "\n".join(lines)
 
     def _name(self, node: Node, in_lexeme: bool) -> str:
+        check_time()
         in_lexeme = in_lexeme or node in self._lexemes
         if (key := (node, in_lexeme)) not in self._names:
             self._names[key] = f"{'T' if in_lexeme else 'r'}{len(self._names)}"
@@ -73,6 +75,7 @@ class _LarkWriter:
 
 def _with_runs(node: Node, rules: Rules, regular: set[Node]) -> Node:
     """Turn `(text | nested)*` into `text* (nested text*)*`, where a whole run of text can be one lexeme."""
+    check_time()
     if node in regular:
         return node
     match node:
@@ -96,6 +99,7 @@ def _repeated_options(node: Node, rules: Rules) -> list[Node]:
     options: list[Node] = []
     pending, seen = [node], set()
     while pending:
+        check_time()
         match pending.pop():
             case Reference(name) as reference:
                 if isinstance(rules[name], Alternatives | Repeat) and name not in seen:
@@ -117,9 +121,14 @@ def _disjoint_tokens(tokens: dict[TokenReference, Collection[int]]) -> dict[Toke
     distinct = {frozenset(ids) for ids in tokens.values()}
     cells = {frozenset[int]().union(*distinct)}
     for ids in distinct:
+        check_time()
         cells = {part for cell in cells for part in (cell & ids, cell - ids) if part}
     written = {min(cell): _id_ranges(cell) for cell in cells if cell}
-    return {token: [text for one, text in written.items() if one in ids] for token, ids in tokens.items()}
+    sets = {}
+    for token, members in tokens.items():
+        check_time()
+        sets[token] = [text for one, text in written.items() if one in members]
+    return sets
 
 
 def _id_ranges(ids: frozenset[int]) -> str:
@@ -128,4 +137,5 @@ def _id_ranges(ids: frozenset[int]) -> str:
 
 
 def _escape(code: int) -> str:
+    check_time()
     return chr(code) if code < 0x80 and chr(code).isalnum() else f"\\x{{{code:X}}}"

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 
 from hfclient.errors import Unsupported
+from hfclient.isolation import check_time
 from hfclient.structured.grammar.gbnf.analysis import rules_where
 from hfclient.structured.grammar.gbnf.syntax import (
     Alternatives,
@@ -141,6 +142,7 @@ class _Automaton:
             targets[read].add(target)
         cells = {_BYTES, ~(_BYTES | _NEGATED_TOKEN)}  # inputs that no state tells apart
         for read in targets:
+            check_time()
             cells = {part for cell in cells for part in (cell & read, cell & ~read) if part}
         self._spend(len(cells) * len(targets) // 8)
         return {
@@ -199,6 +201,7 @@ class _Automaton:
         return state
 
     def _spend(self, steps: int) -> None:
+        check_time()
         self.steps_left -= steps
         if self.steps_left < 0:
             raise _TooLarge
@@ -215,6 +218,7 @@ def _token_bits(tokens: Mapping[TokenReference, list[str]]) -> dict[TokenReferen
 def _first_bytes(ranges: Iterable[tuple[int, ...]]) -> int:
     bits = 0
     for low, high in ranges:
+        check_time()
         bits |= (2 << chr(high).encode()[0]) - (1 << chr(low).encode()[0])
     return bits
 

@@ -12,7 +12,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from hfclient.errors import UsageError
+from hfclient.isolation import check_time
+from hfclient.limits import Limit
 from hfclient.structured.regex.syntax import SURROGATES, Ranges, difference, invert
+
+RULES = Limit(20_000, "rules", "Write a repeat with a count, and alternatives in one rule.")
+SYMBOLS = Limit(
+    250_000, "names, strings, classes and operators", "For a long list of alternatives, use Choice."
+)
 
 
 # Nodes compare by identity, so that they are cheap as keys.
@@ -89,10 +96,10 @@ _CHARACTER = re.compile(rf"{ESCAPE}|.", re.DOTALL)
 _RANGE = re.compile(rf"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", re.DOTALL)
 _IDS = r"\d{1,9}(?:-\d{1,9})?"
 _TOKEN = re.compile(
-    rf"""(?P<blank>[ \t\r\n]+|\#[^\r\n]*) | (?P<rule>[\w-]+[ \t]*::=) | (?P<name>[\w-]+)
-    | (?P<atom>"(?:{ESCAPE}|[^"\\])*" | \[(?:{ESCAPE}|[^\]\\])*\] | \.
-        | !?<\[{_IDS}(?:,{_IDS})*\]> | !?<(?!\[)[^>\r\n]+>)
-    | (?P<count>[*+?] | \{{\s*\d{{1,9}}\s*(?:,\s*\d{{0,9}}\s*)?\}})
+    rf"""(?P<blank>[ \t\r\n]+|\#[^\r\n]*) | (?P<rule>[\w-]++[ \t]*+::=) | (?P<name>[\w-]+)
+    | (?P<atom>"(?:{ESCAPE}|[^"\\]++)*+" | \[(?:{ESCAPE}|[^\]\\]++)*+\] | \.
+        | !?<\[{_IDS}(?:,{_IDS})*+\]> | !?<(?!\[)[^>\r\n]+>)
+    | (?P<count>[*+?] | \{{\s*+\d{{1,9}}\s*+(?:,\s*+\d{{0,9}}\s*+)?\}})
     | (?P<open>\() | (?P<close>\)) | (?P<bar>\|) | (?P<invalid>.)""",
     re.VERBOSE | re.ASCII,
 )
@@ -104,9 +111,11 @@ def read_rules(source: str) -> Rules:
     bodies: dict[str, list[list[Node]]] = {}
     groups: list[list[list[Node]]] = []  # the rule and each open parenthesis: its alternatives so far
     for kind, text in tokenize(source):
+        check_time()
         if kind == "rule":
             groups = [[[]]]
             bodies[text.removesuffix("::=").strip()] = groups[0]
+            RULES.check(len(bodies), "The grammar")
         elif kind == "open":
             groups.append([[]])
         elif kind == "bar":
@@ -120,7 +129,7 @@ def read_rules(source: str) -> Rules:
             groups[-1][-1].append(Reference(text) if kind == "name" else _atom(text))
     rules = {name: either([sequence(parts) for parts in body]) for name, body in bodies.items()}
     if missing := {"root"}.union(*map(references, rules.values())) - rules.keys():
-        raise _invalid(f"it does not define {', '.join(sorted(missing))}")
+        raise _invalid(f"it does not define {', '.join(sorted(missing))[:200]}")
     return rules
 
 
@@ -129,6 +138,7 @@ def tokenize(source: str) -> list[tuple[str, str]]:
     tokens: list[tuple[str, str]] = []
     depth = 0
     for token in _TOKEN.finditer(source):
+        check_time()
         if (kind := str(token.lastgroup)) == "blank":
             continue
         depth += {"open": 1, "close": -1}.get(kind, 0)
@@ -141,6 +151,7 @@ def tokenize(source: str) -> list[tuple[str, str]]:
             at = token.start()
             raise _invalid(f"on line {source.count(chr(10), 0, at) + 1}, at {source[at : at + 20]!r}")
         tokens.append((kind, token[0]))
+        SYMBOLS.check(len(tokens), "The grammar")
     if depth:
         raise _invalid("a parenthesis is never closed")
     return tokens
@@ -171,6 +182,7 @@ def walk(*nodes: Node) -> Iterator[Node]:
     """These nodes and all that they hold, each before its children. References are not followed."""
     pending = list(nodes)
     while pending:
+        check_time()
         yield (node := pending.pop())
         pending += children(node)
 
@@ -185,19 +197,25 @@ def _atom(text: str) -> Node:
     if text == ".":
         return Characters([], negated=True)
     if text.startswith('"'):
-        codes = [_code(one) for one in _CHARACTER.findall(text[1:-1])]
-        if any(code > sys.maxunicode or 0xD800 <= code <= 0xDFFF for code in codes):
+        try:
+            plain = re.sub(ESCAPE, lambda escape: chr(_code(escape[0])), text[1:-1])
+            plain.encode()
+        except (ValueError, OverflowError):  # a surrogate, or beyond Unicode
             return Characters([])  # no text holds it, so it matches nothing
-        return Text("".join(map(chr, codes)))
+        return Text(plain)
     if not text.startswith("["):
         return TokenReference(text.removeprefix("!"), text.startswith("!"))
     negated = text.startswith("[^")
-    pairs = [(_code(low), _code(high or low)) for low, high in _RANGE.findall(text[2 if negated else 1 : -1])]
-    clipped = [(low, min(high, sys.maxunicode)) for low, high in pairs]
-    return Characters([(low, high) for low, high in clipped if low <= high], negated)
+    listed: dict[tuple[int, int], None] = {}
+    for member in _RANGE.finditer(text[2 if negated else 1 : -1]):
+        low, high = _code(member[1]), min(_code(member[2] or member[1]), sys.maxunicode)
+        if low <= high:
+            listed[low, high] = None
+    return Characters(list(listed), negated)
 
 
 def _code(character: str) -> int:
+    check_time()
     if len(character) <= 2:
         return ord({"\\t": "\t", "\\r": "\r", "\\n": "\n"}.get(character, character[-1]))
     return int(character[2:], 16)
@@ -208,7 +226,7 @@ def _count(text: str) -> tuple[int, int | None]:
         return _SHORT_COUNTS[text]
     low, comma, high = "".join(text[1:-1].split()).partition(",")
     if high and int(high) < int(low):
-        raise _invalid(f"the count {text} has its greater number first")
+        raise _invalid(f"the count {text[:50]} has its greater number first")
     if not comma:
         return int(low), int(low)
     return int(low), int(high) if high else None

@@ -1,11 +1,12 @@
 """Write a grammar in the part of GBNF that llama.cpp and xgrammar both read, and read alike."""
 
-import functools
 import re
 from collections import deque
 from collections.abc import Collection
 
-from hfclient.structured.grammar.gbnf.analysis import is_nullable, nested_too_deeply, parse, rules_where
+from hfclient.isolation import check_time
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar.gbnf.analysis import is_nullable, parse, rules_where
 from hfclient.structured.grammar.gbnf.syntax import (
     EMPTY,
     Alternatives,
@@ -23,6 +24,7 @@ from hfclient.structured.grammar.gbnf.syntax import (
     sequence,
     walk,
 )
+from hfclient.structured.grammar.measures import run_bounded
 
 _SHORT_COUNTS = {(0, None): "*", (1, None): "+", (0, 1): "?"}
 _SHORT_ESCAPES = {"\t": r"\t", "\r": r"\r", "\n": r"\n", "\\": r"\\"}
@@ -31,13 +33,19 @@ _MAX_UNROLLED = 2000
 _BLOCK = 1000
 
 
-@functools.lru_cache(maxsize=32)
+@cached(4_000_000)
 def normalise(source: str) -> str:
     """The same language, with a rule to a line, plain names and escapes, and small counts."""
-    try:
-        return _GbnfWriter(parse(source)).source()
-    except RecursionError:
-        raise nested_too_deeply() from None
+    return run_bounded(_normalise, source, subject="The grammar")
+
+
+def _normalise(source: str) -> str:
+    return _GbnfWriter(parse(source)).source()
+
+
+def choice_grammar(options: Collection[str]) -> str:
+    """A grammar for exactly these strings."""
+    return "root ::= " + " | ".join(map(_quoted, options))
 
 
 class _GbnfWriter:
@@ -58,9 +66,10 @@ class _GbnfWriter:
         return "\n".join(lines)
 
     def _write(self, node: Node) -> str:
+        check_time()
         match node:
             case Text(text):
-                return '"' + "".join(r"\"" if one == '"' else _escape(one) for one in text) + '"'
+                return _quoted(text)
             case Characters():
                 return _class(node)
             case TokenReference(source, negated):
@@ -120,6 +129,7 @@ class _GbnfWriter:
         """Write `x{2,3}` as `x x{1,2}`. xgrammar 0.2.7 miscounts a count of nothing but another count."""
         inner = node
         while isinstance(inner, Reference):
+            check_time()
             inner = self._bodies[inner.name]
         if not isinstance(inner, Repeat) or (inner.low, inner.high) in _SHORT_COUNTS:
             return node
@@ -150,6 +160,7 @@ def _portable_names(names: Collection[str]) -> dict[str, str]:
     """llama.cpp takes no underscore. xgrammar has booleans, numbers, and macros such as `Token`."""
     hyphen = "-"
     while len({name.replace("_", hyphen) for name in names}) < len(names):
+        check_time()
         hyphen += "u-"
     written = {name: name.replace("_", hyphen) for name in names}
     taken = set(written.values())
@@ -161,6 +172,7 @@ def _portable_names(names: Collection[str]) -> dict[str, str]:
 
 def _unused(name: str, taken: set[str]) -> str:
     while name in taken:
+        check_time()
         name += "x"
     taken.add(name)
     return name
@@ -175,8 +187,15 @@ def _class(node: Characters) -> str:
     return f"[{'^' if negated else ''}{''.join(listed)}]"
 
 
+def _quoted(text: str) -> str:
+    check_time()
+    escaped = text.replace("\\", r"\\") if text.isprintable() else "".join(map(_escape, text))
+    return '"' + escaped.replace('"', r"\"") + '"'
+
+
 def _escape(character: str, special: str = "") -> str:
     r"""Never `\x`, after which xgrammar takes as many hexadecimal digits as follow."""
+    check_time()
     if character in _SHORT_ESCAPES:
         return _SHORT_ESCAPES[character]
     if character.isprintable() and character not in special:
