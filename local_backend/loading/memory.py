@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import sys
+from pathlib import Path
 
 import torch
 
@@ -17,9 +18,24 @@ def kv_cache_budget(device: torch.device) -> int:
         torch.cuda.empty_cache()  # or what loading has freed would count as taken
         return torch.cuda.mem_get_info(device)[0] // 2
     try:
-        return min(_CPU_CACHE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):  # Windows has no sysconf
         return _CPU_CACHE_BYTES
+    return min(_CPU_CACHE_BYTES, physical // 4, *(room // 2 for room in _room_under_ulimits()))
+
+
+def _room_under_ulimits() -> list[int]:
+    """`ulimit -v` and `-d` count pages that were never written. Native code aborts when it is refused one."""
+    rooms: list[int] = []
+    if sys.platform == "linux":
+        import resource
+
+        with contextlib.suppress(OSError):
+            pages = Path("/proc/self/statm").read_text().split()
+            for kind, used in ((resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5])):
+                if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                    rooms.append(max(0, limit - int(used) * resource.getpagesize()))
+    return rooms
 
 
 def trim_heap() -> None:

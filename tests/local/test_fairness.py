@@ -1,15 +1,19 @@
 """Costly calls in the engine: they hold up no other, and their own answers do not change."""
 
 import asyncio
+import sys
 import threading
 
 import numpy as np
+import psutil
 import pytest
+import torch
 
 from hfclient import AsyncClient, LocalOptions
 from local_backend.constraints.base import StepDeferred, TokenConstraint, TokenMask
 from local_backend.engine import loaded_model, request
 from local_backend.engine.engine import Engine
+from local_backend.loading.memory import kv_cache_budget
 from tests.support.parts import SENTENCE, Say, random_model, save_small, small_tokenizer
 
 ENDLESS = {"logit_bias": {2: -100}}
@@ -162,3 +166,13 @@ def test_costly_calls_together_answer_as_each_does_alone_on_the_plain_path(small
 
     expected = run(small_folder, alone, fast_paths=False)
     assert run(small_folder, together, max_batch=8, cache_tokens=480) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the process's size is read from /proc")
+@pytest.mark.parametrize(("kind", "field"), [("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")])
+def test_the_default_cache_leaves_room_under_a_ulimit(monkeypatch, kind, field):
+    import resource
+
+    limits = {getattr(resource, kind): getattr(psutil.Process().memory_info(), field) + 2**30}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits.get(kind, resource.RLIM_INFINITY), 0))
+    assert kv_cache_budget(torch.device("cpu")) == pytest.approx(2**29, rel=0.25)
