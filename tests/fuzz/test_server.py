@@ -58,6 +58,17 @@ SAMPLES = [
     ),
 ]
 SAMPLED = st.sampled_from(SAMPLES)
+REGEXES = texts_of("a", "é", ".", "*", "?", "|", "^", "$", "{0}", "{99}", r"\b", "(?=a)", r"[^\s\S]", "(|a)")
+RULES = texts_of('"a"', '""', " root ", "|", "*", "?", "{0}", "{99}", "[^a]", "/a*/", " <[5]> ", " <s> ")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "a": {"type": "integer", "minimum": 0, "maximum": 9, "multipleOf": 3},
+        "b": {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"enum": ["a"]}]}, "maxItems": 2},
+    },
+    "required": ["a", "b"],
+}
+MUST_CALL = {"tool_choice": "required"}
 BYTES = st.binary(max_size=3) | st.sampled_from([b"\\ud800", b"1e999", b"\\u0000", b"[" * 250, b"9" * 400])
 
 
@@ -114,6 +125,25 @@ def test_extreme_settings(url, data):
     )
     body = sample | (settings if path.startswith("/v1") else {"parameters": sample["parameters"] | settings})
     check_reply(http().post(url + path, json=few_tokens(path, body)))
+
+
+@given(
+    text=texts_of("a", " ", "é", "\0", "<s>", "</s>", "<think>", "</think>", "<tool_response>", "{{"),
+    fields=st.one_of(
+        REGEXES.map(lambda regex: {"structured_outputs": {"regex": regex}}),
+        REGEXES.map(lambda regex: {"structured_outputs": {"json": {"type": "string", "pattern": regex}}}),
+        RULES.map(lambda rule: {"structured_outputs": {"grammar": f"root ::= {rule}"}}),
+        RULES.map(
+            lambda rule: {"structured_outputs": {"grammar": f"start: {rule.replace('root', 'start')}"}}
+        ),
+        mutated(SCHEMA).map(lambda schema: {"structured_outputs": {"json": schema}}),
+        mutated(SCHEMA).map(lambda schema: {"tools": [{"name": "f", "parameters": schema}], **MUST_CALL}),
+    ),
+    role=st.sampled_from(["user", "assistant"]),
+)
+def test_odd_prompts_and_constraints(url, text, fields, role):
+    messages = [*BODIES[CHAT]["messages"], {"role": role, "content": text, "prefix": role == "assistant"}]
+    check_reply(http().post(url + CHAT, json={"messages": messages, "max_tokens": 12, **fields}))
 
 
 @given(data=st.data())
