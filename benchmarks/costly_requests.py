@@ -1,7 +1,4 @@
-"""Each kind of costly request, and the replies that `hfclient serve` may give it.
-
-serve_load.py times them, and tests/server/test_costly.py checks their replies.
-"""
+"""Each kind of costly request that serve_load.py sends, and the replies that `hfclient serve` may give it."""
 
 import json
 from collections.abc import Callable
@@ -63,14 +60,20 @@ def _tools(count: int) -> dict:
     return {"tools": [{"type": "function", "function": function} for function in functions]}
 
 
+def _stops(length: int) -> dict:
+    return {"stop": [f"{'a' * length}{at}" for at in range(64)]}
+
+
 _REPEATS = "((a{1000}){1000}){1000}"
+_AMBIGUOUS = 'root ::= e "!"\ne ::= e e | [a-z] | " "'
 _OBJECTS = json.dumps([{"n": at} for at in range(1500)])
 
 KINDS = {
     "huge-prompt": CostlyRequest(lambda: _prompt("word " * 740_000), REFUSED, ANSWERED),
-    "long-prompt": CostlyRequest(lambda: _prompt("word " * 8000), EITHER, ANSWERED),
+    "long-prompt": CostlyRequest(lambda: _prompt("word " * 4000), ANSWERED, ANSWERED),
     "huge-body": CostlyRequest(lambda: _prompt("word " * 900_000), (413,), (413,)),
     "many-messages": CostlyRequest(lambda: {"messages": _prompt("")["messages"] * 140_000}, REFUSED, REFUSED),
+    "many-turns": CostlyRequest(lambda: {"messages": _prompt("a")["messages"] * 49_000}, REFUSED, ANSWERED),
     "deep-json": CostlyRequest(lambda: b'{"metadata":' + b"[" * 2_000_000, REFUSED, REFUSED),
     "many-values": CostlyRequest(lambda: b'{"metadata":[' + b"{}," * 1_300_000 + b"0]}", REFUSED, REFUSED),
     "huge-number": CostlyRequest(lambda: b'{"seed":' + b"9" * 4_000_000 + b"}", REFUSED, REFUSED),
@@ -101,13 +104,28 @@ KINDS = {
         _OBJECTS,
     ),
     "many-biases": CostlyRequest(
-        lambda: {"n": 128, "max_tokens": 2, "logit_bias": dict.fromkeys(range(49_000), 1)}, EITHER, EITHER
+        lambda: {"n": 128, "max_tokens": 2, "logit_bias": dict.fromkeys(range(49_000), 1)}, ANSWERED, ANSWERED
     ),
-    "ambiguous-grammar": CostlyRequest(
-        lambda: (
-            _outputs(grammar='root ::= e "!"\ne ::= e e | [a-z] | " "')
-            | {"max_tokens": 64, "logit_bias": {"17": -100}}
-        ),  # SmolLM2's "!"
+    "many-logprobs": CostlyRequest(
+        lambda: {
+            "n": 128,
+            "max_tokens": 2,
+            "logprobs": True,
+            "top_logprobs": 20,
+            "temperature": 9,
+            "top_p": 0.99,
+        },
+        ANSWERED,
+        ANSWERED,
+    ),
+    "forced-text": CostlyRequest(
+        lambda: _outputs(choice=["word " * 1000]) | {"n": 128, "max_tokens": 2000},
+        ANSWERED,
+        ANSWERED,
+        "word " * 1000,
+    ),
+    "ambiguous-grammar": CostlyRequest(  # token 17 is SmolLM2's "!"
+        lambda: _outputs(grammar=_AMBIGUOUS) | {"max_tokens": 40, "logit_bias": {"17": -100}},
         EITHER,
         ANSWERED,
         "a!",
@@ -115,8 +133,8 @@ KINDS = {
     "many-options": CostlyRequest(
         lambda: _outputs(choice=[f"option {at}" for at in range(100_000)]), EITHER, EITHER, "option 7"
     ),
-    "many-tools": CostlyRequest(lambda: _tools(5000), REFUSED, EITHER),
-    "many-stops": CostlyRequest(
-        lambda: {"stop": [f"{'a' * 60_000}{at}" for at in range(64)]}, EITHER, EITHER
-    ),
+    "many-tools": CostlyRequest(lambda: _tools(2000), REFUSED, ANSWERED),
+    "too-many-tools": CostlyRequest(lambda: _tools(5000), REFUSED, REFUSED),
+    "many-stops": CostlyRequest(lambda: _stops(1500), ANSWERED, ANSWERED),
+    "huge-stops": CostlyRequest(lambda: _stops(60_000), REFUSED, REFUSED),
 }

@@ -28,7 +28,7 @@ CHAT_TOKENS = 4
 UPSTREAM_SECONDS = 0.4  # for a chat
 MAX_SLOWDOWN = 2
 MAX_HEALTH_SECONDS = 1
-TIMEOUT = 300
+TIMEOUT = 900  # a long prompt gives way to the chats for minutes
 TLS = httpx.create_ssl_context()  # unused, but slow to make for each client
 
 _numbers = itertools.count()
