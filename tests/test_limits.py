@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import importlib
 import itertools
 import json
 import random
@@ -11,7 +12,9 @@ import pytest
 
 from hfclient import Choice, Grammar, Regex, UsageError
 from hfclient.client.plain_json import plain_json
+from hfclient.limits import Limit
 from hfclient.testing import FakeEndpoint
+from tests.support.parts import ROOT
 
 TURN = {"role": "user", "content": "Hi"}
 
@@ -133,3 +136,14 @@ def test_the_copy_is_what_a_round_trip_through_json_gives():
     for _ in range(500):
         value = random_value(rng, 4)
         assert repr(plain_json("value", value)) == repr(json.loads(json.dumps(value)))
+
+
+def test_the_manual_lists_every_limit():
+    manual = (ROOT / "docs/limits.md").read_text(encoding="utf-8").replace("`", "")
+    limits = []
+    for path in (*ROOT.glob("hfclient/**/*.py"), *ROOT.glob("local_backend/**/*.py")):
+        if "= Limit(" in path.read_text(encoding="utf-8"):
+            module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+            limits += [value for value in vars(module).values() if isinstance(value, Limit)]
+    assert len(limits) > 30
+    assert {text for one in limits if (text := f"{one.maximum:,} {one.unit}") not in manual} == set()

@@ -92,10 +92,9 @@ def test_the_compiler_treats_a_timeout_as_a_mismatch(monkeypatch):
         check_schema({"enum": [BACKTRACKS], "pattern": r"^(\w|\w\w| )+\.$"})
 
 
-def test_the_fake_treats_a_timeout_as_a_mismatch(monkeypatch):
-    monkeypatch.setattr(matching, "TIMEOUT", 0.001)
-    with pytest.raises(UsageError, match="could not make up"):
-        sample(Regex(r"(a|aa){80,}(?<!a)"))
+def test_a_timeout_can_count_as_a_mismatch(monkeypatch):
+    monkeypatch.setattr(matching, "TIMEOUT", 0.1)
+    assert not matching.matches_in_time(r"(a+)+\1b|a*", "a" * 60, whole=True)
 
 
 @pytest.mark.parametrize(("pattern", "text"), [("(a)+b{e}", "ab{e}"), ("(a{9999}){9999}|b", "b")])

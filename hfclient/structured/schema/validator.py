@@ -13,13 +13,13 @@ from hfclient.errors import UsageError, Violation
 from hfclient.isolation import TooCostly, bounded, check_time, expect_delay
 from hfclient.limits import Limit
 from hfclient.structured.caching import cached
+from hfclient.structured.grammar.measures import CHAIN
 from hfclient.structured.regex.foreign import pattern_size, to_python
 from hfclient.structured.regex.matching import time_limit
 from hfclient.structured.regex.syntax import UnsupportedPattern
 from hfclient.structured.schema.evaluation import REF_HIDES_SIBLINGS, LinkedSchema, TooDeep, find_violations
 from hfclient.structured.schema.traversal import MAX_PARTS, Schema, children, resolve, shallow
 
-REFERENCE_CHAIN = Limit(1_000, "references in a chain", "Refer to the last one directly.")
 POINTER_CHARACTERS = Limit(30_000_000, "characters in the paths to its parts", "Shorten its names.")
 CHECK_SECONDS = 5
 _BRIEF_CHARACTERS = 50_000
@@ -175,7 +175,7 @@ class ResolvedSchema:
                 at = id(self.targets[at])
             for length, link in enumerate(reversed(chain), lengths.get(at, 0) + 1):
                 lengths[link] = length
-            REFERENCE_CHAIN.check(lengths[start], "The schema")
+            CHAIN.check(lengths[start], "The schema")
 
 
 def _join(base: str, reference: str) -> str:
@@ -289,6 +289,8 @@ def _is_trivially_valid(keyword: str, value: Any) -> bool:
             return not isinstance(value, bool) and value >= 0
         case "properties" | "$defs" | "definitions", dict():
             return all(inner == {} for inner in value.values())
+        case "allOf" | "anyOf" | "oneOf" | "prefixItems", [_, *_]:
+            return all(inner == {} for inner in value)
         case "required" | "enum", [_, *_]:
             return all(isinstance(name, str) for name in value) and len(set(value)) == len(value)
     return False
