@@ -2,7 +2,7 @@
 
 llguidance's fuel and limits leave these uncovered, and a call into it cannot be interrupted:
 - It compiles rules and terminals recursively, and flattens each terminal's concatenations.
-- It expands all forced text at once, with the GIL held.
+- It expands all forced text at once, with the GIL held. See also `runs`.
 - It fills a row of the Earley table in quadratic time, and checks the row's size only afterwards.
   A parametric rule can make one row endless.
 - It takes each lexeme's first derivatives with unlimited fuel, which `&` and `~` can make exponential.
@@ -16,6 +16,7 @@ from hfclient.isolation import check_time
 from hfclient.limits import Limit
 from hfclient.structured.grammar.measures import CHAIN, FORCED_TEXT, shortest_lengths
 from local_backend.constraints.lark_syntax import LarkOutline, Symbol
+from local_backend.constraints.runs import measure_runs
 
 COMPILED_DEPTH = Limit(
     20_000, "rules within one another, once compiled", "Give an object fewer keys, or a grammar fewer levels."
@@ -31,6 +32,7 @@ _MAX_PREDICTED = 2_000
 _MAX_WIDTH = 1_000
 _MAX_TERMINAL_DEPTH = 100
 _MAX_NESTED_LEXEME = 500  # characters; each level of a recursive rule may force a lexeme at its end
+_MAX_LOOPED_RUN = 100  # characters; a loop of rules may force a lexeme some thousands of times
 _MAX_INTERSECTIONS = 100  # that must all occur; only the lexer's fuel bounds the text that each forces
 
 
@@ -81,7 +83,17 @@ def check_lark(outline: LarkOutline, subject: str, *, is_ours: bool, has_pattern
             walk.is_recursive and max(shortest[one] for one in lexemes or ["start"]) > _MAX_NESTED_LEXEME
         )
         and _has_small_rows(outline, walk.order, shortest)
+        and (is_ours or _has_short_runs(outline, walk, lexemes))
     )
+
+
+def _has_short_runs(outline: LarkOutline, walk: _Walk, lexemes: list[Symbol]) -> bool:
+    runs = measure_runs(outline, walk.order)
+    rules = [body for symbol, body in outline.bodies.items() if symbol not in outline.in_lexer]
+    has_loop = walk.is_recursive or any(part.most > 1 for body in rules for parts in body for part in parts)
+    if has_loop and any(runs[symbol].length > _MAX_LOOPED_RUN for symbol in lexemes):
+        return False
+    return all(run.length <= MAX_FORCED for run in runs.values())
 
 
 def _walk(roots: Iterable[Symbol], uses: Callable[[Symbol], Iterable[Symbol]]) -> _Walk:

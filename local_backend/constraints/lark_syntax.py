@@ -14,7 +14,7 @@ from hfclient.structured.grammar.measures import NESTING
 Symbol: TypeAlias = str | int
 """A rule's or terminal's name, the text of a literal, or the number of a group."""
 
-_HUGE = 10**12  # counts and lengths stop growing here
+HUGE = 10**12  # counts and lengths stop growing here
 _STRING = r'"(?:\\.|[^"\\\n])*+"i?'
 _REGEX = r"/(?:\\.|[^/\\])++/[imslux]*"
 _NAME = r"_?[a-z][_a-z0-9-]*+|_?[A-Z][_A-Z0-9-]*+"
@@ -34,7 +34,7 @@ _LARK_TOKEN = re.compile(
 _HEAD = re.compile(
     rf'[ \t]*+[!?]{{0,2}}((?:{_NAME})(?:::)?)_?[ \t]*+(\[(?:{_STRING}|{_REGEX}|[^]"/\n])*+\])?[ \t]*+:'
 )
-_REGEX_TOKEN = re.compile(
+REGEX_TOKEN = re.compile(
     r"""(?P<text>[^\\()\[|?*+{]++)
     |(?P<one>\\(?:[pPxuU]\{[^}]*+\}|x..|u.{4}|U.{8}|[pP].|.) | \[\^?+\]?+(?:\\.|\[:\^?\w++:\]|[^\]\[\\])*+\])
     |(?P<repeat>(?:[?*+]|\{[\d,]++\})\??)
@@ -55,6 +55,7 @@ class Part(NamedTuple):
     symbol: Symbol
     times: int = 1
     """The least number of times that it occurs."""
+    most: int = 1
     is_repeated: bool = False
 
 
@@ -126,7 +127,8 @@ def _read_body(outline: LarkOutline, source: str, at: int, name: str, in_lexer: 
             outline.has_extensions |= bool(separator)
             parts.append(Part(rule + separator, int(not is_negated)))
         elif kind == "repeat" and parts:
-            parts[-1] = Part(parts[-1].symbol, parts[-1].times * _least(text), True)
+            (least, most), last = counts_of(text), parts[-1]
+            parts[-1] = Part(last.symbol, min(last.times * least, HUGE), min(last.most * most, HUGE), True)
             if not in_lexer:
                 outline.repeat_rules += 10 * min(len(text) - 1, 20)
         elif kind == "json":
@@ -144,7 +146,7 @@ def _read_body(outline: LarkOutline, source: str, at: int, name: str, in_lexer: 
             open_groups.append(current)
             NESTING.check(len(open_groups), subject)
             current = len(outline.bodies)
-            parts.append(Part(current, int(text == "(" and not is_negated), text == "["))
+            parts.append(Part(current, int(text == "(" and not is_negated), is_repeated=text == "["))
             parts = _add_alternative(outline, current, in_lexer)
         elif text in (")", "]") and open_groups:
             current = open_groups.pop()
@@ -174,11 +176,16 @@ def _skip_json(outline: LarkOutline, source: str, at: int) -> int:
         return len(source)
 
 
-def _least(repeat: str) -> int:
-    if repeat[0] == "+":
-        return 1
-    digits = repeat[1:].replace("..", ",").partition(",")[0].strip(" \t}?").lstrip("0")
-    return int(digits[:13]) if digits.isascii() and digits.isdigit() else 0
+def counts_of(repeat: str) -> tuple[int, int]:
+    """The least and the most times that a repeat allows."""
+    if repeat[0] in "?*+":
+        return int(repeat[0] == "+"), 1 if repeat[0] == "?" else HUGE
+    numbers = [one.strip(" \t}?") for one in repeat[1:].replace("..", ",").split(",")]
+    return _number(numbers[0], 0), _number(numbers[-1], HUGE)
+
+
+def _number(digits: str, default: int) -> int:
+    return int(digits.lstrip("0")[:13] or 0) if digits.isascii() and digits.isdigit() else default
 
 
 def _literal_size(text: str) -> LiteralSize:
@@ -195,9 +202,9 @@ def _literal_size(text: str) -> LiteralSize:
 def _regex_size(pattern: str) -> LiteralSize:
     outer: list[tuple[int, int, int]] = []
     # Of the current group: its shortest finished alternative, the current one, and that one's last item.
-    best, length, last = _HUGE, 0, 0
+    best, length, last = HUGE, 0, 0
     longest = width = widest = 0
-    for token in _REGEX_TOKEN.finditer(pattern):
+    for token in REGEX_TOKEN.finditer(pattern):
         check_time()
         kind, text = token.lastgroup, token[0]
         if kind == "text":
@@ -205,11 +212,11 @@ def _regex_size(pattern: str) -> LiteralSize:
         elif kind == "one" and not _MAYBE_EMPTY.match(text):
             length, last = length + 1, 1
         elif kind == "repeat":
-            repeated = min(last * _least(text), _HUGE)
+            repeated = min(last * counts_of(text)[0], HUGE)
             length, last, width = length - last + repeated, repeated, width + 1
         elif kind == "open":
             outer.append((best, length, width))
-            best, length, last, width = _HUGE, 0, 0, 0
+            best, length, last, width = HUGE, 0, 0, 0
         elif text == "|":
             best, length, last, width = min(best, length), 0, 0, 0
         elif text == ")" and outer:

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import time
+from unittest import mock
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hfclient import BadRequest, UsageError
-from local_backend.constraints import sources
+from local_backend.constraints import sources, worker
 from tests.fuzz.conftest import IS_LONG
 from tests.support.masks import placed, small_matchers, walk
 
@@ -73,6 +74,15 @@ def chains(draw):
     return "\n".join([f"start: {name}0", *lines, f"{name}{length}: {draw(literals)}"])
 
 
+# Over one letter nearly every byte is forced, and lexemes run into one another.
+letters = expressions(one_of(["a", "a", "aa", "[a]", "b"]), "")
+runs = st.builds(
+    "start: ({}) ({})\nA: {}".format,
+    *[expressions(st.builds("/{}/".format, letters) | one_of(['"a"', "A"]), " ")] * 2,
+    expressions(one_of(['"a"', '"aa"', '"a".."a"']), " ", "[{0}]"),
+)
+
+
 @st.composite
 def grammars(draw):
     lines = [
@@ -98,11 +108,11 @@ def damaged(draw, valid):
     return text[:at] + junk + text[at + draw(st.integers(0, 2)) :]
 
 
-@given(grammars() | chains() | damaged(grammars()), st.integers(0, 9))
+@given(grammars() | chains() | runs | damaged(grammars()), st.integers(0, 9))
 def test_any_text(text, seed):
     small_matchers()
     started, steps = time.process_time(), []
-    with contextlib.suppress(UsageError, BadRequest):
+    with contextlib.suppress(UsageError, BadRequest), mock.patch.object(worker, "_STEP_SECONDS", 0.5):
         source = sources.from_lark(text, "It")
         started = time.process_time()  # the reading moves to a worker when it is slow
         constraint = placed(source, source.placement)

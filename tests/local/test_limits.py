@@ -10,6 +10,7 @@ import pytest
 import hfclient as hf
 from hfclient import Choice, Grammar
 from hfclient.isolation import TooCostly, pool
+from hfclient.structured.grammar.measures import CHAIN
 from local_backend.chat import length, template
 from local_backend.constraints import matcher, native, sources, worker
 from local_backend.constraints.base import StepDeferred
@@ -50,8 +51,8 @@ class TestLark:
             pytest.param(with_json({"type": "string", "pattern": f"^{REPEATS}$"}), "forced text", id="json"),
             pytest.param(chain("T", 40, "{0} {0}"), "forced text", id="doubling"),
             pytest.param(chain("T", 40, '({0} | "b") ({0} | "c")'), "parts in a terminal", id="wide"),
-            pytest.param(chain("T", 4000), "chain of references", id="terminals"),
-            pytest.param(chain("r", 4000), "chain of references", id="rules"),
+            pytest.param(chain("T", 4000), CHAIN.unit, id="terminals"),
+            pytest.param(chain("r", 4000), CHAIN.unit, id="rules"),
             pytest.param(chain("r", 900, "(" * 25 + "{0}" + ")" * 25), "within one another", id="deep"),
             pytest.param("start: " + "(" * 100_000, "nested groups", id="nesting"),
         ],
@@ -85,6 +86,38 @@ class TestLark:
     )
     def test_only_what_is_measured_runs_here(self, source, placement):
         assert sources.from_lark(source, "It").placement == placement
+
+    @pytest.mark.parametrize(
+        "lexeme",
+        [
+            "/a+/",
+            '"a"+',
+            "/(a|aa)*/",
+            r"/[a\x61]+/",
+            r"/(a|\x61)+/",
+            "/(a.{0})+/",
+            "/a{1,99999}/",
+            '("a".."a")+',
+        ],
+    )
+    def test_a_greedy_lexeme_that_may_force_text_for_ever_does_not_run_here(self, lexeme):
+        assert sources.from_lark(f'start: A "a"\nA: {lexeme}', "It").placement == "worker"
+
+    @pytest.mark.parametrize(
+        "lexeme",
+        [
+            r"/\d+/",
+            '("a" | "b")+',
+            "/(yes|no)*/",
+            r"/[^\n]+/",
+            r"/\p{L}+/",
+            "/ {0,8}/",
+            '("a".."z")+',
+            "/.*/",
+        ],
+    )
+    def test_one_with_a_choice_or_a_small_count_does(self, lexeme):
+        assert sources.from_lark(f'start: (A " "*)+ "a"\nA: {lexeme}', "It").placement == "here"
 
 
 class TestWorker:
@@ -146,10 +179,13 @@ class TestWorker:
         with pytest.raises(hf.UsageError, match=native.ROW_ITEMS.unit):
             list(walk(placed(source, source.placement)))
 
-    def test_a_runaway_is_killed(self, small, monkeypatch):
+    @pytest.mark.parametrize(
+        "source", ['start: /a+/ "a"', "start: /(?i)" + r"[\pL]?" * 20_000 + "/"], ids=len
+    )
+    def test_a_runaway_is_killed(self, small, monkeypatch, source):
         monkeypatch.setattr(worker, "_STEP_SECONDS", 0.3)
         with pytest.raises(TooCostly):
-            small.chat("Hi", response_format=Grammar("start: /(?i)" + r"[\pL]?" * 20_000 + "/"))
+            small.chat("Hi", response_format=Grammar(source))
         assert small.chat("Hi", response_format=Choice(["a"])).text == "a"
 
     def test_the_deadline_ends_a_compilation(self, small):

@@ -39,7 +39,9 @@ def walk(constraint, seed=0, count=12):
         if step is None or step == ("mask", [END]):
             return
         kind, tokens = step
-        for token in tokens[:64] if kind == "forced" else [choose([one for one in tokens if one != END])]:
+        if kind == "forced" and len(tokens) > 1000:
+            return
+        for token in tokens if kind == "forced" else [choose([one for one in tokens if one != END])]:
             constraint.accept_token(token)
 
 
