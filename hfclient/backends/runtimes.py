@@ -142,7 +142,8 @@ async def offload(runtime: Runtime, work: Callable[[], _T], context: CallContext
 def _run_for_at_most(work: Callable[[], None], seconds: float) -> None:
     """A user's validator cannot be interrupted, so under a deadline it gets a thread that can be left."""
     if seconds == math.inf:
-        return work()
+        work()
+        return
     run = contextvars.copy_context().run
     thread = threading.Thread(target=run, args=(work,), name="hfclient-deadline", daemon=True)
     thread.start()

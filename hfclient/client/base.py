@@ -35,6 +35,7 @@ class BaseClient:
     """Checks a client's arguments, and builds its chain of backends."""
 
     _runtime: ClassVar[Runtime]
+    _handle: ClientHandle
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         # Python itself suggests the nearest keyword only from 3.13.

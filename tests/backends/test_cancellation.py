@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import itertools
 import signal
 import socket
 import threading
@@ -162,9 +161,10 @@ def test_cancelling_at_every_turn_of_the_loop(authority, leases, how, route, reu
 
     async def main():
         async with wire(route, authority).running() as server:
-            for count in itertools.count():
-                if await cancel_after(count, server):
-                    return count
+            count = 0
+            while not await cancel_after(count, server):
+                count += 1
+            return count
 
     assert anyio.run(main, backend="trio" if how == "trio" else "asyncio") > 10
 
@@ -309,9 +309,8 @@ def test_a_connection_that_a_hook_gave_back_is_left_alone(authority):
     """The response is read before we see it, and its connection then serves another request."""
     with WireServer().in_thread() as server:
         with httpx.Client(event_hooks={"response": [httpx.Response.read]}) as http:
-            with hf.Client("m", base_url=server.url, http_client=http) as client:
-                with client.chat_stream("Hi"):
-                    pass
+            with hf.Client("m", base_url=server.url, http_client=http) as client, client.chat_stream("Hi"):
+                pass
             assert http.post(server.url, json={}).is_success
         assert server.accepted == 1
 

@@ -46,7 +46,7 @@ def _places(node):
 
 @st.composite
 def mutated(draw, original):
-    """A copy of an object in which up to three values are replaced, dropped, or copied from elsewhere in it."""
+    """A copy in which up to three values are replaced, dropped, or copied from elsewhere in it."""
     value = json.loads(json.dumps(original))
     for _ in range(draw(st.sampled_from([1, 1, 2, 3, 0]))):
         if not (places := list(_places(value))):

@@ -96,7 +96,7 @@ class FakeServer(FakeEndpoint):
 
     @property
     def left(self):
-        """Released when a client disconnects from a stalled response."""
+        """Released when a client disconnects from an unfinished response."""
         return self._loopback.client_disconnects
 
     def shutdown(self):

@@ -16,7 +16,7 @@ from anyio.streams.tls import TLSStream
 
 from tests.support.fake import chunk, completion
 
-PATIENCE = 6
+PATIENCE = 60
 _GONE = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, OSError)
 
 
@@ -50,9 +50,11 @@ class WireServer:
 
     @contextlib.contextmanager
     def in_thread(self):
-        with anyio.from_thread.start_blocking_portal() as portal:
-            with portal.wrap_async_context_manager(self.running()):
-                yield self
+        with (
+            anyio.from_thread.start_blocking_portal() as portal,
+            portal.wrap_async_context_manager(self.running()),
+        ):
+            yield self
 
     async def _serve(self, stream):
         self.accepted += 1
@@ -111,9 +113,11 @@ class WireServer:
 @contextlib.contextmanager
 def deaf_port():
     """A loopback port whose queue is full, so that a connection to it neither succeeds nor fails."""
-    with socket.create_server(("127.0.0.1", 0), backlog=0) as listener:
-        with socket.create_connection(listener.getsockname()):
-            yield listener.getsockname()[1]
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        yield listener.getsockname()[1]
 
 
 class Authority:

@@ -166,7 +166,7 @@ def _chain(error: BaseException | None, depth: int = 10) -> Iterator[BaseExcepti
         inner = error.exceptions
     else:
         wrapped = [argument for argument in error.args if isinstance(argument, BaseException)]
-        inner = tuple(filter(None, wrapped or [error.__cause__]))
+        inner = tuple(wrapped or ([error.__cause__] if error.__cause__ else []))
     for one in inner:
         yield from _chain(one, depth - 1)
 

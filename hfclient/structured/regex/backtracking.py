@@ -32,7 +32,7 @@ class _Stretch:
 
 
 @dataclass(eq=False, slots=True)
-class _Run:
+class _CharacterRun:
     """A repeat of one character. `longest` matches as many as it may."""
 
     longest: re.Pattern[str]
@@ -78,7 +78,7 @@ class _LookAround:
     then: _Step
 
 
-_Step = _Stretch | _Run | _Fork | _Loop | _LoopEntry | _LookAround | None
+_Step = _Stretch | _CharacterRun | _Fork | _Loop | _LoopEntry | _LookAround | None
 """`None` is the end of the pattern."""
 
 _Counts = tuple[int, ...]
@@ -98,11 +98,11 @@ class Backtracker:
 class _Search:
     """One search. It keeps a stack of steps to try, each for a span of positions."""
 
-    def __init__(self, text: str, runs: dict[_Run, tuple[int, int]]) -> None:
+    def __init__(self, text: str, runs: dict[_CharacterRun, tuple[int, int]]) -> None:
         self._text = text
         self._runs = runs
         self._stack: list[tuple[_Step, _Counts, int, int]] = []
-        self._pushed: dict[tuple[_Run, _Counts], tuple[int, int]] = {}
+        self._pushed: dict[tuple[_CharacterRun, _Counts], tuple[int, int]] = {}
 
     def finds(self, first: _Step, last_start: int, start: int, *, whole: bool) -> bool:
         text, stack = self._text, self._stack
@@ -126,7 +126,7 @@ class _Search:
     def _choose(self, step: _Step, counts: _Counts, at: int) -> None:
         """Push the ways on from `step`, the one that `re` would try first on top."""
         stack = self._stack
-        if isinstance(step, _Run):
+        if isinstance(step, _CharacterRun):
             self._push_ends(step, counts, at + step.low, self._end_of_run(step, at))
         elif isinstance(step, _Fork):
             branches = (*step.by_first.get(self._text[at : at + 1], ()), *step.others)
@@ -147,7 +147,7 @@ class _Search:
             if holds == step.is_wanted:
                 stack.append((step.then, counts, at, at))
 
-    def _end_of_run(self, run: _Run, at: int) -> int:
+    def _end_of_run(self, run: _CharacterRun, at: int) -> int:
         """The last run that was found is not scanned again, which would take quadratic time."""
         start, end = self._runs.get(run, (-1, -1))
         if start <= at <= end:
@@ -159,7 +159,7 @@ class _Search:
             self._runs[run] = at, end
         return end
 
-    def _push_ends(self, run: _Run, counts: _Counts, low: int, high: int) -> None:
+    def _push_ends(self, run: _CharacterRun, counts: _Counts, low: int, high: int) -> None:
         """Push the positions from `low` to `high`, less the span that this run has pushed before."""
         if low > high:
             return
@@ -205,7 +205,7 @@ def _link_choice(opcode: str, value: Any, flags: int, then: _Step) -> _Step:
             (low, high, inner), is_lazy = value, opcode == "MIN_REPEAT"
             if len(inner) == 1 and str(inner[0][0]) in _ONE_CHARACTER:
                 longest = _compile([(_parser.MAX_REPEAT, (0, high, inner))], flags)
-                return _Run(longest, low, high == _parser.MAXREPEAT, is_lazy, then)
+                return _CharacterRun(longest, low, high == _parser.MAXREPEAT, is_lazy, then)
             loop = _Loop(low, high, is_lazy, then)
             loop.body = _link(inner, flags, loop)
             return _LoopEntry(loop)

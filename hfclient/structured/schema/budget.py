@@ -26,19 +26,19 @@ class OverBudget(Exception):
 
 
 @dataclass(slots=True)
-class _Budget:
+class _ValidationBudget:
     """What one validation has left."""
 
     union_visits: int
     match_seconds: float
 
 
-_budget = ContextVar[_Budget]("budget")
+_budget = ContextVar[_ValidationBudget]("budget")
 
 
 def within_budget(validate: Callable[[str], Any], text: str) -> Any:
     visits = _UNION_VISITS + _UNION_VISITS_PER_CHARACTER * len(text)
-    token = _budget.set(_Budget(visits, _SLACK * time_limit(text)))
+    token = _budget.set(_ValidationBudget(visits, _SLACK * time_limit(text)))
     try:
         return validate(text)
     finally:

@@ -124,7 +124,7 @@ class LoopbackServer(socketserver.ThreadingTCPServer):
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.app = app
         self.client_disconnects = threading.Semaphore(0)
-        """Released when a client disconnects from a stalled response."""
+        """Released when a client disconnects from an unfinished response."""
         self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._process = current_process()
         after_fork(self.socket, disown)
@@ -170,7 +170,11 @@ class _LoopbackHandler(BaseHTTPRequestHandler):
             response = self.server.app(self.command, path, httpx.Headers(raw), data, port)
         except Exception as error:  # in process it would reach the test; 501 is a status that is not retried
             response = document({"error": {"message": f"The FakeEndpoint's script raised {error!r}"}}, 501)
-        self._send(response)
+        try:
+            self._send(response)
+        except OSError:
+            self.server.client_disconnects.release()
+            raise
 
     do_GET = do_HEAD = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_POST
 
