@@ -80,7 +80,7 @@ class Grammar(ParsesTo[str]):
 
     @property
     def is_lark(self) -> bool:
-        if re.match(r"(\s|#[^\r\n]*+)*+[\w-]+[ \t]*::=", self.source):  # its strings may hold anything
+        if re.match(r"(?:\s|#[^\r\n]*+)*+[\w-]+[ \t]*::=", self.source):  # its strings may hold anything
             return False
         start = r"[?!]{0,2}start(\.-?\d+|\[[^\]\n]*\])?[ \t]*:(?!:=)"
         return re.search(rf"(?m)^[ \t]*(%llguidance|{start})", self.source) is not None

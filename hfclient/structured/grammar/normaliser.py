@@ -75,7 +75,7 @@ class Normaliser:
         for node in itertools.islice(nodes, _MAX_ANNOTATED):  # grows
             if isinstance(node, dict):
                 found |= {key: node[key] for key in node if key in ANNOTATIONS and key not in found}
-                applied = self._schema.effective(node)
+                applied = self._effective(node)
                 branches = [one for one in applied.get("anyOf", ()) if one != {"type": "null"}]
                 nodes += [
                     applied.get("$ref"),
@@ -104,12 +104,18 @@ class Normaliser:
         if self._steps > STEPS.maximum:
             raise BudgetExceeded(self._pointer)
 
+    def _effective(self, node: Schema) -> Schema:
+        applied = self._schema.effective(node)
+        if "$ref" in applied and id(node) not in self._schema.targets:  # draft 4 lets it hold anything
+            return {keyword: value for keyword, value in applied.items() if keyword != "$ref"}
+        return applied
+
     def _expand(self, node: Any) -> list[Variant]:
         """The variants of one subschema, with their negations still to be applied."""
         if (ref := self.ref(node)) not in self._expanded:
             self._expanded[ref] = None  # in progress, so meeting it again means a cycle
             found = ALL_VARIANTS
-            for keyword, factor in self._factors(self._schema.effective(node), ref):
+            for keyword, factor in self._factors(self._effective(node), ref):
                 found = self._product(found, factor, keyword)
             self._expanded[ref] = found
         if (variants := self._expanded[ref]) is None:

@@ -28,13 +28,15 @@ _MAX_COUNTED_GROUP = 4  # xgrammar takes 90 ms for each mask inside `(a|b){0,16}
 _MAX_REPEAT = 100_000
 _MAX_BRIEF_RANGES = 12
 
-_COUNT = r"([*+?]|\{\d+(,\d*)?\})?"
+# No group captures: inside a possessive repeat, that can make `re` raise SystemError.
+_COUNT = r"(?:[*+?]|\{\d+(?:,\d*)?\})?"
 _LITERAL = r"[^\\.^$*+?()\[\]{}|\x00-\x1f]|\\[\\.^$*+?()\[\]{}|/d-]"
-_MEMBER = r"((?!--|&&|~~)[^\\\[\]^\x00-\x1f]|\\[\\.$*+?()\[\]{}|/d-])"
-_CLASS = rf"\[({_MEMBER})++\]|\[\^((?=[ -~]){_MEMBER})++\]"
+_MEMBER = r"(?:(?!--|&&|~~)[^\\\[\]^\x00-\x1f]|\\[\\.$*+?()\[\]{}|/d-])"
+_CLASS = rf"\[{_MEMBER}++\]|\[\^(?:(?=[ -~]){_MEMBER})++\]"
 _ATOM = rf"{_LITERAL}|{_CLASS}|(?<![(}}])\)|\)(?![*+?{{])"
-_SAME_EVERYWHERE = re.compile(rf"(\((\?:)?|\||({_ATOM}){_COUNT})*+")
-_SAME_IN_RUST = re.compile(rf"(\((\?:)?|\||({_ATOM}|\.|\\[wsnt]|\[({_MEMBER}|\\[wsnt])++\]){_COUNT})*+")
+_RUST_ATOM = rf"{_ATOM}|\.|\\[wsnt]|\[(?:{_MEMBER}|\\[wsnt])++\]"
+_SAME_EVERYWHERE = re.compile(rf"(?:\((?:\?:)?|\||(?:{_ATOM}){_COUNT})*+")
+_SAME_IN_RUST = re.compile(rf"(?:\((?:\?:)?|\||(?:{_RUST_ATOM}){_COUNT})*+")
 
 
 @cached(4_000_000)

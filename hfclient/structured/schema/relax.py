@@ -31,6 +31,7 @@ BEYOND_GRAMMARS = frozenset(
 )
 _NOT_ASSERTIONS = {*ANNOTATIONS, *DEFINITIONS, "$schema", "$id", "$comment", "discriminator"}
 _ALTERNATIVES = {"anyOf", "oneOf", "if", "not", "dependencies", "dependentRequired", "dependentSchemas"}
+_TYPES_OF_KEYWORDS: dict[str, type] = {"allOf": list, "anyOf": list, "oneOf": list, "$ref": str}
 _COMMON_FORMATS = frozenset({"date", "time", "date-time", "uuid"})
 # In characters, for further copies of a definition. Tools go into the prompt, where they take up context.
 _INLINING_BUDGET = 50_000
@@ -86,7 +87,7 @@ def _run_cached(fit: Callable[..., object], *args: Hashable) -> object:
 
 
 def _relax(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
-    schema = _describe_formats(json.loads(source), support)
+    schema = _describe_formats(_read(source), support)
     if support.flat:
         schema, unenforced = _flatten(schema, support)
         schema = inline_references(schema, budget=_INLINING_BUDGET)
@@ -99,7 +100,7 @@ def _relax(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
 
 
 def _relax_tool(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
-    given = _describe_formats(json.loads(source), support)
+    given = _describe_formats(_read(source), support)
     schema, unenforced = _flatten(arguments_schema(given), support) if support.flat else (given, set())
     if support.flat and "anyOf" in schema:
         schema = _one_object(schema)
@@ -112,6 +113,16 @@ def _relax_tool(source: str, support: SchemaSupport) -> tuple[str, list[str]]:
     schema.setdefault("properties", {})
     unenforced |= _fit_nodes(schema, support, support.adjust_tool or support.adjust)
     return json.dumps(schema), sorted(unenforced)
+
+
+def _read(source: str) -> Schema:
+    """Without the keywords of a wrong type that drafts 3 and 4 let pass."""
+    schema: Schema = json.loads(source)
+    for node in subschemas(schema):
+        for keyword in node.keys() & _TYPES_OF_KEYWORDS.keys():
+            if not isinstance(node[keyword], _TYPES_OF_KEYWORDS[keyword]):
+                del node[keyword]
+    return schema
 
 
 def _describe_formats(schema: Schema, support: SchemaSupport) -> Schema:
@@ -144,7 +155,9 @@ def _flatten(schema: Schema, support: SchemaSupport) -> tuple[Schema, set[str]]:
 
 def _one_object(schema: Schema) -> Schema:
     """One object for a flat union of them, since servers and templates read only a tool's `properties`."""
-    branches = [resolve(schema, branch["$ref"]) for branch in schema["anyOf"]]
+    # Before draft 2019-09, a `$ref` at the root hides its `type`, so other values may be among them.
+    targets = [resolve(schema, branch["$ref"]) for branch in schema["anyOf"] if "$ref" in branch]
+    branches = [target for target in targets if target["type"] == "object"]
     distinct: dict[str, dict[str, Schema]] = {}
     for branch in branches:
         for name, value in branch.get("properties", {}).items():
@@ -159,7 +172,7 @@ def _one_object(schema: Schema) -> Schema:
         },
         "required": [name for name in values if name in required],
         "additionalProperties": any(branch["additionalProperties"] is not False for branch in branches),
-        "$defs": schema["$defs"],
+        "$defs": schema.get("$defs", {}),
     }
 
 

@@ -142,10 +142,11 @@ def _adjust_bounds(node: Schema) -> list[str]:
         loosened = [keyword for keyword, bound in bounds.items() if not _fits_64_bits(keyword, bound)]
     else:
         values = list(bounds.values())
-        is_fine = any(0 < abs(value) < 10 ** (2 - _PLACES) for value in values)
-        is_fine |= len(values) == 2 and 0 < values[1] - values[0] < 10 ** (2 - _PLACES)
-        is_fine |= len(values) == 2 and values[0] == values[1] and not _is_on_grid(values[0])
         is_huge = any(abs(value) >= _MAX_FLOAT_BOUND for value in values)
+        is_fine = any(0 < abs(value) < 10 ** (2 - _PLACES) for value in values)
+        if len(values) == 2 and not is_huge:  # a huge int may overflow a float
+            is_fine |= 0 < values[1] - values[0] < 10 ** (2 - _PLACES)
+            is_fine |= values[0] == values[1] and not _is_on_grid(values[0])
         # Such a range holds numbers that need more places or an exponent, which any bound rules out.
         loosened = list(bounds) if is_fine or is_huge else []
     for keyword in loosened:
