@@ -1,6 +1,5 @@
 """Turn a request into the tokens that the model reads, and the layout that its reply will have."""
 
-import sys
 from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
@@ -36,7 +35,7 @@ class PromptBuilder:
         self.markers = MarkerTable(vocabulary, template.special_tokens, markers)
 
     def build(
-        self, request: Request, tools: ToolOptions, context_length: int = sys.maxsize
+        self, request: Request, tools: ToolOptions, context_length: int
     ) -> tuple[list[int], ReplyLayout]:
         """A prompt that is only a little longer than `context_length` is left to the caller to refuse."""
         length = LengthCheck(self._vocabulary, context_length)

@@ -15,7 +15,7 @@ from hfclient.errors import UsageError
 from hfclient.isolation import check_time
 from hfclient.limits import Limit
 from hfclient.structured.grammar.measures import CHAIN, FORCED_TEXT, shortest_lengths
-from local_backend.constraints.lark_syntax import LarkOutline, Symbol
+from local_backend.constraints.lark_syntax import HUGE, LarkOutline, Symbol
 from local_backend.constraints.runs import measure_runs
 
 COMPILED_DEPTH = Limit(
@@ -199,7 +199,11 @@ def _has_small_rows(outline: LarkOutline, order: list[Symbol], shortest: dict[Sy
     for symbol in _walk(rules, first_symbols).order:
         check_time()
         firsts = list(first_symbols(symbol))
-        predicted[symbol] = len(firsts) + sum(predicted.get(first, 0) for first in set(firsts))
+        counts = [part.most for parts in rules.get(symbol, ()) for part in parts if 1 < part.most < HUGE]
+        own = (
+            len(firsts) + 15 * max(counts, default=0).bit_length()
+        )  # llguidance counts with rules of its own
+        predicted[symbol] = own + sum(predicted.get(first, 0) for first in set(firsts))
         if predicted[symbol] > _MAX_PREDICTED:
             return False
     return True

@@ -130,7 +130,7 @@ def _read_body(outline: LarkOutline, source: str, at: int, name: str, in_lexer: 
             (least, most), last = counts_of(text), parts[-1]
             parts[-1] = Part(last.symbol, min(last.times * least, HUGE), min(last.most * most, HUGE), True)
             if not in_lexer:
-                outline.repeat_rules += 10 * min(len(text) - 1, 20)
+                outline.repeat_rules += 25 * min(len(text) - 1, 20)
         elif kind == "json":
             start, at = at, _skip_json(outline, source, at)
             if text == "%json":

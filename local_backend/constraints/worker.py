@@ -163,8 +163,7 @@ def _advance(
         matcher.consume_tokens(tokens)
     forced, bitmask, seconds = [], None, 0.0
     if not query.is_final and not matcher.is_stopped():
-        if len(matcher.compute_ff_bytes()) > 4 * FORCED_TEXT.maximum:  # in UTF-8
-            raise FORCED_TEXT.error(query.subject)
+        FORCED_TEXT.check(len(matcher.compute_ff_bytes().decode(errors="ignore")), query.subject)
         forced = matcher.compute_ff_tokens()
         if not forced and not vocabulary.unknown:
             started = time.thread_time()

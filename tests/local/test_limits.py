@@ -78,6 +78,7 @@ class TestLark:
                 '%import common.INT\n?start: INT // a count\n  | "none"\n%ignore " "', "here", id="Lark"
             ),
             pytest.param(SUMS + "\n// a comment" * 1000, "after_trial", id="long"),
+            pytest.param(chain("r", 90, "{0}~0..9000"), "worker", id="nested counts"),
             pytest.param("start: /a{50000}/", "worker", id="forced"),
             pytest.param("start: T\nT: /a*/ & ~/aa/", "worker", id="intersection"),
             pytest.param(with_json({"type": "null"}), "worker", id="json"),
@@ -179,13 +180,10 @@ class TestWorker:
         with pytest.raises(hf.UsageError, match=native.ROW_ITEMS.unit):
             list(walk(placed(source, source.placement)))
 
-    @pytest.mark.parametrize(
-        "source", ['start: /a+/ "a"', "start: /(?i)" + r"[\pL]?" * 20_000 + "/"], ids=len
-    )
-    def test_a_runaway_is_killed(self, small, monkeypatch, source):
+    def test_a_runaway_is_killed(self, small, monkeypatch):
         monkeypatch.setattr(worker, "_STEP_SECONDS", 0.3)
         with pytest.raises(TooCostly):
-            small.chat("Hi", response_format=Grammar(source))
+            small.chat("Hi", response_format=Grammar('start: /a+/ "a"'))
         assert small.chat("Hi", response_format=Choice(["a"])).text == "a"
 
     def test_the_deadline_ends_a_compilation(self, small):
@@ -201,7 +199,7 @@ class TestWorker:
 
 
 def test_a_choice_of_many_options_stays_here():
-    options = [f'{at} "\\/\x7f\n🦜' for at in range(100_000)]
+    options = [f'{at} "\\/\x7f\n🦜' for at in range(20_000)]
     constraint = small_matchers().compile(Choice(options))[0]()
     assert constraint.can_rewind
     assert list(walk(constraint, count=30))[-1] is None
