@@ -71,7 +71,10 @@ class LoadedModel:
     def prepare(self, request: Request, emit: Callable[[EngineOutput], None]) -> RequestGroup:
         params, vocabulary = request.params, self._vocabulary
         tools = ToolOptions.from_params(params)
-        prompt, layout = self._prompts.build(request, tools, self.context_length)
+        try:
+            prompt, layout = self._prompts.build(request, tools, self.context_length)
+        except ContextOverflow as error:
+            raise self._overflow(summary(error), None) from None
         room = self._room_after(len(prompt))
         sampling = SamplingParams.resolve(params, self._defaults)
         if max([*prompt, *map(int, sampling.logit_bias)]) >= len(vocabulary):
@@ -143,12 +146,11 @@ class LoadedModel:
     def _room_after(self, prompt_tokens: int) -> int:
         if prompt_tokens < self.context_length:
             return self.context_length - prompt_tokens
+        message = f"The prompt has {prompt_tokens} tokens, and the context holds {self.context_length}"
+        raise self._overflow(f"{message} with the answer.", prompt_tokens)
+
+    def _overflow(self, message: str, prompt_tokens: int | None) -> ContextOverflow:
         advice = ", or raise LocalOptions(cache_tokens=...)" if self._cache_is_the_limit else ""
-        error = ContextOverflow(
-            f"The prompt has {prompt_tokens} tokens, and the context holds {self.context_length} "
-            "with the answer.",
-            hint=f"Shorten the prompt{advice}.",
-            status=400,
-        )
+        error = ContextOverflow(message, hint=f"Shorten the prompt{advice}.", status=400)
         error.prompt_tokens, error.context_length = prompt_tokens, self.context_length
-        raise error
+        return error

@@ -135,7 +135,7 @@ def check_sampling(device: torch.device) -> None:
     ]
     masks = None, np.packbits(rng.random(vocab_size) < 0.3, bitorder="little")
     inputs = [
-        SamplingInput(one, mask, rng.random() if one.temperature else None, [1, 2, 3], {4: 9.0})
+        SamplingInput(one, mask, rng.random() if one.temperature else None, np.arange(1, 4), {4: 9.0})
         for one in settings
         for mask in masks
     ]

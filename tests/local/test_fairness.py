@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from hfclient import AsyncClient, LocalOptions
+from hfclient import AsyncClient, Client, ContextOverflow, LocalOptions
 from local_backend.constraints.base import StepDeferred, TokenConstraint, TokenMask
 from local_backend.engine import loaded_model, request
 from local_backend.engine.engine import Engine
@@ -166,6 +166,17 @@ def test_costly_calls_together_answer_as_each_does_alone_on_the_plain_path(small
 
     expected = run(small_folder, alone, fast_paths=False)
     assert run(small_folder, together, max_batch=8, cache_tokens=480) == expected
+
+
+def test_a_far_too_long_prompt_is_told_of_a_small_cache(small_folder):
+    with (
+        Client(small_folder, backend="local", local=LocalOptions(cache_tokens=64)) as client,
+        pytest.raises(
+            ContextOverflow, match=r"holds\. Shorten the prompt, or raise .*cache_tokens"
+        ) as raised,
+    ):
+        client.chat(SENTENCE * 10_000)
+    assert (raised.value.prompt_tokens, raised.value.context_length) == (None, 64)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the process's size is read from /proc")

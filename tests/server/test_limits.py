@@ -1,10 +1,10 @@
 """The server's own limits, and that costly work leaves its event loop free."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -113,16 +113,15 @@ def test_slow_checks_hold_up_no_other_request(url, upstream, monkeypatch, step):
         return original(*arguments)
 
     monkeypatch.setattr(protocol, step, slow)
-    with ThreadPoolExecutor(45) as pool:
-        try:
-            costly = [pool.submit(post, url, CHAT) for _ in range(45)]
-            wait_until(lambda: len(held) == 45)
-            assert http().get(f"{url}/health").is_success
-            assert post(url, CHAT).is_success
-            assert not any(one.done() for one in costly)
-        finally:
-            may_end.set()
-    assert all(one.result().is_success for one in costly)
+    with contextlib.ExitStack() as stack:
+        stack.callback(may_end.set)
+        costly = [stack.enter_context(raw_post(url, CHAT, BODIES[CHAT])) for _ in range(45)]
+        wait_until(lambda: len(held) == 45)
+        assert http().get(f"{url}/health").is_success
+        assert post(url, CHAT).is_success
+        assert len(upstream.posts) == 1
+        may_end.set()
+        assert {connection.recv(12) for connection in costly} == {b"HTTP/1.1 200"}
 
 
 def test_a_client_that_leaves_during_the_checks_frees_its_slot_and_sends_nothing(
