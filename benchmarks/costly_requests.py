@@ -119,7 +119,7 @@ KINDS = {
         ANSWERED,
     ),
     "forced-text": CostlyRequest(
-        lambda: _outputs(choice=["word " * 1000]) | {"n": 128, "max_tokens": 2000},
+        lambda: _outputs(choice=["word " * 1000]) | {"n": 16, "max_tokens": 2000},
         ANSWERED,
         ANSWERED,
         "word " * 1000,
@@ -130,6 +130,7 @@ KINDS = {
         ANSWERED,
         "a!",
     ),
+    "endless-forced-text": CostlyRequest(lambda: _outputs(grammar='start: /a+/ "a"'), REFUSED, EITHER, "aa"),
     "many-options": CostlyRequest(
         lambda: _outputs(choice=[f"option {at}" for at in range(100_000)]), EITHER, EITHER, "option 7"
     ),

@@ -29,6 +29,7 @@ UPSTREAM_SECONDS = 0.4  # for a chat
 MAX_SLOWDOWN = 2
 MAX_HEALTH_SECONDS = 1
 TIMEOUT = 900  # a long prompt gives way to the chats for minutes
+PROGRESS_SECONDS = 10
 TLS = httpx.create_ssl_context()  # unused, but slow to make for each client
 
 _numbers = itertools.count()
@@ -143,7 +144,9 @@ async def run_round(url: str, server: psutil.Process, bodies: dict[str, bytes], 
         while len(found.chats) + len(found.failed_chats) < samples:
             await asyncio.sleep(0.1)
             for kind, body in bodies.items():
-                found.replies.append(await send_costly(url, kind, body))
+                found.replies.append(reply := await send_costly(url, kind, body))
+                if reply.timing.seconds > PROGRESS_SECONDS:
+                    print(f"({kind} took {reply.timing.seconds:.0f} s)", flush=True)
         done.set()
     return found
 
