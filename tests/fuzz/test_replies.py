@@ -5,7 +5,7 @@ import copy
 import itertools
 import json
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from hfclient import BadRequest, HFClientError
@@ -115,6 +115,9 @@ FRAGMENTS = st.builds(
 
 
 @given(st.lists(st.lists(FRAGMENTS, min_size=1, max_size=3), min_size=1, max_size=5))
+@example(
+    [[{"id": "a", "function": {"name": "f", "arguments": text}} for text in ('{"a": 1}', '{"a": true}')]]
+)
 def test_no_arguments_are_lost_from_any_fragments(deltas):
     with contextlib.suppress(HFClientError):
         message, _ = decode([*(chunk(tool_calls=delta) for delta in deltas), chunk(reason="stop")])

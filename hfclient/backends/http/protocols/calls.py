@@ -166,7 +166,8 @@ def _take_arguments(call: _TrackedCall, *, last: bool) -> str:
 def _merge(call: _TrackedCall, original: _TrackedCall) -> bool:
     """Makes one call of the two, if that is what they are."""
     before, after = _parse(original.arguments), _parse(call.arguments)
-    if call.is_blank or (after is not None and after == before):
+    is_same = json.dumps(before, sort_keys=True) == json.dumps(after, sort_keys=True)  # to Python, 1 == True
+    if call.is_blank or (after is not None and is_same):
         if call.arguments.strip() and not original.id:
             raise _ambiguous(original)
     elif original.is_blank:
