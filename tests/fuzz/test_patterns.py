@@ -104,7 +104,7 @@ COSTLY = st.builds(
     lambda before, inner, after, depth: before * depth + inner + after * depth,
     st.sampled_from(["(", "(a|", "(?:a?", "(?=", "[", "[a&&[", "(?:\\w"]),
     patterns([*ATOMS, r"\w"], COUNTS | st.sampled_from(["{1000}", "{0,1000}", "{1000,}"])),
-    st.sampled_from([")", ")*", "){2}", "){0,2}", "){2,}", r")\1", "]", "]]"]),
+    st.sampled_from([")", ")*", ")+", "){2}", "){0,2}", "){2,}", r")\1", "]", "]]"]),
     st.sampled_from([0, 1, 2, 3, 12, 70, 199, 2000]),
 )
 

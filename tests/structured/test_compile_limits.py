@@ -144,6 +144,10 @@ def test_a_pattern_that_grows_in_translation_is_refused(write, pattern):
         write(pattern)
 
 
+def test_examples_give_up_on_a_pattern_that_would_overflow_the_stack():
+    assert next(examples("(?:a" * 199 + ")+" * 199), "a" * 199) == "a" * 199
+
+
 def test_examples_give_up_on_a_text_that_doubles():
     assert list(examples(DOUBLED.replace("?", ""))) == []
 
@@ -158,7 +162,7 @@ def test_a_schema_that_grows_in_compiling_is_refused(module, monkeypatch):
 
 def test_alternatives_that_double_are_not_written_out(monkeypatch):
     monkeypatch.setattr(normaliser, "STEPS", Limit(1000, "steps", ""))
-    with pytest.raises(UsageError, match="limit of 1,000 steps"):
+    with pytest.raises(UsageError, match="steps of merging"):
         compiler._compile(definitions(60, lambda inner: {"anyOf": [inner, dict(inner)]}), close_objects=True)
 
 
@@ -194,6 +198,9 @@ def test_a_wide_range_has_the_cases_of_its_characters():
 class TestFoundByFuzzing:
     def test_a_pattern_on_which_a_possessive_group_failed(self):
         assert body("vllm", Regex("[ab][^a]"))["structured_outputs"] == {"regex": "[ab][^a]"}
+
+    def test_nested_counts_whose_translation_doubles(self):
+        assert not portable_regex("(" * 70 + "[[:upper:]]" + "){0,2}" * 70).exact
 
     def test_bounds_too_far_apart_for_a_float(self):
         schema = {"type": "number", "minimum": 0.5, "maximum": 10**400}

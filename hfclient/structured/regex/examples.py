@@ -21,7 +21,7 @@ _PRINTABLE = string.ascii_lowercase + "1234567890" + string.ascii_uppercase + st
 def examples(pattern: str, min_length: int = 0, rng: random.Random | None = None) -> Iterator[str]:
     """Aims at `min_length` characters or more. Without `rng`, the first two take no random choices."""
     source, budget = rng or random.Random(0), _Budget()
-    with contextlib.suppress(UnsupportedPattern, OverflowError):
+    with contextlib.suppress(UnsupportedPattern, OverflowError, RecursionError):
         nodes, flags = syntax.parse(to_python(pattern))
         for attempt in range(_ATTEMPTS):
             draw = source if rng or attempt > 1 else None

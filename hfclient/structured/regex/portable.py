@@ -27,6 +27,7 @@ from hfclient.structured.regex.translation import (
 _MAX_COUNTED_GROUP = 4  # xgrammar takes 90 ms for each mask inside `(a|b){0,16}` if `a` is a wide class
 _MAX_REPEAT = 100_000
 _MAX_BRIEF_RANGES = 12
+_MAX_READ = 20_000  # characters, at each level of nesting
 
 # No group captures: inside a possessive repeat, that can make `re` raise SystemError.
 _COUNT = r"(?:[*+?]|\{\d+(?:,\d*)?\})?"
@@ -281,7 +282,9 @@ def _is_long(ranges: Ranges) -> bool:
 
 
 def _is_group(text: str) -> bool:
-    """Whether one pair of parentheses holds all of `text`."""
+    """Whether one pair of parentheses holds all of `text`. False if long: a second pair is harmless."""
+    if len(text) > _MAX_READ:
+        return False
     depth = 0
     for token in re.finditer(r"\[(?:\\.|[^\\\]]++)*+\]|\\.|.", text, re.DOTALL):
         check_time()
