@@ -159,7 +159,7 @@ def test_the_rows_of_hfclient_batch(tmp_path, monkeypatch):
         result = CliRunner().invoke(
             main, ["batch", "reviews.csv", "-o", "-", "--base-url", fake.url, *options]
         )
-    shown = only_block("command-line.md", "json")
+    (shown,) = [text for _, text in blocks(ROOT / "docs/command-line.md") if text.startswith('{"id": "007"')]
     assert re.fullmatch(".*".join(map(re.escape, shown.split("..."))), result.stdout), result.output
 
 
@@ -167,7 +167,8 @@ def test_the_rows_of_hfclient_batch(tmp_path, monkeypatch):
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         text = (page.parent / path if path else page).read_text(encoding="utf-8")
-        headings = [line.lower().replace(" ", "-") for line in re.findall(r"(?m)^#+ (.*)", text)]
+        titles = re.findall(r"(?m)^#+ (.*)", text)
+        headings = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]  # as GitHub
         assert not anchor or anchor in headings, (path, anchor)
 
 

@@ -188,16 +188,17 @@ def test_shared_prefixes_are_found():
     assert find_shared_prefixes(spans, 10) == []
 
 
-def test_a_long_prompt_makes_a_step_only_a_few_times_as_long():
+@pytest.mark.parametrize(("length", "beside_decoding", "alone"), [(200, 27, 200), (5000, 14, 256)])
+def test_a_long_prompt_makes_a_step_only_a_few_times_as_long(length, beside_decoding, alone):
     scheduler = Scheduler(BlockPool(400), max_batch=8, max_step_tokens=256, step_overhead=8)
     decoding = Sequence([1, 2])
     scheduler.waiting.append(decoding)
     scheduler.mark_computed(scheduler.schedule()[0][1])
-    scheduler.waiting.append(Sequence(list(range(5000))))
+    scheduler.waiting.append(Sequence(list(range(length))))
     decoding.tokens.append(3)
-    assert [span.end - span.start for _, span in scheduler.schedule()] == [1, 27]
+    assert [span.end - span.start for _, span in scheduler.schedule()] == [1, beside_decoding]
     decoding.finished = True
-    assert [span.end - span.start for _, span in scheduler.schedule()] == [256]
+    assert [span.end - span.start for _, span in scheduler.schedule()] == [alone]
 
 
 def test_old_blocks_are_evicted_before_more_memory_is_touched():
