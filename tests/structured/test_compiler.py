@@ -217,3 +217,18 @@ def test_each_backend_has_its_own_report(dialect, unenforced):
 def test_check_schema_refuses_what_is_not_a_schema(schema, dialect, message):
     with pytest.raises(UsageError, match=message):
         check_schema(schema, dialect=dialect)
+
+
+@pytest.mark.parametrize(
+    ("draft", "schema", "good", "bad"),
+    [
+        (3, {"type": "object", "dependencies": {"a": "b"}}, '{"a": 1, "b": 2}', '{"a": 1}'),
+        (4, {"type": "integer", "$ref": None}, "1", '"a"'),
+        (4, {"type": "integer", "$ref": []}, "1", '"a"'),
+    ],
+)
+def test_forms_that_only_an_old_draft_allows(draft, schema, good, bad):
+    schema = schema | {"$schema": f"http://json-schema.org/draft-0{draft}/schema#"}
+    matcher, _ = matcher_for(schema, close_objects=False)
+    assert [admits(matcher, good), admits(matcher, bad)] == [True, False]
+    assert [is_valid(schema, good), is_valid(schema, bad)] == [True, False]

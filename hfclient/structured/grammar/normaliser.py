@@ -151,6 +151,8 @@ class Normaliser:
             yield "if", self._product(condition, then, "if") + unmet
         for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
             for name, needs in node.get(keyword, {}).items():
+                if isinstance(needs, str):  # draft 3
+                    needs = [needs]
                 needed = self._expand({"required": needs} if isinstance(needs, list) else needs)
                 self.negating_keywords.add(keyword)
                 present = self._product([ir.ObjectVariant(required=(name,))], needed, keyword)

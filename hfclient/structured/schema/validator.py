@@ -373,6 +373,8 @@ class _Linker:
                     copied["$ref"] = link
                 else:
                     copied["allOf"] = [*copied.get("allOf", ()), {"$ref": link}]
+            else:  # draft 4 allows any value, and only a string is a reference
+                copied.pop(keyword, None)
         return copied
 
     def _key(self, node: Schema, outer: _Scope) -> tuple[int, _Scope]:
