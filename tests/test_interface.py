@@ -97,7 +97,9 @@ def test_importing_and_constructing_load_nothing_heavy():
 import sys, threading, hfclient
 assert "click" not in sys.modules  # httpx imports it, once a remote client is made
 assert not hfclient.ChatCompletion.__pydantic_complete__  # building validators adds a quarter to the import
-hfclient.Client("org/m"), hfclient.AsyncClient("org/m"), hfclient.Client("org/m", backend="local")
+hfclient.Client("org/m")
+assert "asyncio" not in sys.modules
+hfclient.AsyncClient("org/m"), hfclient.Client("org/m", backend="local")
 assert not {"torch", "transformers", "jsonschema", "starlette", "ray"} & set(sys.modules)
 assert threading.active_count() == 1
 """

@@ -41,12 +41,14 @@ class Transport(Protocol):
 
 
 def create_transport(user_client: object, *, is_async: bool) -> Transport:
-    from hfclient.backends.http.transport.asynchronous import AsyncTransport
-    from hfclient.backends.http.transport.blocking import SyncTransport
-
+    # Each is imported only if it is used, so that a sync program does not pay for asyncio.
     if is_async and isinstance(user_client, httpx.AsyncClient | None):
+        from hfclient.backends.http.transport.asynchronous import AsyncTransport
+
         return AsyncTransport(user_client)
     if not is_async and isinstance(user_client, httpx.Client | None):
+        from hfclient.backends.http.transport.blocking import SyncTransport
+
         return SyncTransport(user_client)
     name = "AsyncClient" if is_async else "Client"
     raise UsageError(f"{name} needs an httpx.{name} as http_client, not {type(user_client).__name__}.")
