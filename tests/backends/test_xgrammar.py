@@ -201,7 +201,7 @@ def tool_cases(engine):
         dialects.xgrammar.enforce_tools(tools)
         texts = [json.dumps({"v": value}, ensure_ascii=False) for value in (*good, *bad)]
         expected = [True] * len(good) + [None if unenforced else False] * len(bad)
-        yield ("tool", form), {"schema": fitted, "texts": texts}, expected
+        yield ("tool", form), {"schema": tools[0]["function"]["parameters"], "texts": texts}, expected
 
 
 def pattern_cases(engine, count):
