@@ -11,8 +11,8 @@ from hfclient.isolation import check_time
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.ir import Ref, Variant
 from hfclient.structured.grammar.normaliser import STEPS, BudgetExceeded, Normaliser
+from hfclient.structured.schema.resolution import ResolvedSchema
 from hfclient.structured.schema.traversal import Schema
-from hfclient.structured.schema.validator import ResolvedSchema
 
 _T = TypeVar("_T")
 

@@ -18,8 +18,8 @@ from hfclient.structured.regex.matching import matches_in_time
 from hfclient.structured.regex.string_formats import GENERATED, generated_format
 from hfclient.structured.schema.closing import mentions_unlisted_keys
 from hfclient.structured.schema.references import ANNOTATIONS
+from hfclient.structured.schema.resolution import ResolvedSchema
 from hfclient.structured.schema.traversal import Schema
-from hfclient.structured.schema.validator import ResolvedSchema
 
 # About two seconds of work.
 STEPS = Limit(

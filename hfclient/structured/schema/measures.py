@@ -47,7 +47,7 @@ class _SchemaGraph:
         self._index(None)
         if self._targets and any(map(_needs_resolver, self._nodes.values())):
             with uncounted():  # jsonschema is slow to load
-                from hfclient.structured.schema.validator import ResolvedSchema
+                from hfclient.structured.schema.resolution import ResolvedSchema
             self._index(ResolvedSchema(root).targets)
 
     def _index(self, known_targets: dict[int, Any] | None) -> None:

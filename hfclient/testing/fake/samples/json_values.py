@@ -19,8 +19,9 @@ from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.normaliser import BudgetExceeded, Normaliser
 from hfclient.structured.regex.examples import MAX_LENGTH, examples
 from hfclient.structured.regex.string_formats import GENERATED
+from hfclient.structured.schema.resolution import ResolvedSchema
 from hfclient.structured.schema.traversal import Schema, check_nesting, walk
-from hfclient.structured.schema.validator import ResolvedSchema, SchemaValidator
+from hfclient.structured.schema.validator import SchemaValidator
 from hfclient.testing.fake.samples import FAMILIAR_STRINGS
 
 _ATTEMPTS = 60
