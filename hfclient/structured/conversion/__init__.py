@@ -5,7 +5,7 @@ surrounds them. `read` gives every value that one passage may mean. Names and co
 Babel, which is imported on first use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Literal, NamedTuple
@@ -35,7 +35,12 @@ SPELLINGS: dict[Kind, str] = {"date": DATE, "time": TIME, "datetime": DATETIME}
 
 _LONGEST_PASSAGE = 200
 _SPANS = {"number": numbers.spans, "date": dates.spans, "time": times.spans, "datetime": times.dated_spans}
-_READ = {"number": numbers.read, "date": dates.read, "time": times.read, "datetime": times.read_dated}
+_READ: dict[Kind, Callable[[str, str | None], tuple[Value, ...]]] = {
+    "number": numbers.read,
+    "date": dates.read,
+    "time": times.read,
+    "datetime": times.read_dated,
+}
 
 
 class Mention(NamedTuple):

@@ -1,5 +1,8 @@
 """Dates. All text here is folded and in lower case."""
 
+# ruff: noqa: RUF001
+
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,7 +28,9 @@ _ORDINAL = r"(?:st|nd|rd|th|er|\.?[º°ª]|:?e|-?го|\.)?"
 _OF = rf"(?:{GAP}(?:day of|of|del?)(?=\s))?"
 _YEAR = r"(?:\d{4}|'\d\d)(?![.:]?\d)"
 # Two bare digits are a year only where they cannot be a count, an hour or the day of another date.
-_SHORT_YEAR = rf"\d\d(?!\w|%|[.:,/-]\d| (?!at \d|um \d)[^\W\d]|,?{GAP}\d{{4}})"
+_SHORT_YEAR = (
+    rf"(?<!, )\d\d(?!\w|%|[.:,/-]\d|(?:,| -) \d\d?(?![\d.:])| (?!at \d|um \d)[^\W\d]|,?{GAP}\d{{4}})"
+)
 _LAST_DAY = rf"\d\d?(?![.:]?\d)(?:st|nd|rd|th)?+(?!,?{GAP}\d{{4}})"
 _CJK = rf"\d{{4}} ?[年년]{GAP}?\d\d? ?[月월]{GAP}?\d\d? ?[日号號일]"
 _NUMERIC = "|".join(
@@ -38,6 +43,8 @@ _NUMERIC = "|".join(
         r"(?<!\d\.)(?:\d\d?\. ?\d\d?\. ?\d{4}|\d{4}\. ?\d\d?\. ?\d\d?|\d\d? / \d\d? / \d{4})(?![.:]?\d)",
     ]
 )
+_FIELD = re.compile(r"\d+")
+_NAMELESS = re.compile(r"[\W\d年月日号號년월일]+")
 
 
 class Calendar(NamedTuple):
@@ -46,7 +53,7 @@ class Calendar(NamedTuple):
     date: re.Pattern[str]
     month: re.Pattern[str]
     months: dict[str, set[int]]
-    weekday: str
+    weekdays: set[str]
     order: str | None
     """Of the fields in a numeric date, such as "dmy"."""
 
@@ -65,7 +72,9 @@ def _own_forms(locale: str, month: str) -> tuple[list[str], list[str]]:
         ]
         if parts[-1] not in fields.values():
             suffixes.append(parts.pop())
-        if "MMM" in pattern:
+        if pattern.startswith("yy. M. d"):  # elsewhere, this is more often a list
+            forms.append(r"\d\d\. \d\d?\. \d\d?(?![.:]?\d)")
+        elif "MMM" in pattern:
             forms.append("".join(parts) + r"(?![.:]?\d)")
     return list(dict.fromkeys(forms)), sorted(set(suffixes), key=len, reverse=True)
 
@@ -77,7 +86,7 @@ def calendar(locale: str | None) -> Calendar:
     for language in ("en", locale) if locale else ("en", *EUROPEAN, *MORE_EUROPEAN):
         data, own = cldr(language), language in ("en", locale)
         if data.language == "de":
-            months.update(mrz={3}, maerz={3})
+            months.update(mrz={3}, maerz={3}, jänner={1})
         for context in ("format", "stand-alone"):
             for width in ("wide", "abbreviated") if own or language in EUROPEAN else ("wide",):
                 for number, name in data.months[context][width].items():
@@ -87,24 +96,25 @@ def calendar(locale: str | None) -> Calendar:
                 if own or width == "wide":
                     weekdays.update(*map(variants, data.days[context][width].values()))
     month, weekday = any_of(months), any_of(weekdays)
-    forms, suffixes = _own_forms(locale, month) if locale else ([], [])
+    own_forms, suffixes = _own_forms(locale, month) if locale else ([], [])
     named = [
-        rf"(?<!\d[.:])\d\d?(?:{_ORDINAL}{_OF}{GAP}?{month}\.?,?{_OF}(?:{GAP}?{_YEAR}|[ ]?{_SHORT_YEAR})"
-        rf"|[-/.]{month}\.?[-/.](?:\d{{4}}|\d\d(?![.:]\d))(?!\d))",
-        rf"{month}(?:\.?{GAP}?(?:the )?\d\d?{_ORDINAL}(?: ?,{GAP}?|{_OF}{GAP}){_YEAR}|[-/]\d\d?[-/]\d{{4}}(?!\d))",
+        rf"(?<!\d[.:])\d\d?(?:(?P<dash>[-/])|{_ORDINAL}{_OF}{GAP}?){month}\.?"
+        rf"(?(dash)[-/](?:\d{{4}}|\d\d(?![.:]\d))(?!\d)|,?{_OF}(?:{GAP}?{_YEAR}| ?{_SHORT_YEAR}))",
+        rf"(?<!{LETTER}){month}(?:\.?{GAP}?(?:the )?\d\d?{_ORDINAL}(?: ?,{GAP}?|{_OF}{GAP}){_YEAR}"
+        r"|[-/]\d\d?[-/]\d{4}(?!\d))",
         rf"\d{{4}}(?:\.? |[-/]){month}\.?[-/ ]{_LAST_DAY}",
-        *forms,
+        *own_forms,
     ]
     suffix = "|".join([r" ?(?:года|року|[грr]\.)", *suffixes])
     pattern = (
-        rf"(?:(?<![{LETTER}]){weekday}\.?[,\u060c]?{GAP}(?:(?:the|den|le|el) )?)?"
-        rf"(?P<date>(?<!\d)(?:(?=\d)(?:{_NUMERIC}|{_CJK})|(?<![{LETTER}])(?:{'|'.join(named)})))(?:{suffix})?"
+        rf"(?=\w)(?:(?=\D)(?<!{LETTER}){weekday}\.?[,\uff0c]?{GAP}(?:(?:the|den|le|el) )?)?"
+        rf"(?P<date>(?<!\d)(?:(?=\d)(?:{_NUMERIC}|{_CJK})|(?<![a-z])(?:{'|'.join(named)})))(?:{suffix})?"
     )
     order = None
     if locale:
         fields = re.sub("'.*?'", "", cldr(locale).date_formats["short"].pattern)
         order = "".join(dict.fromkeys(re.findall("[dmy]", fields.lower())))
-    return Calendar(re.compile(pattern), re.compile(rf"{month}(?![{LETTER}])"), months, weekday, order)
+    return Calendar(re.compile(pattern), re.compile(month), months, weekdays, order)
 
 
 def _date(year: str, month: int, day: str, earliest: int) -> date | None:
@@ -122,8 +132,8 @@ def _date(year: str, month: int, day: str, earliest: int) -> date | None:
 
 def _by_order(written: str) -> dict[str, date]:
     """What a date in digits means under each order of its fields."""
-    first, second, third = re.findall(r"\d+", written)
-    earliest = 0 if re.fullmatch(r"\d{4}-\d\d-\d\d", written) else 1500
+    first, second, third = _FIELD.findall(written)
+    earliest = 0 if len(written) == 10 and written[4::3] == "--" else 1500
     values = {"ymd": _date(first, int(second), third, earliest) if len(third) < 3 else None}
     if len(first) < 3:
         values["dmy"] = _date(third, int(second), first, earliest)
@@ -137,7 +147,10 @@ def read(passage: str, locale: str | None) -> tuple[date, ...]:
     if match is None:
         return ()
     written = match["date"]
-    if re.fullmatch(r"[\W\d年月日号號년월일]+", written) and len(fields := re.findall(r"\d+", written)) == 3:
+    # There a short year is more likely of the Buddhist or the Persian calendar.
+    if locale and locale.partition("_")[0] in ("th", "fa") and not re.search(r"\d{4}", written):
+        return ()
+    if _NAMELESS.fullmatch(written) and len(fields := _FIELD.findall(written)) == 3:
         values = _by_order(written)
         if names.order in values:
             return (values[names.order],)
@@ -148,19 +161,26 @@ def read(passage: str, locale: str | None) -> tuple[date, ...]:
     name = max(names.month.finditer(written), key=lambda one: len(one[0]), default=None)
     if name is None:
         return ()
-    fields = re.findall(r"\d+", f"{written[: name.start()]} {written[name.end() :]}")
+    fields = _FIELD.findall(f"{written[: name.start()]} {written[name.end() :]}")
     if len(fields) != 2:
         return ()
     year, day = fields if len(fields[0]) == 4 else fields[::-1]
     return tuple(value for month in sorted(names.months[name[0]]) if (value := _date(year, month, day, 1000)))
 
 
-def spans(text: str, locale: str | None) -> Iterator[tuple[int, int]]:
+def forms(text: str, locale: str | None) -> Iterator[list[tuple[int, int]]]:
+    """The spans of each date, with and without its weekday and its suffix. The first is the longest."""
     for match in calendar(locale).date.finditer(text):
         check_time()
-        for start in {match.start(), match.start("date")}:
-            for end in {match.end("date"), match.end()}:
-                yield start, end
+        whole, core = match.span(), match.span("date")
+        if whole == core:
+            yield [whole]
+        else:
+            yield list(dict.fromkeys([whole, (whole[0], core[1]), (core[0], whole[1]), core]))
+
+
+def spans(text: str, locale: str | None) -> Iterator[tuple[int, int]]:
+    return itertools.chain.from_iterable(forms(text, locale))
 
 
 def _numeric(passage: str) -> tuple[str, dict[str, date]]:

@@ -18,11 +18,11 @@ _T = TypeVar("_T")
 
 EUROPEAN = ("de", "fr", "es", "it", "pt", "nl", "ru")
 """Languages that are read without a locale."""
-MORE_EUROPEAN = ("de_AT", "pl", "cs", "hr", "uk", "sv", "da", "nb", "fi", "ro", "hu", "el", "tr")
+MORE_EUROPEAN = ("pl", "cs", "hr", "uk", "sv", "da", "fi", "ro", "hu", "el", "tr")
 """Of these only whole month names are, since their abbreviations are often words elsewhere."""
 
-LETTER = r"a-z\xe0-\xf6\xf8-\u052f"
-"""Lower-case letters of the scripts that put spaces round a date."""
+LETTER = r"[^\W\d_\u0e00-\u0e7f\u2e80-\ud7ff]"
+"""A letter of a script that puts spaces between words, so not Thai, Chinese, Japanese or Korean."""
 MARKS = r"[\u200e\u200f\u061c]{0,2}"
 """The invisible direction marks of Arabic and Hebrew text."""
 GAP = r"(?:[^\S\n]{0,4}\n[^\S\n]{0,20}|[^\S\n]{1,4})"
@@ -30,8 +30,8 @@ GAP = r"(?:[^\S\n]{0,4}\n[^\S\n]{0,20}|[^\S\n]{1,4})"
 
 _TAG = r"([A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8}){0,3})(?:\.[A-Za-z0-9-]{1,15})?(?:@euro)?"
 _ASCII = str.maketrans(
-    "\u2010\u2011\u2012\u2013\uff0d\uff0b\uff0e\uff0f\uff1a\uff05\uff04\uffe5\uffe1\uff08\uff09\u2019\u066a",
-    "-----+./:%$¥£()'%",
+    "\u2010\u2011\u2012\u2013\uff0d\uff0b\uff0e\uff0f\uff1a\uff05\uff04\uffe5\uffe1\uff08\uff09\u2019\u066a\u060c",
+    "-----+./:%$¥£()'%\uff0c",
 )
 
 
@@ -76,7 +76,7 @@ def cldr(locale: str | None) -> "Locale":
 
 
 def fold(text: str, *, lower: bool = False) -> str:
-    """The text with ASCII digits and punctuation. Each character keeps its offset."""
+    """The text with ASCII digits, and one form of each mark. Each character keeps its offset."""
     if text.isascii():
         return text.lower() if lower else text
     # Between full-width digits this comma is part of the number. Elsewhere it more often divides a list.

@@ -1,5 +1,7 @@
 """Numbers. All text here is folded."""
 
+# ruff: noqa: RUF001
+
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,22 +12,27 @@ from hfclient.isolation import check_time
 from hfclient.structured.conversion.locales import LETTER, MARKS, any_of, cldr, loaded
 
 _LONGEST = 40  # characters of digits and separators
-_MOST_COLUMNS = 6
+_MOST_COLUMNS = 4  # in a longer row, only single cells and the whole are numbers
 
 _SPACES = r" \xa0\u2009\u202f"
 _SPACE = rf"{MARKS}[{_SPACES}]{{0,2}}{MARKS}"
-_ALPHA = rf"(?i:[{LETTER}])"
 _SYMBOL = r"[$¢-¥֏؋৳฿៛\u20a0-\u20c0]"
 _MORE_DIGITS = r"(?:[.,\u066b]\d+|['\u066c]\d{3}(?!\d))*"
-_DIGITS = rf"[1-9]\d{{0,2}}(?:[{_SPACES}\uff0c]\d{{3}}(?!\d))+{_MORE_DIGITS}|\d+{_MORE_DIGITS}"
+_DIGITS = rf"(?:[1-9]\d{{0,2}}(?:[{_SPACES}\uff0c]\d{{3}}(?!\d))++|\d++){_MORE_DIGITS}+"
+_ANY_CURRENCY = rf"(?:{_SYMBOL}|[A-Z]{{3}})"
 # A dash after a word, a number or a unit is a hyphen or a range.
-_SIGN_MAY_START = rf"(?<![\d%°)+'\"-])(?<!{_ALPHA})(?<!\+/)(?<!\d[^\s(,;:=/|\[])(?<!\d\s{_SYMBOL})"
+_SIGN_MAY_START = rf"(?<![\d%°)+-])(?<!{LETTER})(?<!\+/)(?<!\d[^\s(,;:=/|*<>\[])(?<!\d\s{_SYMBOL})"
+_IN_RANGE = rf"(?:(?<=\d)|(?<=\d\s)(?=\S{{1,3}}-[\d.,]{{1,20}}\s?{_ANY_CURRENCY}(?![\d(-])))"
 _SIGN = rf"(?:[+-]|\u2212[{_SPACES}]?){MARKS}"
+_FRACTIONS = frozenset("^½⅓⅔¼¾⅛⅜⅝⅞")
+_SIMPLE = re.compile(r"(?:\d+|[1-9]\d{0,2}(?: \d{3})+)(?:\.\d\d?)?")  # most numbers, read the quick way
+_CELL = re.compile(r"(?:[^ \uff0c]|[ \uff0c]0)+")
+_ITEM = re.compile(r"(?:[^,]|,(?=0\d\d(?!\d)))+")
+_GROUP = re.compile(r"\d{3}(?!\d)")
 
 _SCALES = {
     word: power
     for power, words in {
-        2: "hundred 百",
         3: "k thousand tausend tsd 千 천 тыс",
         4: "万 萬 만",
         5: "lakh lakhs",
@@ -38,7 +45,7 @@ _SCALES = {
     }.items()
     for word in words.split()
 }
-_UNITS_TOO = ("m", "mm", "b", "k")  # metres, bytes and kelvin, unless a currency says otherwise
+_LETTERS = ("k", "m", "mm", "b")  # also units, unless a currency says otherwise
 
 
 def _style(decimal: str, group: str) -> re.Pattern[str]:
@@ -64,18 +71,23 @@ def _notation(locale: str | None) -> _Notation:
     from babel.numbers import get_decimal_symbol, get_group_symbol, list_currencies
 
     word = rf"(?=[A-Z]{{3}}){any_of(list_currencies())}|(?:Rs|Rp|Fr|kr|zł|Kč|Ft|руб)\.?"
-    currency = rf"(?:(?:(?<!{_ALPHA})[A-Z]{{1,3}})?{_SYMBOL}|(?<!{_ALPHA})(?:{word})(?!{_ALPHA}))"
-    scale = rf"[{_SPACES}]?(?i:{any_of(_SCALES.keys() - _UNITS_TOO)})(?![{LETTER}A-Z米克瓦卡])"
+    currency = rf"(?:(?:(?<!{LETTER})[A-Z]{{1,3}})?{_SYMBOL}|(?<!{LETTER})(?:{word})(?!{LETTER}))"
+    eastern = {word for word in _SCALES if not re.match(LETTER, word)}
+    scale = (
+        rf"[{_SPACES}-]?(?i:{any_of(_SCALES.keys() - eastern - set(_LETTERS))})(?!{LETTER})"
+        rf"| ?(?![千兆][米克瓦卡]){any_of(eastern)}"  # but for kilometres, megawatts and the like
+        r"|(?(currency)(?:(?i:mm|[kmb])| [KMB])|[kKM])(?!\w)"
+    )
     number = re.compile(
         rf"(?=[\d.+\u2212A-Zkzр-]|{_SYMBOL})(?:{_SIGN_MAY_START}(?P<outer>{_SIGN}))?"
+        rf"(?:(?!{_IN_RANGE})(?P<currency>{currency})"
         # A code before a dash may be that of a document, as in TOP-10, so the rest must look like money.
-        rf"(?:(?P<currency>{currency})(?!(?<=[A-Z]{{3}})(?<!USD|EUR|GBP|CHF|JPY)-\d+(?![.,']?\d)){_SPACE}"
-        rf"(?:(?<!\d{_SYMBOL})(?<!\d\s{_SYMBOL})(?P<inner>{_SIGN}|(?P<bracket>\()))?)?"
+        r"(?!(?<=[A-Z]{3})(?<!USD|EUR|GBP|CHF|JPY)-\d+(?![.,']?\d))"
+        rf"(?(outer) {{0,20}}){_SPACE}(?P<inner>{_SIGN}|(?P<bracket>\())?)?"
         rf"(?P<digits>{_DIGITS}|(?<![\w.)])\.\d+{_MORE_DIGITS})"
-        rf"(?:(?P<exponent>[eE][+\u2212-]?\d+)(?!{_ALPHA})"
-        rf"|(?P<scale>{scale}|(?:k|(?(currency)(?i:mm|[kmb])|[KMB](?= ?{currency})))(?!\w))"
-        r"|(?<=[.,]\d\d)(?P<trailing>-)(?=\s|$)(?! ?\d))?(?(bracket)\))"
-        rf"(?=(?P<unit>\.?(?<!\d\.){_SPACE}(?:[%円元원]|{currency}(?!\d)))?)"
+        rf"(?:(?P<exponent>[eE][+\u2212-]?\d+)(?!{LETTER})|(?P<scale>{scale})"
+        r"|(?<=[.,]\d\d)(?P<trailing>-)(?![^\s,;.)|])(?! ?\d))?(?(bracket)\))"
+        rf"(?=(?P<unit>(?(scale)\.?){_SPACE}(?:[%円元원]|{currency}(?![(-]?\d)))?)"
     )
     styles = {".": _style(r".\u066b", ","), ",": _style(",", ".")}
     if locale is None:
@@ -95,8 +107,8 @@ def _plain(digits: str, notation: _Notation) -> dict[str, str]:
 
 
 def read(passage: str, locale: str | None) -> tuple[Decimal, ...]:
-    if passage.isdecimal():
-        return (Decimal(passage),) if len(passage) <= _LONGEST else ()
+    if len(passage) <= _LONGEST and _SIMPLE.fullmatch(passage):
+        return (Decimal(passage.replace(" ", "")),)
     notation = _notation(locale)
     match = notation.number.match(passage)
     if match is None or len(passage) not in (match.end(), match.end("unit")):
@@ -111,7 +123,7 @@ def read(passage: str, locale: str | None) -> tuple[Decimal, ...]:
         plain = {notation.decimal: plain[notation.decimal]}
     sign = "-" if signs and signs[0][0] != "+" else ""
     if scale:
-        word = scale.strip().lower()
+        word = scale.strip().lstrip("-").lower()
         powers = [9, 12] if word == "billion" and notation.long_scale else [_SCALES.get(word)]
         values = [f"{Decimal(f'{one}e{power}'):f}" for one in plain.values() for power in powers if power]
     else:
@@ -119,24 +131,25 @@ def read(passage: str, locale: str | None) -> tuple[Decimal, ...]:
     return tuple(dict.fromkeys([Decimal(sign + value) for value in values]))
 
 
-def _columns(digits: str, notation: _Notation) -> Iterator[tuple[int, int]]:
-    """Where numbers may start and end in digits that spaces or commas divide."""
+def _columns(digits: str, notation: _Notation) -> list[tuple[int, int]]:
+    """Where numbers may start and end in digits that spaces or commas divide: a row, a list or one number."""
     cells = []
     # No column starts with a zero, and a no-break space is there to hold one number together.
-    for cell in re.finditer(r"(?:[^ \uff0c]|[ \uff0c]0)+", digits):
-        if _plain(cell[0], notation):
+    for cell in _CELL.finditer(digits):
+        if "," not in cell[0] or _plain(cell[0], notation):
             cells.append(cell.span())
         else:
-            for item in re.finditer(r"(?:[^,]|,(?=0\d\d(?!\d)))+", cell[0]):
-                cells.append((cell.start() + item.start(), cell.start() + item.end()))
-    yield from cells
-    if len(cells) > _MOST_COLUMNS:
-        return
-    for first, (start, _) in enumerate(cells):
-        for last in range(first + 1, len(cells)):
-            if not re.match(r"\d{3}(?!\d)", digits[cells[last][0] :]):
-                break
-            yield start, cells[last][1]
+            cells += [item.span() for item in _ITEM.finditer(digits, *cell.span())]
+    spans = cells.copy()
+    if len(cells) <= _MOST_COLUMNS:
+        for last in range(1, len(cells)):
+            for first in reversed(range(last)):
+                if not _GROUP.match(digits, cells[first + 1][0]):
+                    break
+                spans.append((cells[first][0], cells[last][1]))
+    elif len(digits) <= _LONGEST:
+        spans.append((0, len(digits)))
+    return spans
 
 
 def _starts(match: re.Match[str]) -> list[int]:
@@ -151,29 +164,26 @@ def _starts(match: re.Match[str]) -> list[int]:
 
 
 def spans(text: str, locale: str | None) -> Iterator[tuple[int, int]]:
-    notation = _notation(locale)
+    notation, scale_end = _notation(locale), -1
     for match in notation.number.finditer(text):
         check_time()
         start, end = match.span()
         first, last = match.span("digits")
-        digits, unit_end = match["digits"], match.end("unit")
+        digits, scale, unit_end = match["digits"], match["scale"], match.end("unit")
         # Fractions, powers and sums such as 3万5000 are not read, and neither are their parts.
-        if end < len(text) and (text[end] in "^½⅓⅔¼¾⅛⅜⅝⅞" or (match["scale"] and text[end].isdecimal())):
-            continue
+        follows_sum, scale_end = first == scale_end, end if scale else -1
         if (
-            first > 1
-            and text[first - 1] in _SCALES
-            and text[first - 1] > "z"
-            and text[first - 2] not in " \n"
+            follows_sum
+            or (following := text[end : end + 1]) in _FRACTIONS
+            or (scale and following.isdecimal())
         ):
             continue
         starts = _starts(match) if start < first else [first]
         ends = [end] if unit_end < 0 else [end, unit_end]
-        if digits.isdecimal() or (" " not in digits and "," not in digits and "\uff0c" not in digits):
-            columns = [(0, last - first)]
-        else:
-            columns = list(_columns(digits, notation))
-        for left, right in columns:
+        if scale in ("k", "K", "M") and not match["currency"] and unit_end < 0:
+            ends.append(last)
+        whole = digits.isdecimal() or (" " not in digits and "," not in digits and "\uff0c" not in digits)
+        for left, right in [(0, last - first)] if whole else _columns(digits, notation):
             for one in starts if left == 0 else (first + left,):
                 for other in ends if first + right == last else (first + right,):
                     yield one, other
