@@ -28,6 +28,8 @@ from hfclient.errors import (
 )
 from hfclient.schemas import SchemaReport, check_schema
 from hfclient.types.constraints import Choice, Generate, Grammar, Guide, Regex, Write
+from hfclient.types.evidence import Evidence
+from hfclient.types.quoted import Quoted
 from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, Status, TextGeneration, Token
 from hfclient.types.settings import LocalOptions
 from hfclient.types.wire import ChatCompletionChunk
@@ -49,6 +51,7 @@ __all__ = [
     "ConnectionFailed",
     "ContextOverflow",
     "EndpointPaused",
+    "Evidence",
     "Generate",
     "Grammar",
     "Guide",
@@ -61,6 +64,7 @@ __all__ = [
     "OutputTruncated",
     "PaymentRequired",
     "ProtocolError",
+    "Quoted",
     "RateLimited",
     "Regex",
     "RequestTimeout",

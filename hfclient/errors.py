@@ -60,6 +60,13 @@ class UsageError(HFClientError):
     """The call was wrong before anything was sent."""
 
     code = "invalid_argument"
+    _example_index: int | None = None  # so that the command line can name the file's row
+
+
+def example_error(index: int, problem: str, hint: str) -> UsageError:
+    error = UsageError(f"examples[{index}] {problem}.", code="invalid_example", hint=hint)
+    error._example_index = index
+    return error
 
 
 class Unsupported(UsageError):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from hfclient.forks import after_fork, inherited_error, keep_forever
 
 if TYPE_CHECKING:
-    from local_backend.engine.request import RequestState
+    from local_backend.engine.request import EngineRequest
     from local_backend.engine.thread import EngineThread
 
 
@@ -23,7 +23,7 @@ class _Activity:
 
     def __init__(self) -> None:
         self.threads: weakref.WeakSet[EngineThread] = weakref.WeakSet()
-        self.requests: weakref.WeakSet[RequestState] = weakref.WeakSet()
+        self.requests: weakref.WeakSet[EngineRequest] = weakref.WeakSet()
         self._computing: set[object] = set()
         self._was_interrupted = False
         after_fork(self, _Activity._leave_to_parent)

@@ -14,7 +14,7 @@ import time
 import uuid
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeVar
 
@@ -37,13 +37,13 @@ from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo
 from hfclient.types.settings import LocalOptions
 from local_backend.activity import ACTIVITY
-from local_backend.engine.outputs import FinishOutput, OutputQueue, RestartOutput, TokenOutput
+from local_backend.engine.outputs import EngineOutput, FinishOutput, OutputQueue, TokenOutput
 from local_backend.engine.thread import EngineThread
 
 if TYPE_CHECKING:
     from local_backend.chat.parser import ParsedDelta, ToolCallFragment
     from local_backend.engine.loaded_model import LoadedModel, RequestGroup
-    from local_backend.engine.request import RequestState
+    from local_backend.engine.request import EngineRequest
 
 _T = TypeVar("_T")
 
@@ -84,7 +84,7 @@ class LocalBackend(Backend):
                 "extra_body is for servers.", hint="Locally, pass settings by their own keywords."
             )
         thread, model = await self._load(context)
-        outputs = OutputQueue(streamed=request.stream)
+        outputs = OutputQueue(streamed=request.stream or request.closes)  # a loop must be seen as it happens
         group = await _compute(context, functools.partial(model.prepare, request, outputs.put))
         validated = isinstance(request.constraint, Grammar)  # by the masks, token by token
         meta = Meta(self.info.name, unenforced=group.unenforced, validated=validated)
@@ -160,7 +160,7 @@ async def _compute(context: CallContext, work: Callable[[], _T]) -> _T:
     return await offload(context.runtime, run, context)
 
 
-def _submit(thread: EngineThread, requests: list[RequestState]) -> None:
+def _submit(thread: EngineThread, requests: Sequence[EngineRequest]) -> None:
     ACTIVITY.requests.update(requests)
     thread.submit(requests)
 
@@ -193,7 +193,7 @@ class LocalReply:
         outputs: OutputQueue,
         context: CallContext,
         meta: Meta,
-        submit: Callable[[list[RequestState]], None] | None = None,
+        submit: Callable[[Sequence[EngineRequest]], None] | None = None,
     ) -> None:
         self._submit = submit
         self._process = current_process()
@@ -209,6 +209,8 @@ class LocalReply:
         self._started: set[int] = set()
         self._finishes: list[FinishOutput] = []
         self._pending: deque[Event] = deque()
+        self._edited: deque[EngineOutput] = deque()
+        self._requests: list[EngineRequest] = list(group.requests)
 
     async def open(self) -> None:
         """Wait for the first event, and keep it for `read`."""
@@ -223,11 +225,10 @@ class LocalReply:
         if len(self._finishes) == len(self._group.requests):
             return None
         while True:
-            await self._wait_for_output()
-            output = self._outputs.items.popleft()
+            output = await self._next_output()
             if isinstance(output, BaseException):
                 raise output
-            if not isinstance(output, RestartOutput):
+            if isinstance(output, TokenOutput | FinishOutput):
                 break
             await self._restart(output.choice)
         self._texts[output.choice].append(output.delta.content)
@@ -238,16 +239,34 @@ class LocalReply:
 
     async def close(self) -> None:
         self._is_closed = True
-        for request in self._group.requests:
+        for request in self._requests:
             request.finished = True
+
+    async def _next_output(self) -> EngineOutput:
+        items, editor = self._outputs.items, self._group.editor
+        if editor is None:
+            await self._wait_for_output()
+            return items.popleft()
+        while not self._edited:
+            await self._wait_for_output()
+            outputs = [items.popleft() for _ in range(len(items))]
+            edited, requests = await _compute(self._context, functools.partial(editor.edit, outputs))
+            self._edited += edited
+            self._add_requests(requests)
+        return self._edited.popleft()
+
+    def _add_requests(self, requests: Sequence[EngineRequest]) -> None:
+        self._requests += requests
+        if requests and not self._is_closed:
+            assert self._submit is not None
+            self._submit(requests)
 
     async def _restart(self, choice: int) -> None:
         assert self._group.restart is not None
-        assert self._submit is not None
         request = await _compute(self._context, functools.partial(self._group.restart, choice))
-        self._group.requests[choice] = request
-        if not self._is_closed:
-            self._submit([request])
+        if self._group.editor is not None:
+            self._group.editor.restarted(request)
+        self._add_requests([request])
 
     async def _check_cut(self, output: FinishOutput) -> None:
         """Raise if the choice ended where it was cut, and is not whole there."""
@@ -297,7 +316,8 @@ class LocalReply:
             self._pending.append(Event(self._chunk([], self._usage())))
         choice = self._choice(output.choice, output.delta)
         choice.finish_reason = output.reason
-        return Event(self._chunk([choice]))
+        findings = {output.choice: output.findings} if output.findings else None
+        return Event(self._chunk([choice]), findings=findings)
 
     def _usage(self) -> wire.Usage:
         prompt, generated = self._group.prompt_tokens, sum(one.completion_tokens for one in self._finishes)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from hfclient.errors import BadRequest, RequestTimeout
+from hfclient.types.evidence import Findings
 from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo, Status, StatusKind, Token
 from hfclient.types.settings import LocalOptions, Settings
@@ -122,6 +123,8 @@ class Event:
     """If set, only validation can show that the answer is complete."""
     only_text: str | None = None
     """A fast path: may be set if the chunk adds nothing but this text to the first choice."""
+    findings: dict[int, Findings] | None = None
+    """Of the choices that end here."""
 
     @property
     def text(self) -> str:

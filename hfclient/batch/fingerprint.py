@@ -115,6 +115,17 @@ def _settings(job: BatchJob) -> dict[str, Any]:
     if local is not None:
         given |= {"revision": local.revision, "chat_template": local.chat_template}
         given["show_schema"] = None if local.show_schema else False
+    if request.show_schema is not None:
+        given["show_schema"] = request.show_schema
+    given |= {
+        "source": request.source if request.has_own_source else None,
+        "locale": request.locale,
+        "on_limit": "close" if request.closes else None,
+        "confidence": request.confidence or None,
+        "quoted_tools": job.sample.tools.has_quotes or None,
+    }
+    if (examples := job.sample.prompting.examples) is not None:
+        given |= {"examples": examples.digest, "max_examples": job.sample.prompting.max_examples}
     # Only numbers are written out, because extra_body may hold a key.
     return {
         name: value if isinstance(value, int | float) else digest(value)

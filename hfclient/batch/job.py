@@ -11,6 +11,7 @@ from hfclient.client.handle import ClientHandle
 from hfclient.client.keywords import check_keywords
 from hfclient.client.messages import list_messages
 from hfclient.client.parameters import Arguments, check_call, with_messages
+from hfclient.client.prompting import check_examples
 from hfclient.errors import UsageError
 from hfclient.types.request import BatchParams, Params
 from hfclient.types.settings import check_range
@@ -46,6 +47,8 @@ class BatchJob:
         checkpoint: str | os.PathLike[str] | None,
         progress: bool,
     ) -> None:
+        if isinstance(examples := params.get("examples"), Iterator):  # rows with settings read them again
+            params = {**params, "examples": check_examples(examples)}
         self.sample = check_shared_settings(response_format, params)
         self._shared = {**params, "response_format": response_format}
         # Logged warnings would break up the progress bar.
@@ -64,12 +67,13 @@ class BatchJob:
         if isinstance(conversation, RowRequest):
             return self._own_arguments(conversation)
         turns = list_messages(conversation)
-        arguments = self.sample._replace(request=with_messages(self.sample.request, turns))
+        request = with_messages(self.sample.request, turns)
+        arguments = self.sample._replace(request=self.sample.prompting.apply(request))
         if self.checkpoint is None:
             return arguments
         from hfclient.batch.fingerprint import input_digest  # here, to keep `import hfclient` quick
 
-        return arguments._replace(input_digest=input_digest(turns, arguments.request))
+        return arguments._replace(input_digest=input_digest(turns, request))
 
     def _own_arguments(self, row: RowRequest) -> Arguments:
         from hfclient.batch.fingerprint import digest

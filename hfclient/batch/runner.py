@@ -299,7 +299,7 @@ async def _is_fatal(
         return not in_doubt or await _probe(handle.with_settings(wait_for_model=False), sample) is not None
     # An error from this process does not say whether the row or the shared settings caused it.
     is_ours = isinstance(error, UsageError) or (handle.info.is_local and isinstance(error, errors.APIError))
-    if not is_ours or isinstance(error, errors.ContextOverflow):
+    if not is_ours or error.code in ("context_overflow", "nothing_to_quote"):
         return False
     again = await _probe(handle, sample)
     return again is not None and type(again) is type(error) and again.args == error.args

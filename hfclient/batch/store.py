@@ -10,9 +10,11 @@ from hfclient.backends.runtimes import offload
 from hfclient.batch import fingerprint
 from hfclient.batch.checkpoint import Checkpoint, Record
 from hfclient.batch.job import BatchJob
+from hfclient.client.accumulator import attach_findings
 from hfclient.client.parameters import Arguments
 from hfclient.client.validation import validate_result
 from hfclient.errors import HFClientError, UsageError
+from hfclient.types.evidence import Findings
 from hfclient.types.results import ChatCompletion, Meta, Status
 from hfclient.types.wire import ChatChoice
 
@@ -59,6 +61,8 @@ class ResultStore:
             "answer": chat.to_dict(),
             "meta": {name: getattr(chat.meta, name) for name in _META},
         }
+        if any(choice._findings for choice in chat.choices):
+            record["choices"] = [(choice._findings or Findings()).to_dict() for choice in chat.choices]
         self._checkpoint.add(self._fingerprint, record)
 
     def close(self) -> None:
@@ -93,10 +97,12 @@ class ResultStore:
     async def _restore(self, record: Record, arguments: Arguments) -> ChatCompletion[Any] | None:
         try:
             chat: ChatCompletion[Any] = ChatCompletion.model_validate(record.get("answer"))
-        except pydantic.ValidationError:
+            findings = dict(enumerate(map(Findings.from_dict, record.get("choices", ()))))
+        except (pydantic.ValidationError, TypeError):
             return None
         if isinstance(meta := record.get("meta"), dict):
             chat._meta = Meta(**{name: meta[name] for name in _META if name in meta})
+        attach_findings(chat, findings)
         self._answering_model = self._answering_model or chat.model
         if len(chat.choices) == arguments.request.n and not any(map(_is_withheld, chat.choices)):
             with contextlib.suppress(HFClientError):

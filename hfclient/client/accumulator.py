@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hfclient.types.evidence import Findings
 from hfclient.types.provider_fields import FieldAccumulator
 from hfclient.types.results import ChatCompletion, Meta
 from hfclient.types.wire import (
@@ -109,6 +111,7 @@ class ChunkAccumulator:
         self._envelope = Envelope(id="", created=0, model="")
         self._lacks_model = True
         self._usage: Usage | None = None
+        self.findings: dict[int, Findings] = {}
 
     def add(self, chunk: ChatCompletionChunk) -> None:
         if self._lacks_model:
@@ -150,10 +153,17 @@ class ChunkAccumulator:
         )
         result.usage = self._usage
         result._meta = meta
+        attach_findings(result, self.findings)
         return result
 
     def _header(self) -> dict[str, Any]:
         return self._envelope.model_dump(include=set(Envelope.model_fields))
+
+
+def attach_findings(chat: ChatCompletion[Any], findings: Mapping[int, Findings]) -> None:
+    for choice in chat.choices if findings else ():
+        choice._findings = findings.get(choice.index)
+    chat.meta.closed = list(dict.fromkeys(pointer for one in findings.values() for pointer in one.closed))
 
 
 def total_usage(first: Usage | None, second: Usage | None) -> Usage | None:

@@ -81,6 +81,8 @@ class Call:
                         self.accumulator.add_text(event.only_text)
                     else:
                         self.accumulator.add(event.chunk)
+                        if event.findings:
+                            self.accumulator.findings |= event.findings
                         if self._unknown_finish_reason is None:
                             self._unknown_finish_reason = event.unknown_finish_reason
                     return event
@@ -151,7 +153,7 @@ class Call:
         try:
             self._result = await self._offload(validate)
         except OutputInvalid as invalid:
-            if not self._retries_left:
+            if not self._may_retry(invalid):
                 raise
             self._prepare_retry(chat, invalid)
         else:
@@ -166,9 +168,13 @@ class Call:
             self.accumulator.add_text(rejected.answer)
         chat = self._build(meta)
         error = await self._offload(partial(output_error, self.arguments, chat, rejected))
-        if not (isinstance(error, OutputInvalid) and self._retries_left):
+        if not (isinstance(error, OutputInvalid) and self._may_retry(error)):
             raise error from rejected
         self._prepare_retry(chat, error)
+
+    def _may_retry(self, invalid: OutputInvalid) -> bool:
+        """After an ambiguous quote, the model would leave the right passage for one with a single reading."""
+        return self._retries_left > 0 and invalid.code != "ambiguous_quote"
 
     def _build(self, meta: Meta) -> ChatCompletion[Any]:
         assert self._context is not None
@@ -184,7 +190,8 @@ class Call:
         # A message that is to be continued stays last.
         position = len(messages) - 1 if self._request.continues else len(messages)
         messages[position:position] = [answer, complaint]
-        self._request = dataclasses.replace(self._request, messages=messages)
+        is_needed = self._request.has_own_source or self._request.has_quotes  # the last user turn is now ours
+        self._request = dataclasses.replace(self._request, messages=messages, has_own_source=is_needed)
         self._retries_left -= 1
         self._earlier_usage = chat.usage
         self.accumulator, self._unknown_finish_reason = ChunkAccumulator(self._request.n), None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from hfclient.client.keywords import check_keywords
 from hfclient.client.messages import check_messages
 from hfclient.client.plain_json import plain_json
+from hfclient.client.prompting import Prompting, check_examples, last_user_text
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
 from hfclient.limits import Limit, abridge, check_size
@@ -24,6 +25,8 @@ STOPS = Limit(1_000, "strings", "Stop at a part that they share.")
 STOP_CHARACTERS = Limit(100_000, "characters", "Stop at shorter strings.")
 LOGIT_BIAS = Limit(300_000, "tokens", "To allow only certain answers, use Choice or Regex.")
 
+DEFAULT_EXAMPLES = 5
+
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 
@@ -37,6 +40,8 @@ class Arguments(NamedTuple):
     validation_retries: int
     input_digest: str = ""
     """Identifies a batch's row in its checkpoint."""
+    prompting: Prompting = Prompting()
+    """What is added to each conversation."""
 
 
 def only_one(**names: Any) -> Any:
@@ -91,6 +96,11 @@ def split_call(method: str, source: Any, response_format: Any, keywords: Params)
     given["max_tokens"] = only_one(**limits)
     response_format = only_one(response_format=response_format, grammar=given.pop("grammar", None))
     tools, tool_choice = _sized_tools(given.pop("tools", None)), given.pop("tool_choice", None)
+    settings = _answer_settings(given)
+    examples = check_examples(given.pop("examples", None))
+    max_examples = given.pop("max_examples", DEFAULT_EXAMPLES)
+    if max_examples is not None:
+        max_examples = check_range("max_examples", max_examples)
     params = {name: _param(name, value) for name, value in given.items() if value is not None}
     if "top_logprobs" in params and not params.setdefault("logprobs", True):
         raise UsageError("top_logprobs needs logprobs=True.")
@@ -108,7 +118,7 @@ def split_call(method: str, source: Any, response_format: Any, keywords: Params)
             code="needs_chat",
             hint="For a list of messages, use chat().",
         )
-    for name, value in (("chat_template_kwargs", params.get("chat_template_kwargs")), ("tools", tools)):
+    for name, value in (("chat_template_kwargs", params.get("chat_template_kwargs")), ("tools", tools), ("examples", examples)):
         if not is_chat and value:
             raise UsageError(
                 f"{method}() applies no chat template.",
@@ -121,16 +131,48 @@ def split_call(method: str, source: Any, response_format: Any, keywords: Params)
         stream=method.endswith("_stream"),
         extra_body=params.pop("extra_body", {}),
         params={name: value for name, value in params.items() if value not in ([], {})},
+        **settings,
     )
-    request = with_messages(request, source) if is_chat else request
+    request = with_messages(request, source) if is_chat else with_prompt(request, request.prompt)
 
     def finish() -> Arguments:
         form, tool_set = resolve_format(response_format), ToolSet(tools, tool_choice)
         params = request.params | plain_json("tools", tool_set.params())
-        whole = dataclasses.replace(request, constraint=form.constraint if form else None, params=params)
-        return Arguments(whole, form, tool_set, retries)
+        whole = dataclasses.replace(
+            request,
+            constraint=form.constraint if form else None,
+            params=params,
+            has_quotes=tool_set.has_quotes or (form is not None and form.convert is not None),
+        )
+        prompting = Prompting.for_call(whole, form, examples, max_examples)
+        return Arguments(prompting.apply(whole), form, tool_set, retries, prompting=prompting)
 
     return finish
+
+
+def _answer_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Take out the keywords that are fields of the `Request`, and never sent as they are."""
+    source, locale, on_limit = (given.pop(name, None) for name in ("source", "locale", "on_limit"))
+    flags = {name: given.pop(name, None) for name in ("show_schema", "confidence")}
+    for name, value in flags.items():
+        if not isinstance(value, bool | None):
+            raise UsageError(f"{name} must be True or False, not {abridge(value)}.")
+    if not (on_limit is None or (isinstance(on_limit, str) and on_limit in ("raise", "close"))):
+        raise UsageError(f'on_limit must be "raise" or "close", not {abridge(on_limit)}.')
+    if not isinstance(source, str | None):
+        raise UsageError(f"source must be the text that is quoted from, not {type(source).__name__}.")
+    if locale is not None:
+        from hfclient.structured.conversion import check_locale  # few programs need it
+
+        locale = check_locale(locale)
+    return {
+        "source": "" if source is None else plain_json("source", source),
+        "has_own_source": source is not None,
+        "locale": locale,
+        "show_schema": flags["show_schema"],
+        "closes": on_limit == "close",
+        "confidence": bool(flags["confidence"]),
+    }
 
 
 def _sized_tools(tools: object) -> object:
@@ -190,4 +232,14 @@ def with_messages(request: Request, source: object) -> Request:
     flags = [place.get("continue_final_message") for place in places if isinstance(place, Mapping)]
     flags += [last.get(key) for key in PREFIX_KEYS]
     continues = last["role"] == "assistant" and any(flag is True for flag in flags)
-    return dataclasses.replace(request, messages=messages, continues=continues)
+    return with_turns(request, messages, continues=continues)
+
+
+def with_turns(request: Request, messages: list[dict[str, Any]], *, continues: bool) -> Request:
+    """`request` for messages that have been checked."""
+    source = request.source if request.has_own_source else last_user_text(messages)
+    return dataclasses.replace(request, messages=messages, continues=continues, source=source)
+
+
+def with_prompt(request: Request, prompt: str) -> Request:
+    return dataclasses.replace(request, prompt=prompt, source=request.source if request.has_own_source else prompt)

@@ -6,6 +6,7 @@ from typing import Any
 
 from hfclient.backends.base import AnswerRejected
 from hfclient.client.parameters import Arguments
+from hfclient.client.validation import ambiguity_advice, source_of
 from hfclient.errors import OutputError, OutputInvalid, OutputTruncated, Violation, summary
 from hfclient.structured.formats import ConstraintViolation
 from hfclient.types.results import ChatCompletion, Result, TextChoice, TextGeneration
@@ -32,19 +33,18 @@ def output_error(arguments: Arguments, chat: ChatCompletion[Any], rejected: Answ
         message = f"The model's answer was rejected. {reason}."
         return OutputInvalid(message, result, [violation], code=rejected.code, hint=rejected.hint)
     reason = " ".join(rejected.message[:1000].split()).rstrip(".")
-    return OutputInvalid(
-        f"The server rejected its model's answer: {reason}.",
-        result,
-        _violations(arguments, chat.text) or [{"loc": (), "msg": reason, "type": "server_rejected"}],
-        hint="What it showed of it is in .result; chat(..., validation_retries=1) asks again.",
-    )
+    kind = "ambiguous_quote" if rejected.code == "ambiguous_quote" else "server_rejected"
+    violations = _violations(arguments, chat.text) or [{"loc": (), "msg": reason, "type": kind}]
+    hint = "What it showed of it is in .result; chat(..., validation_retries=1) asks again."
+    advice = ambiguity_advice(violations) or {"hint": hint}
+    return OutputInvalid(f"The server rejected its model's answer: {reason}.", result, violations, **advice)
 
 
 def _violations(arguments: Arguments, text: str) -> list[Violation]:
     """Our own findings, which say where the fault is. Beside tools, the text may be a failed call."""
     if arguments.format is not None and text and "tools" not in arguments.request.params:
         try:
-            arguments.format.parse(text)
+            arguments.format.read(text, source_of(arguments.request))
         except ConstraintViolation as violation:
             return violation.violations
     return []

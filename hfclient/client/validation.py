@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from hfclient import errors
 from hfclient.client.parameters import Arguments
 from hfclient.structured.formats import ConstraintViolation, reject
-from hfclient.types.constraints import Grammar
+from hfclient.structured.streaming.loops import ends_in_loop
+from hfclient.types.constraints import Grammar, JsonSchema
+from hfclient.types.evidence import Evidence, Findings
 from hfclient.types.request import Request
 from hfclient.types.results import ChatCompletion, Result, TextChoice, TextGeneration
 from hfclient.types.wire import ChatChoice
+
+if TYPE_CHECKING:
+    from hfclient.structured.quotes.source import Source, Span
+
+_LOOP_HINT = 'Locally, on_limit="close" ends a loop. Or bound the lengths of strings and lists, or give examples=.'
 
 
 def validate_result(
     arguments: Arguments, chat: ChatCompletion[Any], unknown_finish_reason: str | None = None
 ) -> Result:
     """The result of the request's task, with its `.parsed` values. Raises for the first choice at fault."""
+    source = source_of(arguments.request)
     for choice in chat.choices:
         try:
-            _parse_choice(arguments, chat, choice)
+            _parse_choice(arguments, chat, choice, source)
         except ConstraintViolation as violation:
             if unknown_finish_reason is not None:
                 raise _interrupted(unknown_finish_reason) from None
@@ -34,6 +44,27 @@ def validate_result(
     return _as_result(arguments, chat)
 
 
+def source_of(request: Request) -> Callable[[], Source]:
+    """Made on first need: few calls have quotes."""
+    made: list[Source] = []
+
+    def source() -> Source:
+        from hfclient.structured.quotes.source import Source
+
+        if not made:
+            made.append(Source(request.source, request.locale))
+        return made[0]
+
+    return source
+
+
+def ambiguity_advice(violations: list[errors.Violation]) -> dict[str, str] | None:
+    """The code and the hint, if a quote has several readings and nothing else is wrong."""
+    if not violations or any(one["type"] != "ambiguous_quote" for one in violations):
+        return None
+    return {"code": "ambiguous_quote", "hint": 'Say how the source writes them, as in locale="en_GB".'}
+
+
 def correction_turns(chat: ChatCompletion[Any], invalid: errors.OutputInvalid) -> list[dict[str, Any]]:
     """Turns that show the model its answer and what is wrong with it."""
     wrong = chat.choices[invalid._choice_index].message
@@ -46,7 +77,9 @@ def correction_turns(chat: ChatCompletion[Any], invalid: errors.OutputInvalid) -
     ]
 
 
-def _parse_choice(arguments: Arguments, chat: ChatCompletion[Any], choice: ChatChoice) -> None:
+def _parse_choice(
+    arguments: Arguments, chat: ChatCompletion[Any], choice: ChatChoice, source: Callable[[], Source]
+) -> None:
     message, text = choice.message, choice.message.content or ""
     if choice.finish_reason == "tool_calls" and not message.tool_calls:
         raise errors.ProtocolError(
@@ -57,10 +90,20 @@ def _parse_choice(arguments: Arguments, chat: ChatCompletion[Any], choice: ChatC
     # call, more calls may have been cut off.
     if choice.finish_reason == "length" and (message.tool_calls or (form and not form.is_whole(text))):
         raise _truncated(arguments, chat, choice)
-    arguments.tools.check(message.tool_calls or [])
+    spans = arguments.tools.check(message.tool_calls or [], source)
     if form and isinstance(form.constraint, Grammar) and not chat.meta.validated:
         _check_grammar(form.constraint, arguments.request, choice)
-    message._parsed = form.parse(text) if form else None
+    if form:
+        message._parsed, spans = form.read(text, source)
+    choice._is_json = bool(message.tool_calls) or (form is not None and isinstance(form.constraint, JsonSchema))
+    if spans:
+        choice._findings = _with_spans(choice._findings or Findings(), spans)
+
+
+def _with_spans(findings: Findings, spans: dict[str, Span]) -> Findings:
+    known = findings.evidence
+    quoted = {key: dataclasses.replace(known.get(key, Evidence()), span=span) for key, span in spans.items()}
+    return Findings({**known, **quoted}, findings.closed)
 
 
 def _check_grammar(grammar: Grammar, request: Request, choice: ChatChoice) -> None:
@@ -88,7 +131,9 @@ def _as_result(arguments: Arguments, chat: ChatCompletion[Any]) -> Result:
     if arguments.request.task == "chat":
         return chat
     choices = [
-        TextChoice(c.index, c.message.content or "", c.message.parsed, c.finish_reason, c.logprobs)
+        TextChoice(
+            c.index, c.message.content or "", c.message.parsed, c.finish_reason, c.logprobs, c._findings, c._is_json
+        )
         for c in chat.choices
     ]
     return TextGeneration(chat.model, choices, chat.usage, chat.meta)
@@ -107,13 +152,11 @@ def _interrupted(reason: str) -> errors.StreamInterrupted:
 
 def _truncated(arguments: Arguments, chat: ChatCompletion[Any], choice: ChatChoice) -> errors.OutputTruncated:
     text, result = f"{_name(chat, choice)} was cut off before it was complete.", _as_result(arguments, chat)
-    if chat.meta.raw_finish_reason == "repetition":
-        return errors.OutputTruncated(
-            f"{text} The model kept repeating itself.",
-            result,
-            code="repetition",
-            hint="Set repetition_penalty, or bound the lengths of strings and lists.",
-        )
+    calls = choice.message.tool_calls
+    last = calls[-1].function.arguments if calls else choice.message.content or choice.message.reasoning or ""
+    if chat.meta.raw_finish_reason == "repetition" or ends_in_loop(last):
+        message = f"{text} The model kept repeating itself: it loops, so more tokens would not help."
+        return errors.OutputTruncated(message, result, code="repetition", hint=_LOOP_HINT)
     return errors.OutputTruncated(
         text, result, hint="Raise max_tokens, shorten the prompt, or bound the lengths of strings and lists."
     )
@@ -122,6 +165,9 @@ def _truncated(arguments: Arguments, chat: ChatCompletion[Any], choice: ChatChoi
 def _invalid(
     arguments: Arguments, chat: ChatCompletion[Any], choice: ChatChoice, violation: ConstraintViolation
 ) -> errors.OutputInvalid:
+    if advice := ambiguity_advice(violation.violations):
+        message = f"{_name(chat, choice)} quotes a passage with more than one reading: {violation}."
+        return errors.OutputInvalid(message, _as_result(arguments, chat), violation.violations, **advice)
     if choice.message.refusal:
         cause = f"The model refused: {choice.message.refusal[:200]!r}"
     elif choice.finish_reason == "content_filter":

@@ -29,6 +29,7 @@ _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rat
 # TGI's clients raise an exception class of their own for each of these types.
 _TGI_TYPES = {
     "output_invalid": "generation",
+    "ambiguous_quote": "generation",
     "generation_failed": "generation",
     "output_truncated": "incomplete_generation",
     "interrupted": "incomplete_generation",
@@ -104,8 +105,11 @@ def to_http_error(error: Exception) -> HTTPError:
     match error:
         case errors.Unsupported():
             return HTTPError(400, "unsupported", str(error))
-        case errors.UsageError(code="limit_exceeded"):
-            return HTTPError(400, "limit_exceeded", str(error))
+        case errors.UsageError(code="limit_exceeded" | "nothing_to_quote" | "limit_too_small" as code):
+            return HTTPError(400, code, str(error))
+        case errors.OutputInvalid(code="ambiguous_quote"):
+            message = f"{errors.summary(error)} Send a locale, such as en_GB."
+            return HTTPError(422, "ambiguous_quote", message, failed_generation=_answer(error.result))
         case errors.UsageError():
             return invalid_request(str(error))
         case errors.ContextOverflow():

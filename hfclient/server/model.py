@@ -15,7 +15,7 @@ from hfclient.client.parameters import Arguments
 from hfclient.client.validation import validate_result
 from hfclient.limits import Limit
 from hfclient.server.errors import PERMANENT_ERRORS, logger, model_loading, to_http_error
-from hfclient.types.results import ChatCompletion, Status
+from hfclient.types.results import ChatCompletion, Result, Status
 
 # Each takes some 600 bytes until the answer ends. `max_tokens` is too loose a bound to refuse by in advance.
 ANSWER_LOGPROBS = Limit(2_000_000, "log-probabilities", "Lower n, max_tokens or top_logprobs.")
@@ -117,7 +117,7 @@ class GenerationStream:
     async def read(self) -> Event | None:
         try:
             if (event := await self._call.read()) is None:
-                self.result = self._call.accumulator.build((await self._call.final()).meta)
+                self.result = self._as_chat(await self._call.final())
             elif event.only_text is None:
                 self._count_logprobs(event)
             return event
@@ -128,6 +128,13 @@ class GenerationStream:
             self.result = self._call.accumulator.build(error.result.meta)
         await self._model.offload(self._validate_whole_choices)
         return None
+
+    def _as_chat(self, validated: Result) -> ChatCompletion[Any]:
+        chat = self._call.accumulator.build(validated.meta)
+        for choice in chat.choices:
+            checked = validated.choices[choice.index]
+            choice._findings, choice._is_json = checked._findings, checked._is_json
+        return chat
 
     def _count_logprobs(self, event: Event) -> None:
         for choice in event.chunk.choices:

@@ -19,6 +19,7 @@ from hfclient.client.parameters import Arguments
 from hfclient.server.model import ServedModel
 from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest
 from hfclient.server.responses import EventStreamResponse, encode_in_slices, encode_json, json_response
+from hfclient.types.evidence import Findings
 from hfclient.types.json import Json
 from hfclient.types.provider_fields import REASONING_ALIASES
 from hfclient.types.wire import ChatChoice, ChunkChoice, Logprobs, ToolCallDelta, Usage
@@ -44,7 +45,8 @@ async def complete(model: ServedModel, request: _Request) -> ASGIApp:
             result = await stream.final()
         usage = total_usage(usage, result.usage)
         for choice in result.choices:
-            choices.append(await encode_in_slices(_encoder(request, arguments, len(choices)).whole(choice)))
+            whole = _encoder(request, arguments, len(choices)).whole(choice)
+            choices.append(await encode_in_slices(whole | _findings(arguments, choice)))
             await asyncio.sleep(0)  # 128 long texts take a while too
     body = _envelope(model, request)
     if usage is not None:
@@ -68,11 +70,20 @@ async def _chunks(model: ServedModel, request: _Request, calls: list[Arguments])
         usage = total_usage(usage, stream.result.usage)
         for choice in stream.result.choices:
             endings += encoders[choice.index].finish(choice)
+            endings[-1] |= _findings(arguments, choice)
     for ending in endings:
         yield {**envelope, "choices": [ending]}
     if usage is not None and request.stream_options.include_usage:
         yield {**envelope, "choices": [], "usage": usage.to_dict()}
     yield "[DONE]"
+
+
+def _findings(arguments: Arguments, choice: ChatChoice) -> Json:
+    """Only for a request that uses one of these features. Other replies are OpenAI's to the letter."""
+    request = arguments.request
+    if not (request.has_quotes or request.closes or request.confidence):
+        return {}
+    return Findings(choice.evidence, tuple(choice.closed)).to_dict()
 
 
 def _envelope(model: ServedModel, request: _Request) -> Json:

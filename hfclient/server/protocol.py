@@ -8,12 +8,12 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import pydantic
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
-from hfclient.client.parameters import Arguments, check_call, only_one
+from hfclient.client.parameters import Arguments, check_call, only_one, with_prompt, with_turns
 from hfclient.client.plain_json import plain_json
 from hfclient.limits import Limit
 from hfclient.server.advice import advise
@@ -22,7 +22,7 @@ from hfclient.server.errors import HTTPError, invalid_request
 from hfclient.server.messages import FailFastList, read_messages
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 from hfclient.types.json import Json
-from hfclient.types.request import PREFIX_KEYS, Params
+from hfclient.types.request import PREFIX_KEYS, Params, Request
 
 MAX_PROMPTS = 32
 MAX_STOP_SEQUENCES = 64
@@ -94,6 +94,8 @@ class SamplingFields(RequestModel):
     frequency_penalty: float | None = None
     seed: int | None = None
     stop: Annotated[_Strings, Field(max_length=MAX_STOP_SEQUENCES)] = []
+    source: str | None = None
+    locale: str | None = None
 
     def sampling_params(self, do_sample: bool | None) -> Json:
         params = {name: getattr(self, name) for name in SamplingFields.model_fields}
@@ -157,6 +159,9 @@ class OpenAIRequest(SamplingFields):
     # The npm package @huggingface/inference sends TGI's parameters to the completions route, flattened.
     grammar: Json | None = None
     do_sample: bool | None = None
+    on_limit: Literal["raise", "close"] | None = None
+    confidence: bool | None = None
+    show_schema: bool | None = None
 
     def params(self) -> Json:
         outputs = self.structured_outputs
@@ -169,7 +174,8 @@ class OpenAIRequest(SamplingFields):
             grammar=None if outputs.grammar is None else Grammar(outputs.grammar),
         )
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        others = {name: getattr(self, name) for name in ("n", "min_p", "presence_penalty", "logit_bias")}
+        names = ("n", "min_p", "presence_penalty", "logit_bias", "on_limit", "confidence", "show_schema")
+        others = {name: getattr(self, name) for name in names}
         return {**self.sampling_params(self.do_sample), **others, "max_tokens": limit, "grammar": constraint}
 
 
@@ -196,7 +202,7 @@ class ChatCompletionRequest(OpenAIRequest):
 
     def calls(self) -> list[Arguments]:
         shared = _check_params("chat_stream" if self.stream else "chat", self.params())
-        return [_with_request(shared, messages=self.messages, continues=self._continues)]
+        return [_for_input(shared, with_turns(shared.request, self.messages, continues=self._continues))]
 
     def params(self) -> Json:
         params = super().params()
@@ -251,7 +257,7 @@ class CompletionRequest(OpenAIRequest):
         if self.echo or self.return_full_text:
             copies = (shared.request.n - 1) * sum(map(len, self.prompt))
             ECHO_COPIES.check(copies, "The prompt's echo in the further choices")
-        return [_with_request(shared, prompt=plain_json("prompt", prompt)) for prompt in self.prompt]
+        return [_for_prompt(shared, prompt) for prompt in self.prompt]
 
     def params(self) -> Json:
         if self.logprobs is None:
@@ -290,11 +296,15 @@ class GenerateRequest(RequestModel):
     def call(self, *, logprobs: bool) -> Arguments:
         params = self.parameters.params() | {"logprobs": logprobs or None}
         shared = _check_params("text_generation_stream", params)
-        return _with_request(shared, prompt=plain_json("prompt", self.inputs))
+        return _for_prompt(shared, self.inputs)
 
 
-def _with_request(arguments: Arguments, **fields: Any) -> Arguments:
-    return arguments._replace(request=dataclasses.replace(arguments.request, **fields))
+def _for_prompt(shared: Arguments, prompt: str) -> Arguments:
+    return _for_input(shared, with_prompt(shared.request, plain_json("prompt", prompt)))
+
+
+def _for_input(shared: Arguments, request: Request) -> Arguments:
+    return shared._replace(request=shared.prompting.apply(request))
 
 
 def _check_params(method: str, params: Json) -> Arguments:
@@ -309,7 +319,7 @@ def _check_params(method: str, params: Json) -> Arguments:
         checked["reasoning_effort"] = effort
     if "tools" in checked:
         checked["tools"] = [_declared_tool(tool["function"]) for tool in checked["tools"]]
-    arguments = _with_request(arguments, params=checked)
+    arguments = arguments._replace(request=dataclasses.replace(arguments.request, params=checked))
     constraint, tools = arguments.request.constraint, checked.get("tools")
     if isinstance(constraint, Grammar) and _EXTERNAL_IMPORT.search(constraint.source):
         raise invalid_request("A grammar may import only from `common`. Copy the other rules into it.")

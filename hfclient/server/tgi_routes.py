@@ -36,6 +36,7 @@ async def info(model: ServedModel, config: Config, request: Request) -> Response
         "validation_workers": 1,
         "router": "hfclient",
         "version": _VERSION,
+        "local": model.handle.info.is_local,
     }
     return json_response(body)
 

@@ -6,9 +6,9 @@ import json
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 import pydantic_core
@@ -17,6 +17,7 @@ from hfclient.errors import UsageError, Violation
 from hfclient.isolation import expect_delay, uncounted
 from hfclient.limits import Limit, check_size
 from hfclient.structured.grammar.measures import FORCED_TEXT
+from hfclient.structured.quotes.schema import check_quotes, for_converted, has_quotes
 from hfclient.structured.regex.foreign import check_pattern
 from hfclient.structured.regex.matching import matches
 from hfclient.structured.schema.adapter import adapter_for, validator_for, violations
@@ -26,6 +27,10 @@ from hfclient.structured.schema.measures import check_limits
 from hfclient.structured.schema.traversal import Schema, check_nesting
 from hfclient.structured.streaming.json_text import ends_in_number, extract_json
 from hfclient.types.constraints import Choice, Constraint, Grammar, Guide, JsonSchema, Regex
+from hfclient.types.quoted import QUOTED
+
+if TYPE_CHECKING:
+    from hfclient.structured.quotes.source import Source, Span
 
 SCHEMA_CHARACTERS = Limit(10_000_000, "characters", "Shorten its descriptions and enums.")
 _BRIEF_CHARACTERS = 100_000
@@ -57,6 +62,15 @@ class Format:
     is_whole: Callable[[str], bool] = lambda text: False
     """Whether a valid text has no valid continuation, so that the token limit did not truncate it."""
     validates: bool = True
+    convert: "Callable[[str, Source], tuple[str, dict[str, Span]]] | None" = None
+    """If the schema has quotes: the text that `parse` takes, and each quote's span. It may raise as well."""
+
+    def read(self, text: str, source: "Callable[[], Source]") -> "tuple[Any, dict[str, Span]]":
+        """The validated value, and the span of each quote by its JSON Pointer."""
+        if self.convert is None:
+            return self.parse(text), {}
+        converted, spans = self.convert(text, source())
+        return self.parse(converted), spans
 
 
 def resolve_format(value: Any) -> Format | None:
@@ -138,6 +152,28 @@ def _from_json(schema: Schema, name: object, parse: Callable[[str], Any]) -> For
     )
 
 
+def _with_quotes(form: Format, source: str, *, is_typed: bool) -> Format:
+    """`source` is the schema's JSON."""
+    assert isinstance(form.constraint, JsonSchema)
+    if QUOTED not in source:
+        return form
+    check_quotes(form.constraint.schema)
+    if not has_quotes(form.constraint.schema):
+        return form
+    with uncounted():  # only now, since they need jsonschema and regex
+        from hfclient.structured.grammar.outline import outline_of
+        from hfclient.structured.quotes import answers
+    outline = outline_of(source, close_objects=False)
+
+    def convert(text: str, quoted_from: "Source") -> "tuple[str, dict[str, Span]]":
+        converted = answers.convert(outline, extract_json(text), quoted_from, is_typed=is_typed)
+        if converted.violations:
+            raise ConstraintViolation(converted.violations)
+        return converted.text, converted.spans
+
+    return replace(form, convert=convert)
+
+
 @functools.lru_cache(maxsize=256)
 def _from_type(kind: Any, _repr: str) -> Format:
     try:
@@ -150,7 +186,7 @@ def _from_type(kind: Any, _repr: str) -> Format:
         hint = f"response_format takes {_ACCEPTED}."
         message = f"{kind!r:.200} has no JSON schema: {first_reason(error)}"
         raise UsageError(message, code="no_schema", hint=hint) from error
-    check_limits(_check_text(json.dumps(schema, ensure_ascii=False)))
+    check_limits(source := _check_text(json.dumps(schema, ensure_ascii=False)))
 
     def parse(text: str) -> Any:
         if "NaN" in text or "Infinity" in text:  # Pydantic reads these, and JSON has neither
@@ -170,7 +206,7 @@ def _from_type(kind: Any, _repr: str) -> Format:
                 raise
             raise reject("constraint", first_reason(error)) from None
 
-    return _from_json(schema, schema.get("title"), parse)
+    return _with_quotes(_from_json(schema, schema.get("title"), parse), source, is_typed=True)
 
 
 def _from_dict(value: dict[str, Any]) -> Format | None:
@@ -219,6 +255,9 @@ def _from_schema(source: str, name: str) -> Format:
 
     validator = SchemaValidator(source)
     check_limits(source)
+    schema = json.loads(source)
+    if QUOTED in source:
+        validator = SchemaValidator(json.dumps(for_converted(schema), ensure_ascii=False))
 
     def parse(text: str) -> Any:
         value, found = validator.validate(text)
@@ -226,4 +265,4 @@ def _from_schema(source: str, name: str) -> Format:
             raise ConstraintViolation(found)
         return value
 
-    return _from_json(json.loads(source), name, parse)
+    return _with_quotes(_from_json(schema, name, parse), source, is_typed=False)

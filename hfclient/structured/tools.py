@@ -5,17 +5,19 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, get_origin
+from typing import TYPE_CHECKING, Any, NamedTuple, get_origin
 
 import pydantic
 
 from hfclient.errors import UsageError
-from hfclient.structured.formats import ConstraintViolation, first_reason, reject, resolve_format
+from hfclient.structured.formats import ConstraintViolation, Format, first_reason, reject, resolve_format
 from hfclient.structured.schema.traversal import Schema, inline_root
 from hfclient.types.constraints import JsonSchema
 from hfclient.types.wire import ToolCall
 
-_Parser = Callable[[str], Any]
+if TYPE_CHECKING:
+    from hfclient.structured.quotes.source import Source, Span
+
 _MODES = ("auto", "none", "required")
 _NO_PARAMETERS: Schema = {"type": "object", "properties": {}}
 # Where OpenAI, MCP, Anthropic, TGI, Gemini, LangChain and OpenAI's Agents SDK keep a tool's schema.
@@ -33,11 +35,11 @@ _METADATA_KEYS = {
 
 
 class _ResolvedTool(NamedTuple):
-    """A tool's name, OpenAI's `function` object for it, the parser of its arguments, and what was passed."""
+    """A tool's name, OpenAI's `function` object for it, the format of its arguments, and what was passed."""
 
     name: str
     function: dict[str, Any]
-    parse: _Parser
+    form: Format
     source: Any = None
 
 
@@ -72,23 +74,30 @@ class ToolSet:
         """The `function` objects as hfclient 0.1.0 made them, which checkpoints have digests of."""
         return [_released_function(tool) for tool in self._tools.values()]
 
-    def check(self, calls: list[ToolCall]) -> None:
-        """Set each call's `.parsed`, or raise `ConstraintViolation`."""
+    @property
+    def has_quotes(self) -> bool:
+        return any(tool.form.convert is not None for tool in self._tools.values())
+
+    def check(self, calls: list[ToolCall], source: "Callable[[], Source]") -> "dict[str, Span]":
+        """Set each call's `.parsed`, and return the spans of quotes. Raises `ConstraintViolation`."""
+        found: dict[str, Span] = {}
         if not calls and (self._named or self._mode == "required"):
             choice = self._named or self._mode
             raise reject("tool_missing", f"it calls no tool, though tool_choice is {choice!r}")
-        for call in calls:
+        for number, call in enumerate(calls):
             name = call.function.name
             # Tools that were passed in extra_body are unknown here, so any object will do.
             tool = self._tools.get(name) if self._tools else _from_dict({"name": "any"})
             if tool is None or not name or self._mode == "none" or self._named not in (None, name):
                 raise reject("tool_unknown", f"it calls {name!r}, which is not a tool that it may call")
             try:
-                call._parsed = tool.parse(call.function.arguments)
+                call._parsed, spans = tool.form.read(call.function.arguments, source)
             except ConstraintViolation as rejected:
                 for violation in rejected.violations:
                     violation["loc"] = (name, *violation["loc"])
                 raise ConstraintViolation(rejected.violations) from None
+            found |= {f"/{number}{pointer}": span for pointer, span in spans.items()}
+        return found
 
 
 def _chosen_name(choice: Any) -> str:
@@ -115,7 +124,7 @@ def _not_a_tool(item: object) -> UsageError:
     return UsageError(message, code="invalid_tool")
 
 
-def _schema_of(source: object) -> tuple[Schema, _Parser]:
+def _schema_of(source: object) -> tuple[Schema, Format]:
     form = None if isinstance(source, str | list | tuple) else resolve_format(source)
     if form is None or not isinstance(form.constraint, JsonSchema):
         raise UsageError(f"A tool's parameters must be a JSON schema, not {source!r:.100}.")
@@ -123,7 +132,7 @@ def _schema_of(source: object) -> tuple[Schema, _Parser]:
         raise UsageError(
             f"A tool's parameters must be an object with named fields, and {source!r:.100} is not."
         )
-    return form.constraint.schema, form.parse
+    return form.constraint.schema, form
 
 
 def _from_dict(given: Mapping[str, Any]) -> _ResolvedTool:
@@ -141,13 +150,13 @@ def _from_dict(given: Mapping[str, Any]) -> _ResolvedTool:
     name = _check_name(function.get("name"))
     if not isinstance(function.get("description", ""), str):
         raise UsageError(f"The description of the tool {name} must be a string.")
-    schema, parse = _schema_of(_find_schema(name, fields))
+    schema, form = _schema_of(_find_schema(name, fields))
     # A provider's own keys in OpenAI's form are sent. Those of another form would mean nothing to it.
     if not any(key in _SCHEMA_KEYS[1:] for key, _ in fields):
         function = {
             key: value for key, value in inner.items() if key != "type" and value is not None
         } | function
-    return _ResolvedTool(name, function | {"parameters": schema}, parse)
+    return _ResolvedTool(name, function | {"parameters": schema}, form)
 
 
 def _find_schema(name: str, fields: list[tuple[str, Any]]) -> Any:
@@ -188,13 +197,13 @@ def _may_be_schema(value: object) -> bool:
 def _from_class(kind: Any) -> _ResolvedTool:
     from hfclient.structured.docstrings import parse_docstring  # only now, to keep `import hfclient` quick
 
-    schema, parse = _schema_of(kind)
+    schema, form = _schema_of(kind)
     schema = copy.deepcopy(inline_root(schema))  # the original is cached
     for key, text in parse_docstring(schema.get("description")).parameters.items():
         if isinstance(field := schema.get("properties", {}).get(key), dict):
             field.setdefault("description", text)
     name = _check_name(re.sub(r"\W+", "_", kind.__name__).strip("_"))
-    return _define(name, schema.get("description"), schema, parse)
+    return _define(name, schema.get("description"), schema, form)
 
 
 def _from_function(function: Callable[..., Any]) -> _ResolvedTool:
@@ -202,7 +211,7 @@ def _from_function(function: Callable[..., Any]) -> _ResolvedTool:
 
     name, docstring = _check_name(functions.name_of(function)), functions.docstring_of(function)
     try:
-        schema, parse = _schema_of(functions.arguments_type(function, name, docstring.parameters))
+        schema, form = _schema_of(functions.arguments_type(function, name, docstring.parameters))
     except Exception as error:  # an annotation is any expression
         if isinstance(error, UsageError) and error.code != "no_schema":
             raise
@@ -212,13 +221,13 @@ def _from_function(function: Callable[..., Any]) -> _ResolvedTool:
             code="invalid_tool",
             hint="Give its parameters names and JSON-like types, or fill them with functools.partial.",
         ) from None
-    return _define(name, docstring.prose, inline_root(schema), parse)
+    return _define(name, docstring.prose, inline_root(schema), form)
 
 
-def _define(name: str, description: str | None, schema: Schema, parse: _Parser) -> _ResolvedTool:
+def _define(name: str, description: str | None, schema: Schema, form: Format) -> _ResolvedTool:
     parameters = {key: value for key, value in schema.items() if key not in ("title", "description")}
     described = {"description": description} if description else {}
-    return _ResolvedTool(name, {"name": name, **described, "parameters": parameters}, parse)
+    return _ResolvedTool(name, {"name": name, **described, "parameters": parameters}, form)
 
 
 def _released_function(tool: _ResolvedTool) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A call's arguments: as the user writes them, and as a backend gets them."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypedDict
 
@@ -39,6 +39,14 @@ class Params(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     extra_body: Mapping[str, Any] | None
     grammar: object
+    source: str | None
+    locale: str | None
+    examples: Iterable[tuple[str, Any]] | None
+    max_examples: int | None
+    """`None` shows them all. Unset, it is 5."""
+    show_schema: bool | None
+    on_limit: Literal["raise", "close"] | None
+    confidence: bool | None
 
 
 class BatchParams(Params, total=False):
@@ -63,6 +71,18 @@ class Request:
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False
     """The last message is the beginning of the answer."""
+    source: str = ""
+    """The text that is quoted from."""
+    has_own_source: bool = False
+    """Whether `source` may be other than the last user message or the prompt."""
+    has_quotes: bool = False
+    """In the constraint, or in a tool."""
+    locale: str | None = None
+    show_schema: bool | None = None
+    """If set, the client has seen to it, and a backend adds no schema of its own."""
+    closes: bool = False
+    """`on_limit="close"`."""
+    confidence: bool = False
 
     @property
     def n(self) -> int:

@@ -8,6 +8,7 @@ from pydantic import PrivateAttr
 from typing_extensions import TypeVar
 
 from hfclient.errors import HFClientError, OutputError
+from hfclient.types.evidence import Evidence, Findings, all_evidence
 from hfclient.types.wire import ChatBody, FinishReason, Logprobs, Message, ToolCall, Usage
 
 T = TypeVar("T", default=Any)
@@ -48,6 +49,8 @@ class Meta:
     """Whether the answer was checked here against its constraint."""
     unenforced: list[str] = field(default_factory=list)
     """The schema keywords that generation could not enforce and only validation checked."""
+    closed: list[str] = field(default_factory=list)
+    """The JSON Pointers of the values that `on_limit="close"` ended or filled in, in any choice."""
 
 
 class ChatCompletion(ChatBody, Generic[T]):
@@ -91,6 +94,11 @@ class ChatCompletion(ChatBody, Generic[T]):
     def reasoning(self) -> str | None:
         return self.message.reasoning
 
+    @property
+    def evidence(self) -> dict[str, Evidence]:
+        """For each scalar of the answer, by its JSON Pointer."""
+        return self.choices[0].evidence
+
     def __str__(self) -> str:
         return self.text
 
@@ -117,6 +125,18 @@ class TextChoice(Generic[T]):
     parsed: T
     finish_reason: FinishReason
     logprobs: Logprobs | None
+    _findings: Findings | None = field(default=None, repr=False, compare=False)
+    _is_json: bool | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def evidence(self) -> dict[str, Evidence]:
+        """For each scalar, by its JSON Pointer."""
+        return all_evidence(self._findings, {"": self.text}, self._is_json)
+
+    @property
+    def closed(self) -> list[str]:
+        """The JSON Pointers of the values that `on_limit="close"` ended or filled in."""
+        return list(self._findings.closed) if self._findings else []
 
 
 @unpickles_with_defaults
@@ -141,6 +161,11 @@ class TextGeneration(Generic[T]):
     @property
     def finish_reason(self) -> FinishReason:
         return self.choices[0].finish_reason
+
+    @property
+    def evidence(self) -> dict[str, Evidence]:
+        """For each scalar of the answer, by its JSON Pointer."""
+        return self.choices[0].evidence
 
     def __str__(self) -> str:
         return self.text

@@ -42,6 +42,7 @@ class NumericSettings(BaseModel):
     n: _Int = Field(ge=1, le=128)
     top_logprobs: _Int = Field(ge=0, le=20)
     validation_retries: _Int = Field(ge=0)
+    max_examples: _Int = Field(ge=0)
     # Clients.
     max_retries: _Int = Field(ge=0)
     cold_start_timeout: _Float = Field(ge=0)

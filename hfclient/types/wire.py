@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, GetPydanticSchema, PrivateAttr
 from pydantic_core import CoreSchema
 
+from hfclient.types.evidence import Evidence, Findings, all_evidence
+
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "function_call"]
 ServiceTier = Literal["auto", "default", "flex", "scale", "priority", "fast"]
 
@@ -196,6 +198,21 @@ class ChatChoice(WireModel):
     message: Message
     finish_reason: FinishReason
     logprobs: Logprobs | None
+
+    _findings: Findings | None = PrivateAttr(default=None)
+    _is_json: bool | None = PrivateAttr(default=None)
+    """Whether the content was validated as JSON; `None` if it was not validated at all."""
+
+    @property
+    def evidence(self) -> dict[str, Evidence]:
+        """For each scalar, by its JSON Pointer. Tool calls count as a list of their arguments."""
+        texts = {f"/{n}": call.function.arguments for n, call in enumerate(self.message.tool_calls or ())}
+        return all_evidence(self._findings, texts or {"": self.message.content or ""}, self._is_json)
+
+    @property
+    def closed(self) -> list[str]:
+        """The JSON Pointers of the values that `on_limit="close"` ended or filled in."""
+        return list(self._findings.closed) if self._findings else []
 
 
 class ChatBody(Envelope):

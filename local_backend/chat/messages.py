@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
-from hfclient.structured.schema.traversal import walk
+from hfclient.structured.instructions import with_instruction, without_redundant_titles
 from hfclient.types.request import PREFIX_KEYS
 from local_backend.chat.template import ChatMessage, Tool
 from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax
@@ -115,7 +115,7 @@ def with_calls_as_text(turns: list[ChatMessage], syntax: ToolCallSyntax) -> list
 
 def with_tools(turns: list[ChatMessage], tools: list[Tool]) -> list[ChatMessage]:
     functions = [tool["function"] for tool in tools]
-    listed = [_json({**one, "parameters": _without_redundant_titles(one["parameters"])}) for one in functions]
+    listed = [_json({**one, "parameters": without_redundant_titles(one["parameters"])}) for one in functions]
     lines = ["You can call these tools:", *listed, "If no tool is needed, answer directly."]
     # Small models copy examples where they ignore instructions.
     for function in functions[:_EXAMPLES]:
@@ -125,15 +125,7 @@ def with_tools(turns: list[ChatMessage], tools: list[Tool]) -> list[ChatMessage]
         purpose = str(function.get("description") or f"Use {function['name']}.").partition("\n")[0]
         for request in (f"What is the {function['name']} for ...?", purpose):
             lines.append(f"\nUser: {request}\nAssistant: {call}")
-    return _with_instruction(turns, "\n".join(lines))
-
-
-def with_schema(turns: list[ChatMessage], schema: dict[str, Any]) -> list[ChatMessage]:
-    spellings = {"".join(json.dumps(schema, ensure_ascii=escaped).split()) for escaped in (False, True)}
-    if any(spelling in "".join(turn["content"].split()) for turn in turns for spelling in spellings):
-        return turns
-    shown = _json(_without_redundant_titles(schema))
-    return _with_instruction(turns, f"Answer with JSON that follows this schema:\n{shown}")
+    return with_instruction(turns, "\n".join(lines))
 
 
 def with_plain_roles(turns: list[ChatMessage], *, keep_system: bool) -> list[ChatMessage]:
@@ -155,24 +147,6 @@ def with_plain_roles(turns: list[ChatMessage], *, keep_system: bool) -> list[Cha
         written.append(turn)
         after_system = is_system
     return written
-
-
-def _with_instruction(turns: list[ChatMessage], instruction: str) -> list[ChatMessage]:
-    if turns[0]["role"] == "system":
-        return [{**turns[0], "content": f"{turns[0]['content']}\n\n{instruction}"}, *turns[1:]]
-    return [{"role": "system", "content": instruction}, *turns]
-
-
-def _without_redundant_titles(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic titles every field with its own name, which small models then give as its value."""
-    shown = copy.deepcopy(schema)
-    for place, node in walk(shown):
-        title, name = (
-            re.sub(r"[\W_]", "", str(text)).lower() for text in (node.get("title"), place.split("/")[-1])
-        )
-        if title == name or place == "#":
-            node.pop("title", None)
-    return shown
 
 
 def _json(value: object) -> str:

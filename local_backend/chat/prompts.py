@@ -3,6 +3,8 @@
 from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
+from hfclient.structured.instructions import with_schema
+from hfclient.structured.quotes.schema import tools_as_passages
 from hfclient.structured.streaming import reasoning
 from hfclient.structured.streaming.reasoning import KNOWN_TAGS, THINK_TAGS, ReasoningTags
 from hfclient.types.constraints import Compiled, JsonSchema
@@ -62,8 +64,9 @@ class PromptBuilder:
             )
         if continues and len(history) > 1 and not history[-1]["content"]:  # as any reply begins
             history, continues = history[:-1], False
-        if self._show_schema and isinstance(constraint, JsonSchema) and not tools.must_call:
-            history = messages.with_schema(history, template.escape(constraint.schema))
+        shows_schema = self._show_schema and request.show_schema is None and not tools.must_call
+        if shows_schema and isinstance(constraint, JsonSchema):
+            history = with_schema(history, template.escape(constraint.schema))
         variables = {
             name: value
             for name, value in given.items()
@@ -74,7 +77,8 @@ class PromptBuilder:
             {name: value for name, value in variables.items() if not name.endswith("_token")}
         )
         renderer = ConversationRenderer(template, self._syntax, variables, continues)
-        text, syntax = renderer.render(history, template.escape(tools.allowed))
+        shown = tools_as_passages(tools.allowed) if request.has_quotes else tools.allowed
+        text, syntax = renderer.render(history, template.escape(shown))
         length.check_text(template.unescape(text))
 
         strict = constraint is not None or tools.must_call

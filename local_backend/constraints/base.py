@@ -56,6 +56,10 @@ class TokenConstraint:
     def accept_token(self, token: int) -> None:
         """Called for every token, forced or sampled, except an end token."""
 
+    def replay_token(self, token: int) -> None:
+        """In place of `next_step` and `accept_token`, for a token that is known to fit."""
+        self.accept_token(token)
+
     def lookahead(self) -> AbstractContextManager[None]:
         """Drafts that are accepted inside this block are rolled back at its end."""
         return nullcontext()

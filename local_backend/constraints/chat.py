@@ -71,6 +71,14 @@ class ChatConstraint(TokenConstraint):
         elif self._answer is not None and not self._answer.accept_token(token):
             self._answer = None
 
+    def replay_token(self, token: int) -> None:
+        """Inside a grammar, the token need not be the one that it would force."""
+        if self._parser.stage == "content" and self._answer is not None:
+            self._answer.forget_step()
+        elif self._arguments is None or self._arguments.awaits_space:
+            self.next_step()
+        self.accept_token(token)
+
     def _new_answer(self) -> "_AnswerConstraint | None":
         return _AnswerConstraint(self._make_answer(), self._vocabulary) if self._make_answer else None
 
@@ -126,6 +134,9 @@ class _AnswerConstraint:
         self._mask = step if isinstance(step, TokenMask) else TokenMask()
         return step
 
+    def forget_step(self) -> None:
+        self._forced, self._mask = [], TokenMask()
+
     def next_step_or(self, others: set[int]) -> ForcedTokens | TokenMask | None:
         step = self.next_step()
         if not others or (isinstance(step, TokenMask) and step.allowed is None):
@@ -159,16 +170,16 @@ class _ArgumentsConstraint:
         self._markers = markers
         self._vocabulary = markers.vocabulary
         self._token_bytes = markers.vocabulary.token_bytes
-        self._leading_space = syntax.middle.endswith(" ")
+        self.awaits_space = syntax.middle.endswith(" ")
         self._straddling = markers.straddling_tokens((syntax.last, syntax.between))
         self._substitutes: dict[int, int | None] = {}
 
     def next_step(self, braces: BraceScanner) -> ForcedTokens | TokenMask:
         step = self._grammar.next_step()
         assert step is not None, "an object's grammar ends where the object does"
-        if self._leading_space:
+        if self.awaits_space:
             step = self._with_space(step)  # first, since it may be deferred and asked again
-            self._leading_space = False
+            self.awaits_space = False
             return step
         if isinstance(step, TokenMask):
             return step if step.allowed is None else self._with_straddling(step.allowed, braces) or step

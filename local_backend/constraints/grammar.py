@@ -4,18 +4,21 @@ import functools
 import json
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import llguidance
 
 from hfclient.errors import Unsupported
 from hfclient.forks import fork_safe_lock
 from hfclient.isolation import bounded, check_stop
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar.compiler import NO_SLOTS, Slots
 from hfclient.structured.grammar.measures import CPU_SECONDS
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema, Regex
 from local_backend.constraints import native, sources
 from local_backend.constraints.base import ConstraintFactory
 from local_backend.constraints.matcher import CompiledGrammar, GrammarConstraint
+from local_backend.constraints.passages import BoundSchema
 from local_backend.constraints.sources import GbnfTokens, LarkSource
 from local_backend.constraints.worker import WorkerGrammar, WorkerVocabulary
 from local_backend.tokenizer.vocabulary import Vocabulary
@@ -26,6 +29,14 @@ _SUBJECT = "The response_format"
 _KEPT_GRAMMARS = 64
 _KEPT_SECONDS = 5.0  # llguidance does not say what a grammar holds, but it fills about 100 MB in a second
 _RETIRED_SECONDS = 60.0  # then a grammar gets a fresh start in this process
+
+
+class _BoundKey(NamedTuple):
+    """A schema's JSON, and the Lark that defines its slots."""
+
+    schema: str
+    slots: Slots = NO_SLOTS
+    definitions: str = ""
 
 
 class MatcherCache:
@@ -44,19 +55,36 @@ class MatcherCache:
         grammar = self._look_up(constraint, subject)
         return functools.partial(GrammarConstraint, grammar), list(grammar.source.unenforced)
 
+    def compile_bound(
+        self, schema: BoundSchema, subject: str = _SUBJECT
+    ) -> tuple[ConstraintFactory, list[str]]:
+        """As `compile`, for a schema whose grammar may depend on the source."""
+        key = _BoundKey(schema.schema, Slots(tuple(schema.slots), schema.unavailable), schema.lark)
+        if schema.is_shared:
+            grammar = self._look_up(key, subject)
+        else:  # another request will hardly have the same source
+            source = self._write(key, subject)
+            if schema.placement != "here":
+                source = source._replace(placement=schema.placement)
+            grammar = self.build(source, subject, is_json=True)
+        return functools.partial(GrammarConstraint, grammar), list(grammar.source.unenforced)
+
+    def source_of(self, constraint: Regex | Grammar) -> LarkSource:
+        return self._look_up(constraint, _SUBJECT).source
+
     def is_complete(self, grammar: Grammar, text: str) -> bool:
         constraint = GrammarConstraint(self._look_up(grammar, _SUBJECT))
         for token in self._vocabulary.encode_exact(text.encode()):
             constraint.accept_token(token)
         return constraint.is_accepting()
 
-    def _look_up(self, constraint: Compiled, subject: str) -> CompiledGrammar:
+    def _look_up(self, constraint: Compiled | _BoundKey, subject: str) -> CompiledGrammar:
         check_stop()  # a call may have thousands of tools
-        key = json.dumps(constraint.schema) if isinstance(constraint, JsonSchema) else constraint
+        key = _BoundKey(json.dumps(constraint.schema)) if isinstance(constraint, JsonSchema) else constraint
         grammar = self._kept.get(key)
         if grammar is None or time.monotonic() > grammar.retired_at + _RETIRED_SECONDS:
             source = self._write(key, subject)
-            grammar = self.build(source, subject, is_json=isinstance(constraint, JsonSchema))
+            grammar = self.build(source, subject, is_json=isinstance(key, _BoundKey))
             self._make_room()
         with self._lock:
             self._kept.pop(key, None)
@@ -71,10 +99,12 @@ class MatcherCache:
             while len(kept) >= _KEPT_GRAMMARS:
                 del kept[next(iter(kept))]
 
-    def _write(self, constraint: str | Regex | Choice | Grammar, subject: str) -> LarkSource:
-        """A string is a schema's JSON."""
-        if isinstance(constraint, str):
-            return _bounded(sources.from_schema, constraint, subject)
+    def _write(self, constraint: _BoundKey | Regex | Choice | Grammar, subject: str) -> LarkSource:
+        if isinstance(constraint, _BoundKey) and constraint.slots == NO_SLOTS:
+            return _bounded(sources.from_schema, constraint.schema, subject)
+        if isinstance(constraint, _BoundKey):
+            lark, placement, unenforced = _with_slots(constraint.schema, constraint.slots, subject)
+            return LarkSource(f"{lark}\n{constraint.definitions}", placement, unenforced)
         if isinstance(constraint, Regex):
             return _bounded(sources.from_regex, constraint.pattern, subject)
         if isinstance(constraint, Choice):
@@ -112,6 +142,11 @@ def _new_matcher(
     if matcher.is_error():
         raise native.compile_error(matcher.get_error(), subject)
     return matcher
+
+
+@cached(8_000_000)
+def _with_slots(schema: str, slots: Slots, subject: str) -> LarkSource:
+    return _bounded(functools.partial(sources.from_schema, slots=slots), schema, subject)
 
 
 def _bounded(write: Callable[[Any, str], _T], text: str, subject: str) -> _T:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from hfclient.errors import BadRequest, UsageError
 from hfclient.isolation import check_time
-from hfclient.structured.grammar.compiler import compile_schema
+from hfclient.structured.grammar.compiler import NO_SLOTS, Slots, compile_schema
 from hfclient.structured.grammar.gbnf import parse
 from hfclient.structured.grammar.gbnf.analysis import tokens_in
 from hfclient.structured.grammar.gbnf.lark import to_lark
@@ -43,10 +43,14 @@ class GbnfTokens(NamedTuple):
     encodings: dict[str, list[int]]
 
 
-def from_schema(text: str, subject: str, close_objects: bool = True) -> LarkSource:
-    lark, unenforced = compile_schema(json.loads(text), close_objects=close_objects)
+def from_schema(text: str, subject: str, close_objects: bool = True, slots: Slots = NO_SLOTS) -> LarkSource:
+    """The rules of the slots are left undefined."""
+    lark, unenforced = compile_schema(json.loads(text), close_objects=close_objects, slots=slots)
     has_patterns = " & " in lark and _pattern_size(text) > _SMALL_PATTERNS
-    return _checked(lark, subject, has_patterns=has_patterns)._replace(unenforced=tuple(unenforced))
+    stand_ins = "".join(f'\ns{number}: "s"' for number in range(len(slots.variants)))
+    return LarkSource(
+        lark, _checked(lark + stand_ins, subject, has_patterns=has_patterns).placement, tuple(unenforced)
+    )
 
 
 def from_regex(pattern: str, subject: str) -> LarkSource:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from local_backend.engine.fairness import ChoiceGroup
-from local_backend.engine.request import RequestState
+from local_backend.engine.request import EngineRequest
 
 _SECONDS_PER_STEP = 0.01  # of the engine thread's CPU time
 _MAX_HELPERS = 2
@@ -23,10 +23,10 @@ class Backlog:
     def __init__(self) -> None:
         self.wake: Callable[[], None] = lambda: None
         """Called on a helper's thread when it is done."""
-        self._due: dict[ChoiceGroup, deque[RequestState]] = {}
-        self._deferred: dict[ChoiceGroup, deque[RequestState]] = {}
-        self._computing: dict[ChoiceGroup, RequestState] = {}
-        self._computed: queue.SimpleQueue[tuple[RequestState, BaseException | None]] = queue.SimpleQueue()
+        self._due: dict[ChoiceGroup, deque[EngineRequest]] = {}
+        self._deferred: dict[ChoiceGroup, deque[EngineRequest]] = {}
+        self._computing: dict[ChoiceGroup, EngineRequest] = {}
+        self._computed: queue.SimpleQueue[tuple[EngineRequest, BaseException | None]] = queue.SimpleQueue()
 
     def __bool__(self) -> bool:
         return bool(self._due or self._deferred or self._computing)
@@ -36,15 +36,15 @@ class Backlog:
         return bool(self._due) or not self._computed.empty()
 
     @property
-    def requests(self) -> list[RequestState]:
+    def requests(self) -> list[EngineRequest]:
         lines = (*self._due.values(), *self._deferred.values(), self._computing.values())
         return [request for line in lines for request in line]
 
-    def add(self, request: RequestState) -> None:
+    def add(self, request: EngineRequest) -> None:
         lines = self._due if request.deferred is None else self._deferred
         lines.setdefault(request.group, deque()).append(request)
 
-    def take_due(self) -> Iterator[RequestState]:
+    def take_due(self) -> Iterator[EngineRequest]:
         """Those that can go on, for as long as one step may spend on them."""
         while not self._computed.empty():
             request, error = self._computed.get()
@@ -73,7 +73,7 @@ class Backlog:
                 except RuntimeError as error:  # the process may have no more threads
                     self._computed.put((request, error))
 
-    def _compute(self, request: RequestState) -> None:
+    def _compute(self, request: EngineRequest) -> None:
         assert request.deferred is not None
         try:
             request.deferred.compute()
@@ -84,7 +84,7 @@ class Backlog:
         self.wake()
 
 
-def _take_turn(lines: dict[ChoiceGroup, deque[RequestState]], group: ChoiceGroup) -> RequestState | None:
+def _take_turn(lines: dict[ChoiceGroup, deque[EngineRequest]], group: ChoiceGroup) -> EngineRequest | None:
     """The call's first unfinished request. The call goes to the back."""
     line, request = lines.pop(group), None
     while line and request is None:

@@ -13,7 +13,7 @@ from hfclient.types.settings import LocalOptions
 from local_backend.constraints.base import StepDeferred
 from local_backend.engine.backlog import Backlog
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool
-from local_backend.engine.request import RequestState
+from local_backend.engine.request import EngineRequest
 from local_backend.engine.sampling import NO_TOKENS, SampledToken, SamplingInput, SamplingParams, sample_batch
 from local_backend.engine.scheduler import Scheduler, TokenSpan
 from local_backend.engine.speculative import DraftProposer
@@ -22,7 +22,7 @@ from local_backend.runners.runner import ModelRunner, RaggedRunner
 from local_backend.runners.selection import can_sample_on
 from local_backend.tokenizer.vocabulary import Vocabulary
 
-ScheduledBatch = list[tuple[RequestState, TokenSpan]]
+ScheduledBatch = list[tuple[EngineRequest, TokenSpan]]
 
 _OOM_RECOVERY_STEPS = 256  # after this many steps without running out of memory, the token limit doubles
 _REQUEST_OVERHEAD = 0.7  # the cost of having a request in a step at all, in tokens
@@ -47,7 +47,7 @@ class Engine:
         num_blocks, on_cpu = runner.cache_tokens // BLOCK_SIZE, device.type == "cpu"
         # Memory is committed lazily only on the CPU, and a size that the user chose is meant to be used.
         max_evictable = num_blocks // 8 if on_cpu and options.cache_tokens is None else None
-        self.scheduler = Scheduler[RequestState](
+        self.scheduler = Scheduler[EngineRequest](
             BlockPool(num_blocks, prefix_caching=runner.prefix_caching, max_evictable=max_evictable),
             options.max_batch,
             self._max_step_tokens,
@@ -68,7 +68,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self.backlog)
 
-    def add_request(self, request: RequestState) -> None:
+    def add_request(self, request: EngineRequest) -> None:
         if request.group.size == 1:
             self._advance(request)
         else:
@@ -98,7 +98,7 @@ class Engine:
         if self._steps_since_oom % _OOM_RECOVERY_STEPS == 0:
             self._token_limit = min(2 * self._token_limit, self._max_step_tokens)
 
-    def _advance(self, request: RequestState) -> None:
+    def _advance(self, request: EngineRequest) -> None:
         with _fail_on_error(request):
             request.jump_forward()
         if request.finished:  # a reply that is wholly forced needs no model
@@ -175,7 +175,7 @@ class Engine:
             self.scheduler.mark_computed(span._replace(drafts=span.drafts[:num_accepted]))
 
 
-def _sampling_inputs(request: RequestState, span: TokenSpan) -> list[SamplingInput]:
+def _sampling_inputs(request: EngineRequest, span: TokenSpan) -> list[SamplingInput]:
     if span.is_last_chunk and request.ready and not request.finished:
         with _fail_on_error(request):
             return request.sampling_inputs(span.drafts)
@@ -183,7 +183,7 @@ def _sampling_inputs(request: RequestState, span: TokenSpan) -> list[SamplingInp
 
 
 @contextlib.contextmanager
-def _fail_on_error(request: RequestState) -> Iterator[None]:
+def _fail_on_error(request: EngineRequest) -> Iterator[None]:
     """An error fails only this request. One from a user's guide reaches the caller as it was raised."""
     try:
         yield

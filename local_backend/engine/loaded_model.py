@@ -1,20 +1,25 @@
 """A loaded model with its engine, and the translation of a call into the engine's requests."""
 
 import functools
+import json
 from collections.abc import Callable
 from typing import NamedTuple
 
 from hfclient.errors import BadRequest, ContextOverflow, UsageError, summary
-from hfclient.types.constraints import Compiled, Constraint, Grammar, JsonSchema
+from hfclient.structured.quotes.source import Source
+from hfclient.types.constraints import Compiled, Constraint, Grammar, JsonSchema, Regex
 from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
-from local_backend.chat.parser import Detokenizer, ReplyLayout
+from local_backend.answers.editor import ReplyEditor
+from local_backend.answers.plan import AnswerPlan
+from local_backend.chat.parser import Detokenizer
 from local_backend.chat.prompts import PromptBuilder
 from local_backend.chat.tools import ToolOptions
 from local_backend.constraints.base import ConstraintFactory, TokenConstraint
 from local_backend.constraints.chat import ChatConstraint
 from local_backend.constraints.grammar import MatcherCache
 from local_backend.constraints.guide import GuideConstraint
+from local_backend.constraints.passages import BoundSchema
 from local_backend.engine.engine import Engine
 from local_backend.engine.fairness import ChoiceGroup
 from local_backend.engine.markup import HeldStart, first_tokens
@@ -40,6 +45,8 @@ class RequestGroup(NamedTuple):
     """A new request for a choice that ended in a `RestartOutput`."""
     is_complete: Callable[[str], bool] | None = None
     """Under a `Grammar`, whether it allows the answer to end with this text."""
+    editor: ReplyEditor | None = None
+    """If set, the outputs must pass through it."""
 
 
 class LoadedModel:
@@ -83,7 +90,14 @@ class LoadedModel:
                 status=400,
             )
         constraint = None if tools.must_call else request.constraint
-        make_constraint, unenforced = self._compile(layout, constraint, tools)
+        max_tokens = min(room, params.get("max_tokens") or self._defaults.max_new_tokens or room)
+        source = Source(request.source, request.locale)
+        plan = AnswerPlan(
+            request, source, layout, self._prompts.markers, prompt, max_tokens, sampling.is_greedy
+        )
+        make_constraint, unenforced = self._compile(plan, constraint, tools)
+        if request.closes:
+            self._check_room(plan, room)
         # A penalty on these would keep the model from ever closing a string or a list.
         exempt = vocabulary.json_structure if tools.allowed or isinstance(constraint, JsonSchema) else []
         is_new_text = request.task == "chat" and not request.continues
@@ -97,8 +111,8 @@ class LoadedModel:
                 list(prompt),
                 group=group,
                 index=index,
-                max_tokens=min(room, params.get("max_tokens") or self._defaults.max_new_tokens or room),
-                stop_on_repetition="max_tokens" not in params,
+                max_tokens=max_tokens,
+                stop_on_repetition="max_tokens" not in params and not request.closes,
                 constraint=make_constraint(),
                 sampler=sampler.for_choice(seed),
                 detokenizer=Detokenizer(layout, self._prompts.markers.symbols, params.get("stop", ())),
@@ -116,23 +130,40 @@ class LoadedModel:
         if isinstance(constraint, Grammar):
             is_complete = functools.partial(self._matchers.is_complete, constraint)
         requests = [new_request(index) for index in range(request.n)]
+        editor = ReplyEditor(plan, requests, new_request, emit, room) if plan.needs_editing else None
         return RequestGroup(
-            requests, len(prompt), unenforced, lambda: self.engine.last_step_time, restart, is_complete
+            requests,
+            len(prompt),
+            unenforced,
+            lambda: self.engine.last_step_time,
+            restart,
+            is_complete,
+            editor,
         )
 
     def _compile(
-        self, layout: ReplyLayout, constraint: Constraint | None, tools: ToolOptions
+        self, plan: AnswerPlan, constraint: Constraint | None, tools: ToolOptions
     ) -> tuple[ConstraintFactory, list[str]]:
-        """Compile all grammars now, so that a bad one fails early. Also returns the unenforced keywords."""
+        """Compile all grammars now, so that a bad one fails early, and add them to the plan.
+
+        Also returns the unenforced keywords.
+        """
+        layout = plan.layout
         answer: ConstraintFactory | None = None
         arguments, unenforced = {}, list[str]()
-        if isinstance(constraint, Compiled):
+        if isinstance(constraint, JsonSchema):
+            plan.content = BoundSchema(json.dumps(constraint.schema), plan.source)
+            answer, unenforced = self._matchers.compile_bound(plan.content)
+        elif isinstance(constraint, Compiled):
             answer, unenforced = self._matchers.compile(constraint)
+            if isinstance(constraint, Regex | Grammar):
+                plan.grammar = self._matchers.source_of(constraint)
         elif constraint is not None:
             answer = functools.partial(GuideConstraint, constraint, self._vocabulary)
         for name, schema in tools.schemas().items():
             try:
-                arguments[name], keywords = self._matchers.compile(schema, subject="Its schema")
+                plan.tools[name] = BoundSchema(json.dumps(schema.schema), plan.source)
+                arguments[name], keywords = self._matchers.compile_bound(plan.tools[name], "Its schema")
             except (BadRequest, UsageError) as error:
                 text = f"The tool {name} cannot be offered. {summary(error)}"
                 if isinstance(error, BadRequest):
@@ -142,6 +173,19 @@ class LoadedModel:
         if layout.tools or (layout.strict and (layout.opened or layout.reasoning_tags)):
             answer = functools.partial(ChatConstraint, layout, self._prompts.markers, answer, arguments)
         return answer or TokenConstraint, sorted(set(unenforced))
+
+    def _check_room(self, plan: AnswerPlan, room: int) -> None:
+        """Refuse now a call that could not be closed."""
+        needed = len(plan.shortest.tokens)
+        if needed > room:
+            message = f"The prompt has {len(plan.prompt)} tokens and the shortest valid answer {needed}"
+            raise self._overflow(f"{message}, and the context holds {self.context_length}.", len(plan.prompt))
+        if needed > plan.max_tokens:
+            raise UsageError(
+                f"max_tokens is too small for any valid answer: the shortest takes {needed} tokens.",
+                code="limit_too_small",
+                hint="Raise max_tokens.",
+            )
 
     def _room_after(self, prompt_tokens: int) -> int:
         if prompt_tokens < self.context_length:

@@ -7,6 +7,7 @@ from collections import deque
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
+from hfclient.types.evidence import Findings
 from hfclient.types.results import Token
 from hfclient.types.wire import FinishReason, TokenLogprob
 
@@ -35,6 +36,7 @@ class FinishOutput(NamedTuple):
     completion_tokens: int
     reasoning_tokens: int
     cached_tokens: int
+    findings: Findings | None = None
 
 
 class RestartOutput(NamedTuple):
@@ -43,7 +45,14 @@ class RestartOutput(NamedTuple):
     choice: int
 
 
-EngineOutput = TokenOutput | FinishOutput | RestartOutput | BaseException
+class ScoreOutput(NamedTuple):
+    """The log-probability of each of a scoring request's probes."""
+
+    choice: int
+    logprobs: list[float]
+
+
+EngineOutput = TokenOutput | FinishOutput | RestartOutput | ScoreOutput | BaseException
 
 
 class OutputQueue:

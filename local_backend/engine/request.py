@@ -1,6 +1,7 @@
 """The state of one reply while it is generated."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,10 +25,56 @@ _FORCED_AT_ONCE = 64  # tokens
 
 
 @dataclass(eq=False, kw_only=True)
-class RequestState(Sequence):
-    """One choice of a call, with its own constraint, sampler and stop rules."""
+class EngineRequest(Sequence, ABC):
+    """What the engine runs: a reply to generate, or tokens to score."""
 
     index: int
+    """What its outputs have as their `choice`."""
+    emit: Callable[[EngineOutput], None]
+
+    def __post_init__(self) -> None:
+        self.deferred: StepDeferred | None = None
+        """A step of the constraint that must be computed before `jump_forward` is called again."""
+        self.is_scheduled = False
+
+    @abstractmethod
+    def jump_forward(self) -> None:
+        """Append the tokens that are known, until it is finished or `ready` for the model."""
+
+    @abstractmethod
+    def propose_drafts(self, proposer: DraftProposer, saving: float) -> tuple[DraftTokens, ...]: ...
+
+    @abstractmethod
+    def sampling_inputs(self, drafts: tuple[DraftTokens, ...]) -> list[SamplingInput]:
+        """One for the next token, and one for the token after each draft."""
+
+    @abstractmethod
+    def accept(
+        self, sampled: list[SampledToken], drafts: tuple[DraftTokens, ...], proposer: DraftProposer
+    ) -> int:
+        """Returns how many drafts were accepted."""
+
+    def defer(self, step: StepDeferred) -> None:
+        self.ready, self.deferred = False, step.with_traceback(None)
+
+    def fail(self, error: BaseException) -> None:
+        self.finished = True
+        self.emit(error)
+
+
+def check_finite(sampled: SampledToken) -> None:
+    if not math.isfinite(sampled.logprob):
+        raise ServerError(
+            "The local model failed: its logits are not numbers.",
+            hint='Try LocalOptions(dtype="float32")',
+            status=500,
+        )
+
+
+@dataclass(eq=False, kw_only=True)
+class RequestState(EngineRequest):
+    """One choice of a call, with its own constraint, sampler and stop rules."""
+
     max_tokens: int
     stop_on_repetition: bool
     constraint: TokenConstraint
@@ -36,14 +83,12 @@ class RequestState(Sequence):
     vocabulary: Vocabulary
     trim_space: bool
     """Whether the reply begins a text, so that SentencePiece's leading space is dropped."""
-    emit: Callable[[EngineOutput], None]
     first_tokens: BoolMask | None = None
     """If set, the first token that is not blank must be one of these."""
 
     def __post_init__(self) -> None:
-        self.deferred: StepDeferred | None = None
-        """A step of the constraint that must be computed before `jump_forward` is called again."""
-        self.is_scheduled = False
+        super().__post_init__()
+        self._replayed: deque[int] = deque()
         self._forced: deque[tuple[int, bool]] = deque()
         """Forced tokens that are yet to be appended, each with its `as_encoded`."""
         self._num_generated = 0
@@ -51,6 +96,10 @@ class RequestState(Sequence):
         self._mask = TokenMask()
         self._lookup = PromptLookup(len(self.tokens))
         self._skipped_draft: DraftTokens | None = None
+
+    def replay(self, tokens: list[int]) -> None:
+        """Begin the reply with tokens that its constraint is known to allow."""
+        self._replayed.extend(tokens)
 
     def jump_forward(self) -> None:
         """Jump-forward decoding: append forced tokens until the reply ends or a token must be sampled.
@@ -60,17 +109,23 @@ class RequestState(Sequence):
         self.ready, end = False, self._num_generated + _FORCED_AT_ONCE
         try:
             while not (self.finished or self.ready):
-                if not self._forced:
+                if not (self._forced or self._replayed):
                     self._next_step()
-                elif self._num_generated < end:
-                    self._append_forced(*self._forced.popleft())
-                else:
+                elif self._num_generated >= end:
                     return
+                elif self._replayed:
+                    self._replay_next()
+                else:
+                    self._append_forced(*self._forced.popleft())
         except StepDeferred as deferred:
             self.defer(deferred)
 
-    def defer(self, step: StepDeferred) -> None:
-        self.ready, self.deferred = False, step.with_traceback(None)
+    def _replay_next(self) -> None:
+        if self._num_generated >= self.max_tokens:
+            self._finish("length")
+        else:
+            self.constraint.replay_token(self._replayed[0])  # which may be deferred
+            self._record(SampledToken(self._replayed.popleft(), 0.0, []), self.trim_space)
 
     def _next_step(self) -> None:
         step = self.constraint.next_step()
@@ -101,7 +156,6 @@ class RequestState(Sequence):
         return tuple(drafts)
 
     def sampling_inputs(self, drafts: tuple[DraftTokens, ...]) -> list[SamplingInput]:
-        """One for the next token, and one for the token after each draft."""
         inputs = [self.sampler.next_input(self._mask.bitmask)]
         if drafts:
             with self.constraint.lookahead():
@@ -127,21 +181,13 @@ class RequestState(Sequence):
     def _accept_sampled(self, sampled: SampledToken) -> None:
         if not math.isfinite(sampled.logprob):
             _ = self._mask.bitmask  # raises if the grammar is what failed
-            raise ServerError(
-                "The local model failed: its logits are not numbers.",
-                hint='Try LocalOptions(dtype="float32")',
-                status=500,
-            )
+            check_finite(sampled)
         self.sampler.advance()
         if self._mask.instead_of_eos and sampled.token in self.vocabulary.end_tokens:
             self._force(self._mask.instead_of_eos)
         else:
             self._append(sampled, self.trim_space)
         self.jump_forward()
-
-    def fail(self, error: BaseException) -> None:
-        self.finished = True
-        self.emit(error)
 
     def _force(self, step: ForcedTokens) -> None:
         room = self.max_tokens - self._num_generated
@@ -154,13 +200,16 @@ class RequestState(Sequence):
             self._append(SampledToken(token, 0.0, []), as_encoded)
 
     def _append(self, sampled: SampledToken, trim_space: bool) -> None:
-        token = sampled.token
-        if token in self.vocabulary.end_tokens:
+        if sampled.token in self.vocabulary.end_tokens:
             self._finish("stop")
-            return
+        else:
+            self.constraint.accept_token(sampled.token)
+            self._record(sampled, trim_space)
+
+    def _record(self, sampled: SampledToken, trim_space: bool) -> None:
+        token = sampled.token
         self.tokens.append(token)
         self._num_generated += 1
-        self.constraint.accept_token(token)
         self.sampler.record(token)
         piece = self.vocabulary.token_bytes[token]
         begins_text = not self._has_text and not self.detokenizer.parser.in_call

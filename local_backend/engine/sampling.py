@@ -20,6 +20,7 @@ _MAX_FACTOR = 1e20  # in float32, a larger temperature or penalty would overflow
 _SPARSE_MASK_BYTES = 256  # with at most this many nonzero bytes, only the allowed logits are computed
 _FEW_CANDIDATES = 512  # top_k and top_p seldom keep more tokens, and sorting them all is slow on a CPU
 _DENSE_BIAS_ENTRIES = 128  # a larger logit_bias is added as one vector
+_NEVER = -1e4  # a log-probability
 NO_TOKENS: IntArray = np.empty(0, np.int64)
 
 
@@ -46,6 +47,10 @@ class SamplingParams:
     logit_bias: Mapping[str, float] = field(default_factory=dict)
     logprobs: bool = False
     top_logprobs: int = 0
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _MIN_TEMPERATURE
 
     @classmethod
     def resolve(cls, params: Mapping[str, Any], config: Any) -> Self:
@@ -75,6 +80,8 @@ class SamplingInput(NamedTuple):
     """For the repetition penalty. A token may be listed more than once."""
     logit_offsets: dict[int, float]
     dense_bias: DenseBias | None = None
+    targets: IntArray | None = None
+    """If set, nothing is sampled, and the result has the log-probability of these tokens together."""
 
     @property
     def is_adjusted(self) -> bool:
@@ -130,7 +137,7 @@ class SamplerState:
             seen_tokens = np.concatenate([self._prompt_tokens, np.array([*self._counts, *drafted], np.int64)])
         for token in drafted:
             self._penalise(offsets, token, self._counts[token] + drafted.count(token))
-        if params.temperature >= _MIN_TEMPERATURE:
+        if not params.is_greedy:
             while len(self._uniforms) <= len(drafts):
                 self._uniforms.append(self._random.random())
             uniform = self._uniforms[len(drafts)]
@@ -156,6 +163,13 @@ def sample_batch(
     runner: ModelRunner, states: torch.Tensor, inputs: list[SamplingInput], vocab_size: int, on_device: bool
 ) -> list[SampledToken]:
     """Sample a token from each hidden state. The logits may be wider than `vocab_size`."""
+    if scored := {index: row.targets for index, row in enumerate(inputs) if row.targets is not None}:
+        rows = [index for index in range(len(inputs)) if index not in scored]
+        others = iter(
+            sample_batch(runner, states[rows], [inputs[row] for row in rows], vocab_size, on_device)
+        )
+        scores = iter(_score(runner.logits(states[list(scored)])[:, :vocab_size], list(scored.values())))
+        return [next(scores if index in scored else others) for index in range(len(inputs))]
     if inputs and not on_device:
         return sample(runner.logits(states)[:, :vocab_size].cpu(), inputs)
     sparse = [runner.supports_partial_logits and _is_sparse(row) for row in inputs]
@@ -168,6 +182,15 @@ def sample_batch(
         else:
             results[False] = iter(sample(runner.logits(hidden)[:, :vocab_size], group))
     return [next(results[kind]) for kind in sparse]
+
+
+def _score(logits: torch.Tensor, targets: list[IntArray]) -> list[SampledToken]:
+    sizes = list(map(len, targets))
+    rows: IntArray = np.repeat(np.arange(len(targets)), sizes)
+    at = to_device(rows, logits.device), to_device(np.concatenate(targets), logits.device)
+    logprobs = (logits[at] - logits.logsumexp(-1)[at[0]]).cpu()
+    # A token that the model rules out is not a failure, as a NaN is.
+    return [SampledToken(0, float(part.logsumexp(0).clamp(min=_NEVER)), []) for part in logprobs.split(sizes)]
 
 
 def _is_sparse(row: SamplingInput) -> bool:

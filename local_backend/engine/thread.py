@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 import weakref
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from types import FrameType
@@ -25,7 +26,7 @@ from hfclient.types.settings import LocalOptions
 if TYPE_CHECKING:
     from local_backend.engine.engine import Engine
     from local_backend.engine.loaded_model import LoadedModel
-    from local_backend.engine.request import RequestState
+    from local_backend.engine.request import EngineRequest
 
 _STAGES = 4
 # How long closing waits for the thread. One that is still in a step or a download ends by itself later.
@@ -49,7 +50,7 @@ class EngineThread:
         """Completes when loading is over, with either `model` or `failure` set."""
         self.model: LoadedModel | None = None
         self.failure: HFClientError | None = None
-        self._input_queue: queue.SimpleQueue[RequestState | None] = queue.SimpleQueue()
+        self._input_queue: queue.SimpleQueue[EngineRequest | None] = queue.SimpleQueue()
         self._wakeup = threading.Event()
         self._lock = threading.RLock()
         self._stopping = False
@@ -60,7 +61,7 @@ class EngineThread:
         self.thread.start()
         _ENGINE_THREADS.add(self)
 
-    def submit(self, requests: list[RequestState]) -> None:
+    def submit(self, requests: Sequence[EngineRequest]) -> None:
         with self._lock:
             for request in requests:
                 if self._stopping:

@@ -44,7 +44,9 @@ class ServerDetector:
             enough = self._model is not None or not self._named.needs_model
         else:
             enough = self._model is not None and _is_portable(request)
-        if enough and not request.continues:
+        # Whether `hfclient serve` enforces quotes depends on what is behind it.
+        asks_mode = request.has_quotes and self._named is servers.hfclient.DIALECT
+        if enough and not (request.continues or asks_mode):
             return assumed
         try:
             return await self._probe_once(context)
@@ -172,6 +174,8 @@ class ServerDetector:
 def _is_portable(request: Request) -> bool:
     """Whether no dialect would mend the request, or warn of it."""
     if request.task != "chat" or request.constraint is not None or request.params.keys() - _PORTABLE:
+        return False
+    if request.closes or request.confidence:
         return False
     # Of a past turn with both text and calls, TGI loses the calls and `transformers serve` the text.
     return not any("tool_calls" in message for message in request.messages or ())

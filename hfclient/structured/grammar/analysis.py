@@ -20,14 +20,20 @@ _NEGATING = {"not", "oneOf", "if"}
 
 
 def emit_from(
-    schema: Schema, is_empty_string: Callable[[Variant], bool], emit: Callable[["Analysis"], _T]
+    schema: Schema,
+    is_empty_string: Callable[[Variant], bool],
+    emit: Callable[["Analysis"], _T],
+    unavailable: frozenset[Variant] = frozenset(),
 ) -> _T:
-    """What `emit` makes of the schema's analysis. If that is too costly, negations are left to validation."""
+    """What `emit` makes of the schema's analysis. If that is too costly, negations are left to validation.
+
+    `unavailable` are the quoted variants for which the source has no passage.
+    """
     resolved = ResolvedSchema(schema)
 
     def attempt(negates: bool) -> _T:
         normaliser = Normaliser(resolved, is_empty_string, negates=negates)
-        return emit(Analysis(normaliser, normaliser.ref(schema), is_empty_string))
+        return emit(Analysis(normaliser, normaliser.ref(schema), is_empty_string, unavailable))
 
     has_negations = any(node.keys() & _NEGATING for _, node in resolved.nodes.values())
     if has_negations:
@@ -47,7 +53,14 @@ def emit_from(
 class Analysis:
     """The satisfiable parts of a schema. Only they are emitted, so generation never reaches a dead end."""
 
-    def __init__(self, normaliser: Normaliser, root: Ref, is_empty_string: Callable[[Variant], bool]) -> None:
+    def __init__(
+        self,
+        normaliser: Normaliser,
+        root: Ref,
+        is_empty_string: Callable[[Variant], bool],
+        unavailable: frozenset[Variant] = frozenset(),
+    ) -> None:
+        self._unavailable = unavailable
         self.normaliser = normaliser
         self.root = root
         self.satisfiable: set[Ref] = set()
@@ -136,7 +149,10 @@ class Analysis:
             listed = self.listed(variant)
             is_open = any(value in self.satisfiable for _, value in self._unlisted(variant))
             return listed.keys() >= set(variant.required) and (is_open or len(listed) >= variant.min_size)
-        return not self._is_empty_string(variant)
+        return not (self._is_unavailable(variant) or self._is_empty_string(variant))
+
+    def _is_unavailable(self, variant: Variant) -> bool:
+        return isinstance(variant, ir.StringVariant | ir.NumberVariant) and variant in self._unavailable
 
     def _unsatisfiable_error(self, ref: Ref) -> UsageError:
         """Follows required items and properties down to the subschema that nothing satisfies."""
@@ -144,6 +160,12 @@ class Analysis:
         while ref not in seen:
             seen.add(ref)
             pointer = self.normaliser.pointer(ref) or pointer
+            if any(map(self._is_unavailable, self.normaliser.variants(ref))):
+                return UsageError(
+                    f"The source has no passage that fits the quote at {pointer}, which is required.",
+                    code="nothing_to_quote",
+                    hint="Make it optional, or check source= and, for a date in another language, locale=.",
+                )
             required = [child for one in self.normaliser.variants(ref)[:1] for child in one.required_refs()]
             if not (failing := [child for child in required if child not in self.satisfiable]):
                 return UsageError(f"No value can satisfy the schema at {pointer}.", hint="Loosen it there.")

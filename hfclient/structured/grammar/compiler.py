@@ -27,48 +27,70 @@ class SchemaGrammar(NamedTuple):
     unenforced: list[str]
 
 
-def compile_schema(schema: Schema, *, close_objects: bool = True) -> SchemaGrammar:
+class Slots(NamedTuple):
+    """The variants whose text depends on a request's source, so that the rest is compiled only once."""
+
+    variants: tuple[Variant, ...] = ()
+    """The caller defines a rule for each: `s0`, `s1` and so on. A plain variant keeps its own as well."""
+    unavailable: frozenset[Variant] = frozenset()
+    """Quoted variants that have no passage."""
+
+
+NO_SLOTS = Slots()
+
+
+def compile_schema(schema: Schema, *, close_objects: bool = True, slots: Slots = NO_SLOTS) -> SchemaGrammar:
     """With `close_objects`, an object with `properties` gets no other keys unless a keyword allows them."""
-    return run_bounded(_compile, schema, close_objects, subject="The schema")
+    return run_bounded(_compile, schema, close_objects, slots, subject="The schema")
 
 
-def _compile(schema: Schema, close_objects: bool) -> SchemaGrammar:
-    return emit_from(
-        schema, terminals.is_empty_string, lambda found: _GrammarEmitter(found, close_objects).emit()
-    )
+def _compile(schema: Schema, close_objects: bool, slots: Slots) -> SchemaGrammar:
+    def emit(analysis: Analysis) -> SchemaGrammar:
+        return _GrammarEmitter(analysis, close_objects, slots.variants).emit()
+
+    return emit_from(schema, terminals.is_empty_string, emit, slots.unavailable)
 
 
 class _GrammarEmitter:
     """Writes one rule for each `Ref` that the root needs."""
 
-    def __init__(self, analysis: Analysis, close_objects: bool) -> None:
+    def __init__(self, analysis: Analysis, close_objects: bool, slots: tuple[Variant, ...]) -> None:
+        self._slots = {variant: f"s{number}" for number, variant in enumerate(slots)}
+        self._spells_numbers = any(isinstance(one, ir.NumberVariant) and not one.quoted for one in slots)
         self._analysis = analysis
         self._normaliser = analysis.normaliser
         self._close_objects = close_objects
         self._lark = LarkBuilder()
-        self._rule_names: dict[Ref, str] = {}
-        self._pending: list[Ref] = []
+        self._rule_names: dict[tuple[Ref, bool], str] = {}
+        self._pending: list[tuple[Ref, bool]] = []
         self._unenforced: set[str] = set()
 
     def emit(self) -> SchemaGrammar:
         start = self._rule(self._analysis.root)
-        for ref in self._pending:  # grows as rules refer to others
-            self._lark.define(self._rule(ref), self._alternatives(ref))
+        for key in self._pending:  # grows as rules refer to others
+            self._lark.define(self._rule_names[key], self._alternatives(*key))
         return SchemaGrammar(self._lark.source(start), sorted(self._unenforced))
 
-    def _rule(self, ref: Ref) -> str:
+    def _rule(self, ref: Ref, *, is_item: bool = False) -> str:
         check_time()
-        if ref not in self._rule_names:
-            self._rule_names[ref] = f"v{len(self._rule_names)}"
-            self._pending.append(ref)
-        return self._rule_names[ref]
+        key = ref, is_item and self._spells_numbers
+        if key not in self._rule_names:
+            self._rule_names[key] = f"v{len(self._rule_names)}"
+            self._pending.append(key)
+        return self._rule_names[key]
 
-    def _alternatives(self, ref: Ref) -> list[str]:
+    def _alternatives(self, ref: Ref, is_item: bool) -> list[str]:
         alternatives, constants = [], list[ir.Scalar]()
         for variant in self._analysis.variants(ref):
             self._unenforced |= variant.unenforced
             if isinstance(variant, ir.SizedVariant) and variant.min_size > FORCED_TEXT.maximum:
                 raise FORCED_TEXT.error(f"The schema at {(self._normaliser.pointer(ref) or '#')[:200]}")
+            if isinstance(variant, ir.StringVariant | ir.NumberVariant) and variant in self._slots:
+                # In a list, a model that writes 100,200 means two numbers.
+                if variant.quoted or not (is_item and isinstance(variant, ir.NumberVariant)):
+                    alternatives.append(self._slots[variant])
+                if variant.quoted:
+                    continue
             match variant:
                 case ir.EnumVariant():
                     constants += variant.values
@@ -104,10 +126,9 @@ class _GrammarEmitter:
 
     def _array(self, array: ir.ArrayVariant) -> str:
         prefix, rest = self._analysis.items(array)
-        items = [self._rule(ref) for ref in prefix]
-        return self._lark.array(
-            items, None if rest is None else self._rule(rest), array.min_size, array.max_size
-        )
+        items = [self._rule(ref, is_item=True) for ref in prefix]
+        others = None if rest is None else self._rule(rest, is_item=True)
+        return self._lark.array(items, others, array.min_size, array.max_size)
 
     def _object(self, variant: ir.ObjectVariant) -> str:
         listed, required = self._analysis.listed(variant), len(variant.required)

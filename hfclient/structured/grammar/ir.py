@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 from hfclient.isolation import check_time
 from hfclient.structured.grammar.measures import check_digits
@@ -33,6 +33,8 @@ NOTHING: Ref = (0,)
 
 Scalar: TypeAlias = str | Fraction | tuple[bool | None]
 """`true`, `false` and `null` are boxed, because Python holds `True` equal to 1."""
+Quoting: TypeAlias = Literal["", "decimal", "value"]
+"""Whether the value is written as a passage of the source, and if so whether it is a `Decimal`."""
 
 
 def all_of(*refs: Ref) -> Ref:
@@ -43,6 +45,10 @@ def all_of(*refs: Ref) -> Ref:
 def unique(*groups: Iterable[_T]) -> tuple[_T, ...]:
     check_time()
     return tuple(dict.fromkeys(item for group in groups for item in group))
+
+
+def _quoting(a: Quoting, b: Quoting) -> Quoting:
+    return "decimal" if "decimal" in (a, b) else a or b
 
 
 def _joined(a: tuple[_T, ...], b: tuple[_T, ...]) -> tuple[_T, ...]:
@@ -110,6 +116,7 @@ class NumberVariant(Variant):
     low: Bound | None = None
     high: Bound | None = None
     step: Fraction | None = None
+    quoted: Quoting = ""
 
     def admits(self, value: Scalar) -> bool:
         return (
@@ -131,7 +138,7 @@ class NumberVariant(Variant):
             check_digits(step.numerator)
         low = max(filter(None, (self.low, other.low)), default=None)
         high = min(filter(None, (self.high, other.high)), default=None)
-        return {"low": low, "high": high, "step": step}
+        return {"low": low, "high": high, "step": step, "quoted": _quoting(self.quoted, other.quoted)}
 
 
 def multiples(step: Fraction, low: Bound, high: Bound) -> range:
@@ -165,6 +172,9 @@ class StringVariant(SizedVariant):
     patterns: tuple[str, ...] = ()
     excluded_patterns: tuple[str, ...] = ()
     excluded: tuple[str, ...] = ()
+    quoted: Quoting = ""
+    time_bounds: tuple[tuple[str, str], ...] = ()
+    """`formatMinimum` and `formatMaximum`, which only a choice among passages can enforce."""
 
     def admits(self, value: Scalar) -> bool:
         return (
@@ -183,6 +193,8 @@ class StringVariant(SizedVariant):
             "patterns": _joined(self.patterns, other.patterns),
             "excluded_patterns": _joined(self.excluded_patterns, other.excluded_patterns),
             "excluded": _joined(self.excluded, other.excluded),
+            "quoted": _quoting(self.quoted, other.quoted),
+            "time_bounds": _joined(self.time_bounds, other.time_bounds),
         }
 
 

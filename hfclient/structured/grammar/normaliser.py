@@ -20,6 +20,7 @@ from hfclient.structured.schema.closing import mentions_unlisted_keys
 from hfclient.structured.schema.references import ANNOTATIONS
 from hfclient.structured.schema.resolution import ResolvedSchema
 from hfclient.structured.schema.traversal import Schema
+from hfclient.types.quoted import EXACT, QUOTED
 
 # About two seconds of work.
 STEPS = Limit(
@@ -106,6 +107,8 @@ class Normaliser:
 
     def _effective(self, node: Schema) -> Schema:
         applied = self._schema.effective(node)
+        if QUOTED in node:  # no draft has these
+            applied = applied | {key: node[key] for key in (QUOTED, EXACT) if key in node}
         if "$ref" in applied and id(node) not in self._schema.targets:  # draft 4 lets it hold anything
             return {keyword: value for keyword, value in applied.items() if keyword != "$ref"}
         return applied
@@ -144,6 +147,12 @@ class Normaliser:
                     yield keyword, self._one_of(value)
                 case "not":
                     yield keyword, _unless(ALL_VARIANTS, Negation(self.ref(value), keyword))
+        if node.get(QUOTED) is True:
+            quoted: ir.Quoting = "decimal" if node.get(EXACT) else "value"
+            yield (
+                QUOTED,
+                [*self._constants([None]), ir.StringVariant(quoted=quoted), ir.NumberVariant(quoted=quoted)],
+            )
         # Conditions come last, so that they do not reorder keys.
         if "if" in node and node.keys() & {"then", "else"}:
             condition, then, otherwise = (self._expand(node.get(key, True)) for key in ("if", "then", "else"))
@@ -159,7 +168,9 @@ class Normaliser:
                 yield keyword, [*ir.NON_OBJECTS, ir.ObjectVariant(properties={name: NOTHING}), *present]
 
     def _by_type(self, node: Schema, source: Ref = ANYTHING) -> list[Variant]:
-        names = node.get("type", _TYPES)
+        # With no type, a quote is text.
+        is_text = node.get(QUOTED) is True and not node.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+        names = node.get("type", "string" if is_text else _TYPES)
         variants: list[Variant] = []
         for name in [names] if isinstance(names, str) else names:
             match name:
@@ -334,8 +345,11 @@ def _string(node: Schema) -> Variant:
     if name := generated_format(node):
         patterns.append(GENERATED[name])
         unenforced.remove("format")
+    bounds = tuple((key, str(node[key])) for key in ("formatMinimum", "formatMaximum") if key in node)
     size = _size(node, "Length")
-    return ir.StringVariant(patterns=tuple(patterns), unenforced=frozenset(unenforced), **size)
+    return ir.StringVariant(
+        patterns=tuple(patterns), time_bounds=bounds, unenforced=frozenset(unenforced), **size
+    )
 
 
 def _number(node: Schema, *, integer: bool) -> Variant:

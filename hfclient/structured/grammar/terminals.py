@@ -89,11 +89,16 @@ def admits_any(variant: ir.StringVariant) -> bool | None:
     """Whether its terminal admits any text; `None` if llguidance finds it too costly."""
     check_time()
     expression = string(variant).expression
-    patterns = [one for one in (*variant.patterns, *variant.excluded_patterns) if one not in _FORMATS]
-    is_long = len(expression) > _MAX_INLINE_TERMINAL or sum(map(len, patterns)) > _MAX_INLINE_PATTERNS
-    if is_long or expression.count(" & ") > _MAX_INLINE_INTERSECTIONS:
+    if is_costly(variant, expression):
         isolate()
     return _admits_any(expression)
+
+
+def is_costly(variant: ir.StringVariant, expression: str) -> bool:
+    """Whether llguidance may try the variant's terminal only in a worker."""
+    patterns = [one for one in (*variant.patterns, *variant.excluded_patterns) if one not in _FORMATS]
+    is_long = len(expression) > _MAX_INLINE_TERMINAL or sum(map(len, patterns)) > _MAX_INLINE_PATTERNS
+    return is_long or expression.count(" & ") > _MAX_INLINE_INTERSECTIONS
 
 
 @cached(8_000_000)

@@ -21,6 +21,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from hfclient.errors import UsageError
+from hfclient.structured.quotes.schema import has_quotes, unquotable_error
 from hfclient.structured.regex.string_formats import FORMAT_COMMENT
 from hfclient.structured.schema.adapter import adapter_for, first_keys
 from hfclient.structured.schema.traversal import Schema, check_nesting, resolve, shallow, walk
@@ -50,6 +51,12 @@ def schema_of(adapter: pydantic.TypeAdapter[Any]) -> Schema:
         if isinstance(rule := node.get("discriminator"), dict) and "propertyName" in rule:
             _require_tag(schema, node, rule["propertyName"])
     return schema
+
+
+def is_decimal_pattern(pattern: str) -> bool:
+    """Whether it is one that we or Pydantic write for a `Decimal`."""
+    is_limited = pattern.startswith(("^-?((0|[1-9][0-9]", r"^-?(0\.[0-9]{1,"))
+    return is_limited or pattern == _DECIMAL or pattern.startswith("^(?!^[-+.]*$)")
 
 
 def plain_schema(kind: Any) -> Schema:
@@ -239,7 +246,9 @@ class _SchemaGenerator(GenerateJsonSchema):
         if patterns := node.pop("patternProperties", None):  # that keyword would allow any other key
             (node["additionalProperties"],) = patterns.values()
         converts = keys["type"] != "literal" and (keys["type"] != "enum" or "sub_type" in keys)
-        names = self._key_schema(self.generate_inner(keys), converts=converts)
+        if has_quotes(key := self.generate_inner(keys)):
+            raise unquotable_error("A dict's key")
+        names = self._key_schema(key, converts=converts)
         node.pop("propertyNames", None)
         if names:
             node["propertyNames"] = names

@@ -1,4 +1,4 @@
-"""Find the JSON in an answer, and tell whether it is finished."""
+"""Find the JSON in an answer and the scalars in that, and tell whether it is finished."""
 
 import json
 import re
@@ -6,8 +6,12 @@ from typing import Any
 
 import pydantic_core
 
+from hfclient.isolation import check_time
 from hfclient.structured.streaming.reasoning import strip_reasoning
 
+Path = tuple[str | int, ...]
+
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}:,]|[^\s\[\]{}:,"]+')
 _FENCE = re.compile(r"```[A-Za-z0-9]*[ \t]*\r?\n|```(?:json)?")
 
 
@@ -48,3 +52,30 @@ def parse_partial(text: str, *, final: bool) -> Any:
 
 def _ends_in_string(text: str) -> bool:
     return text.replace("\\\\", "").replace('\\"', "").count('"') % 2 == 1
+
+
+def scalar_spans(text: str) -> dict[Path, tuple[int, int]]:
+    """Where each scalar stands in a valid JSON text, with its quotes. Of duplicate keys, the last."""
+    spans: dict[Path, tuple[int, int]] = {}
+    path: list[str | int] = []
+    previous = ""
+    for token in _TOKEN.finditer(text):
+        check_time()
+        symbol = token[0]
+        if symbol in ("[", "{"):
+            path.append(0 if symbol == "[" else "")
+        elif symbol in ("]", "}"):
+            del path[-1:]
+        elif symbol == "," and path and isinstance(path[-1], int):
+            path[-1] += 1
+        elif previous in ("{", ",") and path and isinstance(path[-1], str) and symbol.startswith('"'):
+            path[-1] = json.loads(symbol)
+        elif symbol not in (",", ":"):
+            spans[tuple(path)] = token.span()
+        previous = symbol
+    return spans
+
+
+def pointer_to(path: Path) -> str:
+    """RFC 6901."""
+    return "".join(f"/{str(step).replace('~', '~0').replace('/', '~1')}" for step in path)

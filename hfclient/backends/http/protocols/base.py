@@ -8,8 +8,10 @@ from typing import Any, Protocol, TypeVar
 import pydantic
 
 from hfclient.errors import ProtocolError, Unsupported
+from hfclient.types.evidence import Findings
 from hfclient.types.json import Json
 from hfclient.types.results import Token
+from hfclient.types.wire import ChunkChoice
 
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
@@ -48,6 +50,18 @@ class TextFilter(Protocol):
     def flush(self) -> str: ...
 
 
+class FindingsReader(Protocol):
+    """Follows one reply, for what it tells of the answer's values."""
+
+    def take(self, payload: Json) -> None:
+        """Called before a payload is validated."""
+
+    def add(self, choice: ChunkChoice) -> None:
+        """Called after."""
+
+    def finish(self, index: int, content: str) -> Findings | None: ...
+
+
 @dataclass
 class PreparedRequest:
     """A request encoded for one server, and how to decode the reply."""
@@ -63,6 +77,7 @@ class PreparedRequest:
     uses_default_limit: bool = False
     json_lines: bool = False
     parses_reasoning: bool = False
+    findings: Callable[[], FindingsReader] | None = None
     if_not_found: "Callable[[], PreparedRequest] | None" = None
     """What to send, or to raise, if the route turns out not to exist."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from hfclient.backends.base import Event
-from hfclient.backends.http.protocols.base import PreparedRequest, TextFilter, validate
+from hfclient.backends.http.protocols.base import FindingsReader, PreparedRequest, TextFilter, validate
 from hfclient.backends.http.protocols.calls import CallTracker
 from hfclient.backends.http.protocols.openai import read_chat
 from hfclient.backends.http.protocols.repair import ChunkRepairer, is_abort, standard_reason
@@ -55,6 +55,7 @@ class ChunkDecoder:
         self._repairer = ChunkRepairer(prepared.model or "", [state.pieces for state in self._choices])
         self._surrogates = SurrogateJoiner()
         self._unread = UnreadFields()
+        self._findings = prepared.findings() if prepared.findings else None
         self._may_be_fast = prepared.reader is read_chat and choices == 1 and not prepared.filters
         self._is_fast = False
         self._misses = 0
@@ -102,6 +103,8 @@ class ChunkDecoder:
         if has_surrogates or self._surrogates.held:
             payload = self._surrogates.join(payload)
         data, token = self._prepared.reader(payload, self._meta.headers, whole=whole, repair=self._repair)
+        if self._findings is not None:
+            self._findings.take(data)
         lacks_choices = data.get("choices") is None
         chunk, reasons = self._validate(data, whole=whole)
         if lacks_choices and chunk.usage is None:
@@ -123,6 +126,8 @@ class ChunkDecoder:
                 has_fields = any((choice.delta.model_extra or {}).values())
                 self.made_progress = has_fields or self._repairer.has_wrapped_call(choice.index)
             self._record(choice)
+            if self._findings is not None:
+                self._read_findings(self._findings, event, choice, is_last=whole or bool(reason))
             if reason:
                 event.unknown_finish_reason = self._finish(choice, reason) or event.unknown_finish_reason
             self._filter(choice, last=whole or bool(reason))
@@ -183,6 +188,13 @@ class ChunkDecoder:
             # Some servers say "stop" after each piece or call. Then it was not the end.
             if standard_reason(state.reason or "") in ("stop", "tool_calls"):
                 state.reason = None
+
+    def _read_findings(
+        self, reader: FindingsReader, event: Event, choice: ChunkChoice, *, is_last: bool
+    ) -> None:
+        reader.add(choice)
+        if is_last and (found := reader.finish(choice.index, "".join(self._choices[choice.index].pieces))):
+            event.findings = (event.findings or {}) | {choice.index: found}
 
     def _finish(self, choice: ChunkChoice, reason: str) -> str | None:
         """Returns the reason if it is an unknown one."""

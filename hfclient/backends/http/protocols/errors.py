@@ -141,6 +141,8 @@ def decode_error(
         answer = _failed_generation(body)
         error.is_truncated = answer.startswith(_GROQ_TRUNCATED) or "output_truncated" in body.words
         error.answer = "" if answer.startswith(_GROQ_TRUNCATED) else answer
+        if "ambiguous_quote" in body.words:
+            error.code = "ambiguous_quote"
     return error
 
 
@@ -173,7 +175,7 @@ def _classify(status: int, text: str, body: ErrorBody, *, can_sleep: bool) -> ty
         return errors.PaymentRequired
     if status == 429:
         return errors.RateLimited
-    if words & _REJECTED_CODES or "failed_generation" in fields:
+    if words & {*_REJECTED_CODES, "ambiguous_quote"} or "failed_generation" in fields:
         return AnswerRejected
     if overflow.is_overflow(said):
         return errors.ContextOverflow

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hfclient.backends.http.protocols import constraints, openai
 from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.servers.answers import plain_request, read_findings
 from hfclient.backends.http.servers.grammars import check_gbnf, without_unsafe_stops
 from hfclient.errors import Unsupported
 from hfclient.structured.grammar.gbnf import normalise
@@ -47,6 +48,8 @@ class Dialect:
     unsupported: Mapping[str, str] = field(default_factory=dict)
     """The settings that it would ignore, each with the code of the error to raise instead."""
     top_k_off: int = 0
+    logprobs_before_mask: bool = False
+    """Its log-probabilities are the model's own. Most servers take them after the grammar's mask."""
     reasoning_effort_only: bool = False
     """It takes OpenAI's `reasoning_effort`, and may refuse the chat template's switch of that name."""
     completions_need_limit: bool = True
@@ -70,8 +73,15 @@ class DetectedServer(NamedTuple):
     """What its dialect's `about_route` gave."""
 
     def encode(self, request: Request) -> PreparedRequest:
-        if self.dialect.name != "hfclient":  # which judges its own answers
-            request = without_unsafe_stops(request)
+        if self.dialect.name == "hfclient":  # which judges its own answers, and has all of our settings
+            return self._encode(request)
+        has_raw_logprobs = self.dialect.logprobs_before_mask
+        plain = plain_request(request, self.dialect.name, has_raw_logprobs=has_raw_logprobs)
+        prepared = self._encode(without_unsafe_stops(plain))
+        read_findings(prepared, request, has_raw_logprobs=has_raw_logprobs)
+        return prepared
+
+    def _encode(self, request: Request) -> PreparedRequest:
         if self.dialect.reasoning_effort_only and "reasoning_effort" in request.params:
             request = _without_effort_switch(request)
         return self.dialect.native.get(request.task, openai.encode)(request, self)

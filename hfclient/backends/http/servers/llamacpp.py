@@ -186,6 +186,7 @@ def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServ
 
 DIALECT = Dialect(
     name="llamacpp",
+    logprobs_before_mask=True,
     matches=lambda model: model.get("owned_by") == "llamacpp",
     about_route="/props",
     version_key="build_info",

@@ -1,0 +1,82 @@
+"""A caller's examples: checked, written as the engine would write them, and indexed by their inputs."""
+
+import functools
+import hashlib
+from typing import Any
+
+import pydantic_core
+
+from hfclient.errors import example_error
+from hfclient.forks import fork_safe_lock
+from hfclient.isolation import check_stop, expect_delay, uncounted
+from hfclient.structured.examples.layout import AnswerWriter
+from hfclient.structured.examples.nearest import LexicalIndex
+from hfclient.structured.formats import ConstraintViolation, Format
+from hfclient.structured.quotes.source import Source
+from hfclient.types.constraints import JsonSchema
+
+_KEPT_SETS = 4
+_HINT = "Correct it, or leave it out."
+
+
+class ExampleSet:
+    """Pairs of an input and its answer as text."""
+
+    def __init__(self, pairs: list[tuple[str, str]], digest: str) -> None:
+        self._pairs = pairs
+        self.digest = digest
+        """Of what the caller passed, for checkpoints."""
+
+    def nearest(self, text: str, count: int | None) -> list[tuple[str, str]]:
+        """The nearest comes last, next to the input. If all are shown, they keep their order."""
+        if count is None or count >= len(self._pairs):
+            return self._pairs
+        return [self._pairs[index] for index in reversed(self.index.nearest(text, count))]
+
+    @functools.cached_property
+    def index(self) -> LexicalIndex:
+        return LexicalIndex([text for text, _ in self._pairs])
+
+
+_kept: dict[object, ExampleSet] = {}
+_lock = fork_safe_lock()
+
+
+def example_set(examples: list[tuple[str, Any]], form: Format | None, locale: str | None) -> ExampleSet:
+    """Recent sets are kept by their content, since programs pass the same list to call after call."""
+    expect_delay()
+    digest = _digest(examples)
+    is_schema = form is not None and isinstance(form.constraint, JsonSchema)
+    key = digest, locale, form and form.validates and (form.parse if is_schema else form.constraint)
+    if (found := _kept.get(key)) is None:
+        with uncounted():  # it runs the caller's validators, and is cached
+            found = ExampleSet(_written(examples, form, locale), digest)
+            _ = found.index
+        with _lock:
+            _kept[key] = found
+            if len(_kept) > _KEPT_SETS:
+                del _kept[next(iter(_kept))]
+    return found
+
+
+def _digest(examples: list[tuple[str, Any]]) -> str:
+    digest = hashlib.sha256()
+    for index, pair in enumerate(examples):
+        try:
+            digest.update(pydantic_core.to_json(pair))
+        except ValueError as error:
+            raise example_error(index, f"is not JSON: {str(error)[:200].rstrip('.')}", _HINT) from None
+    return digest.hexdigest()
+
+
+def _written(
+    examples: list[tuple[str, Any]], form: Format | None, locale: str | None
+) -> list[tuple[str, str]]:
+    writer, pairs = AnswerWriter(form), []
+    for index, (text, answer) in enumerate(examples):
+        check_stop()
+        try:
+            pairs.append((text, writer.write(answer, Source(text, locale))))
+        except ConstraintViolation as violation:
+            raise example_error(index, f"has an answer that is not valid: {violation}", _HINT) from None
+    return pairs

@@ -1,0 +1,124 @@
+"""A schema as a table of rules, for code that follows an answer through it. Rule 0 is the root.
+
+It comes from the same analysis as the Lark grammar, so both admit the same values.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from typing import TypeAlias
+
+from hfclient.structured.caching import cached
+from hfclient.structured.grammar import ir, terminals
+from hfclient.structured.grammar.analysis import Analysis, emit_from
+from hfclient.structured.grammar.measures import run_bounded
+
+_MAX_DIGITS = 1_000
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayShape:
+    """Arrays, with the rule of each first item and of the rest."""
+
+    prefix: tuple[int, ...]
+    rest: int | None
+    min_size: int
+    max_size: float
+
+    def rule(self, index: int) -> int | None:
+        if index >= self.max_size:
+            return None
+        return self.prefix[index] if index < len(self.prefix) else self.rest
+
+
+@dataclass(frozen=True, eq=False)
+class ObjectShape:
+    """Objects, with the rule of each listed key in order, and of each kind of unlisted key."""
+
+    members: Mapping[str, int]
+    required: frozenset[str]
+    extras: tuple[tuple[ir.Variant, int], ...]
+    min_size: int
+    max_size: float
+
+    def rule(self, key: str) -> int | None:
+        if key in self.members:
+            return self.members[key]
+        return next((rule for names, rule in self.extras if names.admits(key)), None)
+
+
+Shape: TypeAlias = ir.EnumVariant | ir.StringVariant | ir.NumberVariant | ArrayShape | ObjectShape
+
+
+class Outline(list[tuple[Shape, ...]]):
+    """Each rule's alternatives."""
+
+    def leaves(self) -> Iterator[ir.StringVariant | ir.NumberVariant]:
+        for shapes in self:
+            yield from (one for one in shapes if isinstance(one, ir.StringVariant | ir.NumberVariant))
+
+
+@cached(4_000_000)
+def outline_of(
+    schema: str, *, close_objects: bool = True, unavailable: frozenset[ir.Variant] = frozenset()
+) -> Outline:
+    """`schema` is JSON. The result is shared, so nobody may change it."""
+    return run_bounded(_outline, schema, close_objects, unavailable, subject="The schema")
+
+
+def _outline(schema: str, close_objects: bool, unavailable: frozenset[ir.Variant]) -> Outline:
+    def emit(analysis: Analysis) -> Outline:
+        return _emit(analysis, close_objects)
+
+    return emit_from(json.loads(schema), terminals.is_empty_string, emit, unavailable)
+
+
+def _emit(analysis: Analysis, close_objects: bool) -> Outline:
+    numbers, pending = {analysis.root: 0}, [analysis.root]
+
+    def rule(ref: ir.Ref) -> int:
+        if ref not in numbers:
+            numbers[ref] = len(pending)
+            pending.append(ref)
+        return numbers[ref]
+
+    def shape(variant: ir.Variant) -> Shape:
+        if isinstance(variant, ir.ArrayVariant):
+            prefix, rest = analysis.items(variant)
+            items = tuple(map(rule, prefix))
+            return ArrayShape(items, None if rest is None else rule(rest), variant.min_size, variant.max_size)
+        if isinstance(variant, ir.ObjectVariant):
+            members = {name: rule(ref) for name, ref in analysis.listed(variant).items()}
+            unlisted = analysis.extra_keys(variant, close_objects=close_objects)
+            extras = tuple((names, rule(value)) for names, value in unlisted)
+            return ObjectShape(
+                members, frozenset(variant.required), extras, variant.min_size, variant.max_size
+            )
+        assert isinstance(variant, ir.EnumVariant | ir.StringVariant | ir.NumberVariant)
+        return variant
+
+    return Outline(tuple(map(shape, analysis.variants(ref))) for ref in pending)  # which grows
+
+
+def read_scalar(text: str) -> ir.Scalar | None:
+    """A JSON scalar as the IR holds it; `None` if `text` is not one."""
+    try:
+        value = json.loads(text, parse_float=Decimal, parse_int=Decimal)
+    except (ValueError, ArithmeticError):
+        return None
+    if isinstance(value, Decimal):  # a fraction would write a huge exponent out
+        return Fraction(value) if max(len(text), abs(value.adjusted())) < _MAX_DIGITS else None
+    if isinstance(value, str):
+        return value
+    return (value,) if value is None or isinstance(value, bool) else None
+
+
+def write_scalar(value: ir.Scalar) -> str:
+    """As the grammar spells it."""
+    if isinstance(value, tuple):
+        return json.dumps(value[0])
+    if isinstance(value, Fraction):
+        return str(value) if value.denominator == 1 else repr(float(value))
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()

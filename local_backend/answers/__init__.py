@@ -1,0 +1,1 @@
+"""What happens to a reply between the engine and the caller: closing, respelling and scoring."""

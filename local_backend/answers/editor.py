@@ -1,0 +1,230 @@
+"""Turn the engine's outputs into the caller's. It runs on the caller's side, to keep steps short.
+
+A choice may take several of the engine's requests: one for each time that the closer goes back, and those
+that score it. Each request has a number of its own, which its outputs carry in place of the choice's index.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from hfclient.types.evidence import Evidence, Findings
+from hfclient.types.results import Token
+from hfclient.types.wire import FinishReason, TokenLogprob
+from local_backend.answers.closing import Closer, Finish, Resume
+from local_backend.answers.confidence import Document, Scoring
+from local_backend.answers.plan import AnswerPlan
+from local_backend.answers.respelling import Respeller
+from local_backend.chat.parser import ParsedDelta, ToolCallFragment
+from local_backend.engine.fairness import ChoiceGroup
+from local_backend.engine.outputs import EngineOutput, FinishOutput, RestartOutput, ScoreOutput, TokenOutput
+from local_backend.engine.request import EngineRequest, RequestState
+from local_backend.engine.scoring import ScoringRequest
+
+
+class ReplyEditor:
+    """Edits all the choices of one call."""
+
+    def __init__(
+        self,
+        plan: AnswerPlan,
+        requests: list[RequestState],
+        new_request: Callable[[int], RequestState],
+        emit: Callable[[EngineOutput], None],
+        room: int,
+    ) -> None:
+        """`new_request` makes a choice's request afresh. `room` is what the context leaves for a reply."""
+        self.plan = plan
+        self.new_request = new_request
+        self.emit = emit
+        self.room = room
+        self._numbers = itertools.count(len(requests))
+        self._owners = {request.index: _ChoiceEditor(self, request) for request in requests}
+        self.edited: list[EngineOutput] = []
+        self._submitted: list[EngineRequest] = []
+
+    def edit(self, outputs: Iterable[EngineOutput]) -> tuple[list[EngineOutput], list[EngineRequest]]:
+        """The outputs for the caller, and further requests for the engine."""
+        for output in outputs:
+            if isinstance(output, BaseException):
+                self.edited.append(output)
+            elif (owner := self._owners.get(output.choice)) is not None:
+                owner.take(output)
+        edited, submitted, self.edited, self._submitted = self.edited, self._submitted, [], []
+        return edited, submitted
+
+    def restarted(self, request: RequestState) -> None:
+        """A choice was begun again after a `RestartOutput`."""
+        self._owners[request.index] = _ChoiceEditor(self, request)
+
+    def submit(self, request: EngineRequest, owner: "_ChoiceEditor") -> None:
+        request.index = next(self._numbers)
+        self._owners[request.index] = owner
+        self._submitted.append(request)
+
+    def cancel(self, request: EngineRequest) -> None:
+        request.finished = True
+        del self._owners[request.index]
+
+
+class _ChoiceEditor:
+    """Closes one choice, then scores it, and respells what it passes on."""
+
+    def __init__(self, reply: ReplyEditor, request: RequestState) -> None:
+        self._reply = reply
+        self._plan = plan = reply.plan
+        self._index = request.index
+        self._request = request
+        self._closer = (
+            Closer(plan, lambda: self._request.detokenizer.parser.reasoning.tags)
+            if plan.request.closes
+            else None
+        )
+        self._outputs: list[TokenOutput] = []
+        self._num_sent = 0
+        self._num_replayed = 0
+        self._respellers: dict[int | None, Respeller | None] = {}
+        """By the number of the tool call, and `None` for the content."""
+        self._scores: dict[int, list[float]] = {}
+        """By the number of each scoring request, in the order of the branches."""
+        self._num_scored = 0
+
+    def take(self, output: TokenOutput | FinishOutput | RestartOutput | ScoreOutput) -> None:
+        if isinstance(output, ScoreOutput):
+            self._scores[output.choice] = output.logprobs
+            self._num_scored += 1
+            if self._num_scored == len(self._scores):
+                self._finish_scoring()
+        elif isinstance(output, RestartOutput):  # which comes only before any other output
+            self._reply.edited.append(output)
+        elif isinstance(output, FinishOutput):
+            action = self._closer.at_limit() if self._closer and output.reason == "length" else None
+            if action is None:
+                self._end(output)
+            else:
+                self._act(action)
+        elif self._num_replayed:
+            self._num_replayed -= 1
+        elif self._closer is None:
+            self._outputs.append(output)
+            self._send(len(self._outputs))
+        elif action := self._closer.add(output):
+            self._act(action)
+        else:
+            self._outputs = self._closer.outputs
+            self._send(self._closer.num_safe)
+
+    def _act(self, action: Resume | Finish) -> None:
+        assert self._closer is not None
+        self._outputs, ended = self._closer.outputs, self._request
+        self._reply.cancel(ended)
+        if isinstance(action, Resume):
+            self._request = self._reply.new_request(self._index)
+            self._request.replay([*_ids(self._outputs), *action.tokens])
+            self._request.emit, self._num_replayed = self._reply.emit, len(self._outputs)
+            self._request.num_cached_tokens = ended.num_cached_tokens
+            self._reply.submit(self._request, self)
+            return
+        self._outputs = outputs = self._outputs + self._written(action.tokens, action.delta)
+        has_calls = any(one.delta.calls for one in outputs)
+        is_cut = not (has_calls or self._plan.layout.strict or any(one.delta.content for one in outputs))
+        reason: FinishReason = "tool_calls" if has_calls else "length" if is_cut else "stop"
+        thought = max((count for count, one in enumerate(outputs, 1) if one.delta.reasoning), default=0)
+        usage = len(outputs), thought, ended.num_cached_tokens or 0
+        delta = ParsedDelta() if action.tokens else action.delta
+        self._end(FinishOutput(self._index, delta, reason, reason, False, False, *usage))
+
+    def _written(self, tokens: list[int], delta: ParsedDelta) -> list[TokenOutput]:
+        """Outputs for tokens that the model did not choose. The last delivers all of their text."""
+        outputs = []
+        for count, token in enumerate(tokens, 1):
+            piece, logprob = self._plan.vocabulary.token_bytes[token], None
+            if self._plan.request.params.get("logprobs"):
+                text = piece.decode(errors="backslashreplace")
+                logprob = TokenLogprob(token=text, logprob=0.0, bytes=list(piece), top_logprobs=[])
+            own = delta if count == len(tokens) else ParsedDelta()
+            outputs.append(TokenOutput(self._index, Token(token, own.content, 0.0, not piece), own, logprob))
+        return outputs
+
+    def _end(self, finish: FinishOutput) -> None:
+        self._finish = finish
+        if not self._plan.request.confidence:
+            self._deliver({})
+            return
+        deltas = [*(one.delta for one in self._outputs), finish.delta]
+        self._scoring = Scoring(self._plan, _ids(self._outputs), _documents(deltas), self._reply.room)
+        branches, prompt = self._scoring.branches, self._plan.prompt
+        group = ChoiceGroup(len(branches))
+        for tokens, probes in branches:
+            placed = deque(probe._replace(position=len(prompt) + probe.position) for probe in probes)
+            request = ScoringRequest(
+                [], index=0, emit=self._reply.emit, group=group, text=prompt + tokens, probes=placed
+            )
+            self._reply.submit(request, self)
+            self._scores[request.index] = []
+
+    def _finish_scoring(self) -> None:
+        scores = list(self._scores.values())
+        is_whole = self._finish.reason == "stop" and not self._finish.hit_stop_string
+        if self._plan.picks_likeliest and is_whole and (better := self._scoring.likelier_root(scores)):
+            text, tokens = better
+            keep = next((n for n, one in enumerate(self._outputs) if one.delta.content), len(self._outputs))
+            keep = next((n for n in range(keep) if _ids(self._outputs[n : n + 1]) != tokens[n : n + 1]), keep)
+            self._outputs = self._outputs[:keep] + self._written(tokens[keep:], ParsedDelta(content=text))
+            self._finish = self._finish._replace(delta=ParsedDelta(), completion_tokens=len(tokens))
+        self._deliver(self._scoring.evidence(scores))
+
+    def _deliver(self, evidence: dict[str, Evidence]) -> None:
+        self._send(len(self._outputs), is_final=True)
+        finish, closed = self._finish, self._closer.closed if self._closer else ()
+        delta = self._respell(finish.delta)
+        for number, respeller in self._respellers.items():
+            if respeller is not None and (rest := respeller.flush(is_whole=finish.reason != "length")):
+                if number is None:
+                    delta.content += rest
+                else:
+                    delta.calls.append(ToolCallFragment(number, None, rest))
+        findings = Findings(evidence, closed) if evidence or closed else None
+        self._reply.edited.append(finish._replace(choice=self._index, delta=delta, findings=findings))
+
+    def _send(self, end: int, *, is_final: bool = False) -> None:
+        for output in self._outputs[self._num_sent : end]:
+            if output.delta.content and self._plan.picks_likeliest and not is_final:
+                return
+            delta = self._respell(output.delta)
+            token = (
+                output.token
+                if delta.content == output.token.text
+                else replace(output.token, text=delta.content)
+            )
+            self._reply.edited.append(TokenOutput(self._index, token, delta, output.logprob))
+            self._num_sent += 1
+
+    def _respell(self, delta: ParsedDelta) -> ParsedDelta:
+        calls = [call._replace(arguments=self._filter(*call)) for call in delta.calls]
+        content = self._filter(None, None, delta.content) if delta.content else ""
+        return ParsedDelta(delta.reasoning, content, calls)
+
+    def _filter(self, number: int | None, tool: str | None, text: str) -> str:
+        if number not in self._respellers:
+            schema = self._plan.schema_of(tool)
+            self._respellers[number] = Respeller(schema) if schema is not None and schema.spelled else None
+        respeller = self._respellers[number]
+        return text if respeller is None else respeller.feed(text)
+
+
+def _ids(outputs: list[TokenOutput]) -> list[int]:
+    return [output.token.id or 0 for output in outputs]
+
+
+def _documents(deltas: list[ParsedDelta]) -> list[Document]:
+    """A reply's tool calls or, if it has none, its content."""
+    fragments = [call for delta in deltas for call in delta.calls]
+    documents = []
+    for number, group in itertools.groupby(fragments, lambda call: call.number):
+        first, *others = group
+        documents.append(
+            Document(f"/{number}", first.name, "".join(one.arguments for one in (first, *others)))
+        )
+    return documents or [Document("", None, "".join(delta.content for delta in deltas))]

@@ -1,0 +1,240 @@
+"""Bind a schema to one request's source: what the grammar admits for quotes, dates and numbers.
+
+A quote is a passage and nothing else. A plain date or number may be written as its schema says, or as people
+do: a model that has begun "March 4" cannot go on rightly in ISO's form. `answers/respelling.py` converts it.
+"""
+
+import functools
+import itertools
+import json
+import re
+from bisect import bisect_left
+from fractions import Fraction
+from typing import NamedTuple
+
+from hfclient.isolation import isolated
+from hfclient.limits import Limit
+from hfclient.structured import conversion
+from hfclient.structured.conversion import Kind, Value
+from hfclient.structured.grammar import ir, terminals
+from hfclient.structured.grammar.measures import CPU_SECONDS
+from hfclient.structured.grammar.outline import Outline, outline_of, read_scalar, write_scalar
+from hfclient.structured.quotes import values
+from hfclient.structured.quotes.source import Source
+from hfclient.structured.quotes.values import Leaf
+from hfclient.structured.regex.string_formats import GENERATED
+from hfclient.structured.regex.translation import JSON_CHARACTER
+from hfclient.structured.schema.from_type import is_decimal_pattern
+from hfclient.types.quoted import QUOTED
+from local_backend.constraints.explore import first_string
+from local_backend.constraints.sources import Placement
+
+SOURCE_CHARACTERS = Limit(500_000, "characters", "Pass the part that matters as source=, or split the text.")
+QUOTED_KINDS = Limit(64, "different kinds of quote", "Give fewer quoted fields bounds of their own.")
+
+_SHORT_SOURCE, _LONG_SOURCE = 5_000, 100_000  # characters
+_MAX_SPELLED = 200  # passages for one kind of plain value
+_MAX_SPELLED_KINDS = 64
+_TIME_FORMAT = re.compile(r'"format": "(date|time)')
+_NUMBER_TYPE = re.compile(r'"(number|integer)"|"pattern": "\^(-\?|\(\?!)')
+_HUMAN_NUMBER = re.compile(r"\d[.,'\u2019 \u00a0\u202f]\d|[^\w\s] ?\d")
+_BARE_NUMBER = re.compile(r"-?[0-9]+([.,'\u2019 \u00a0\u202f][0-9]+)+")
+_NOT_SPACE = r'([^\s"\\\x00-\x1F]|\\(["\\b]|u00(0[0-7ef]|1[0-9ab])))'
+_TRIMMED = f'/"{_NOT_SPACE}({JSON_CHARACTER}*{_NOT_SPACE})?"/'
+_ZONES = {"": "required", "-any": "optional", "-local": "none"}
+_ZONE_OF_PATTERN = {
+    GENERATED[name + end]: zone for name in ("time", "date-time") for end, zone in _ZONES.items()
+}
+
+
+class Slot(NamedTuple):
+    """What the grammar admits for one leaf, as a Lark rule's body and the definitions that it uses."""
+
+    body: str
+    definitions: str = ""
+
+
+class BoundSchema:
+    """A schema, as JSON, with a source. `slots` is empty if the source changes nothing."""
+
+    def __init__(self, schema: str, source: Source) -> None:
+        self.schema = schema
+        self.source = source
+        self.slots: dict[Leaf, Slot] = {}
+        self.spelled: dict[Leaf, Kind] = {}
+        """The plain leaves that may be written in a human spelling."""
+        self.fillers: dict[Leaf, str] = {}
+        """For each quoted leaf, one of its passages as JSON."""
+        self.unavailable: frozenset[ir.Variant] = frozenset()
+        """The quoted leaves that have no passage."""
+        self.is_shared = True
+        """Whether the slots are the same for most sources."""
+        self.placement: Placement = "here"
+        has_numbers = _NUMBER_TYPE.search(schema) and _HUMAN_NUMBER.search(source.text)
+        if QUOTED in schema or _TIME_FORMAT.search(schema) or has_numbers:
+            leaves = list(dict.fromkeys(outline_of(schema).leaves()))
+            self._bind_quotes([leaf for leaf in leaves if leaf.quoted])
+            spellable = [(leaf, kind) for leaf in leaves if not leaf.quoted and (kind := _plain_kind(leaf))]
+            for leaf, kind in spellable[:_MAX_SPELLED_KINDS]:
+                self._bind_spellings(leaf, kind)
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        if self.unavailable:
+            return outline_of(self.schema, unavailable=self.unavailable)
+        return outline_of(self.schema)
+
+    @property
+    def lark(self) -> str:
+        """The definitions of the rules `s0`, `s1` and so on, for the compiled schema."""
+        rules = [f"s{number}: {slot.body}" for number, slot in enumerate(self.slots.values())]
+        lines = [*rules, *(slot.definitions for slot in self.slots.values())]
+        if any("PASSAGE" in line for line in lines):
+            lines.append(self._passage_terminal)
+        return "\n".join(filter(None, lines))
+
+    def respelled(self, leaf: Leaf, text: str) -> str | None:
+        """The JSON of a plain leaf's value, for a spelling of it."""
+        kind = self.spelled[leaf]
+        readings = conversion.readings(kind, text, self.source.locale)
+        if not readings and kind == "datetime":
+            kind = "date"
+            readings = conversion.readings(kind, text, self.source.locale)
+        if not readings:
+            return None
+        value = conversion.likeliest(kind, readings, text, self._mentions(kind), self.source.text)
+        written = _plain_json(leaf, value, adds_time=kind != self.spelled[leaf])
+        scalar = read_scalar(written)
+        is_cut = values.is_integer(leaf) and scalar != Fraction(str(value))
+        return written if scalar is not None and leaf.admits(scalar) and not is_cut else None
+
+    def _bind_quotes(self, leaves: list[Leaf]) -> None:
+        if not leaves:
+            return
+        SOURCE_CHARACTERS.check(len(self.source.text), "The source of quotes")
+        QUOTED_KINDS.check(len(leaves), "The schema")
+        self.is_shared = False
+        if len(self.source.text) > _LONG_SOURCE:  # compiling would hold up the engine for a second or more
+            self.placement = "worker"
+        for leaf in leaves:
+            if (kind := values.kind_of(leaf)) is None:
+                assert isinstance(leaf, ir.StringVariant)
+                self._bind_text(leaf)
+            elif passages := values.convertible(leaf, kind, self.source):
+                self.fillers[leaf] = write_scalar(passages[0])
+                self._add_terminal(leaf, terminals.constants(passages))
+        self.unavailable = frozenset(leaf for leaf in leaves if leaf not in self.slots)
+
+    def _bind_text(self, leaf: ir.StringVariant) -> None:
+        expression = f'("\\"" PASSAGE "\\"") & {_TRIMMED}'
+        is_listed = leaf.patterns or leaf.excluded_patterns or leaf.excluded
+        if is_listed or leaf.min_size > 1 or leaf.max_size < len(self.source.text):
+            expression += f" & {terminals.string(leaf).expression}"
+        if is_listed:
+            lark = f"start: QUOTE\nQUOTE: {expression}\n{self._passage_terminal}"
+            subject = "A quote's pattern"
+            if len(self.source.text) > _SHORT_SOURCE or terminals.is_costly(leaf, expression):
+                filler = isolated(first_string, lark, subject, subject=subject, seconds=CPU_SECONDS)
+            else:
+                filler = first_string(lark, subject)
+        else:
+            filler = self._passage_of_length(leaf.min_size, leaf.max_size)
+        if filler is not None:
+            self.fillers[leaf] = filler
+            self._add_terminal(leaf, expression)
+
+    def _passage_of_length(self, low: int, high: float) -> str | None:
+        starts, ends = self._edges
+        for start in starts:
+            index = bisect_left(ends, start + max(low, 1))
+            if index < len(ends) and ends[index] - start <= high:
+                return write_scalar(self.source.text[start : ends[index]])
+        return None
+
+    @functools.cached_property
+    def _edges(self) -> tuple[list[int], list[int]]:
+        """Where a passage may start, and where it may end."""
+        units = self.source.units
+        placed = list(zip(itertools.accumulate(map(len, units), initial=0), units, strict=False))
+        starts = [start for start, unit in placed if not unit[0].isspace()]
+        return starts, [start + len(unit) for start, unit in placed if not unit[-1].isspace()]
+
+    @functools.cached_property
+    def _passage_terminal(self) -> str:
+        """llguidance makes a suffix automaton of the chunks, in linear time."""
+        escaped = {unit: write_scalar(unit)[1:-1] for unit in set(self.source.units)}
+        return (
+            f"PASSAGE: %regex {json.dumps({'substring_chunks': [escaped[one] for one in self.source.units]})}"
+        )
+
+    def _bind_spellings(self, leaf: Leaf, kind: Kind) -> None:
+        self.spelled[leaf] = kind
+        common = _common_spellings(leaf, kind, has_times=kind == "datetime" and bool(self._mentions("time")))
+        mentions = self._mentions(kind)
+        if kind == "datetime" and not self._mentions("time"):
+            mentions = self._mentions("date")
+        texts = dict.fromkeys(self.source.text[one.start : one.end] for one in mentions)
+        wanted = (text for text in texts if self._is_spelling(leaf, text, common))
+        passages = list(itertools.islice(wanted, _MAX_SPELLED))
+        if isinstance(leaf, ir.NumberVariant) and passages:
+            # A comma is a lexeme of its own, or the lexer would take any after "1" for a part of "1,542".
+            parts = [map(json.dumps, re.split("(,)", passage)) for passage in passages]
+            self.slots[leaf] = Slot(" | ".join(map(" ".join, parts)))
+        elif common or passages:
+            listed = [terminals.constants(passages)] if passages else []
+            self._add_terminal(leaf, " | ".join([*listed, *([f'/"({common})"/'] if common else [])]))
+        else:
+            del self.spelled[leaf]
+        self.is_shared &= not passages
+
+    def _is_spelling(self, leaf: Leaf, text: str, common: str) -> bool:
+        """Whether the leaf needs this passage: it converts to a value, and is not admitted as that already."""
+        is_bare = isinstance(leaf, ir.NumberVariant)
+        if (is_bare and not _BARE_NUMBER.fullmatch(text)) or (common and re.fullmatch(common, text)):
+            return False
+        written = text if is_bare else write_scalar(text)
+        if (scalar := read_scalar(written)) is not None and leaf.admits(scalar) and not self.source.locale:
+            return False
+        return self.respelled(leaf, text) not in (None, written)
+
+    def _add_terminal(self, leaf: Leaf, expression: str) -> None:
+        name = f"S{len(self.slots)}"
+        self.slots[leaf] = Slot(name, f"{name}: {expression}")
+
+    def _mentions(self, kind: Kind) -> list[conversion.Mention]:
+        return self.source.mentions(kind) if len(self.source.text) <= SOURCE_CHARACTERS.maximum else []
+
+
+def _plain_kind(leaf: Leaf) -> Kind | None:
+    if isinstance(leaf, ir.NumberVariant):
+        return "number"
+    if len(leaf.patterns) != 1 or leaf != ir.StringVariant(
+        patterns=leaf.patterns, time_bounds=leaf.time_bounds, unenforced=leaf.unenforced
+    ):
+        return None  # not every converted value would fit
+    return "number" if is_decimal_pattern(leaf.patterns[0]) else values.TIME_PATTERNS.get(leaf.patterns[0])
+
+
+def _zone(leaf: Leaf) -> str | None:
+    return _ZONE_OF_PATTERN.get(leaf.patterns[0]) if isinstance(leaf, ir.StringVariant) else None
+
+
+def _common_spellings(leaf: Leaf, kind: Kind, *, has_times: bool) -> str:
+    """A pattern for what a model writes whatever the source says."""
+    if kind == "number":
+        return ""
+    pattern = conversion.SPELLINGS[kind]
+    if _zone(leaf) in ("required", "optional"):
+        pattern += f"{conversion.ZONE}?"
+    if kind == "datetime" and not has_times:  # or the model would have to invent a time
+        pattern += f"|{conversion.SPELLINGS['date']}"
+    return pattern
+
+
+def _plain_json(leaf: Leaf, value: Value, *, adds_time: bool) -> str:
+    written = values.to_json(leaf, value)
+    if adds_time:
+        written = f'{written[:-1]}T00:00:00"'
+    if _zone(leaf) == "required" and getattr(value, "tzinfo", None) is None:
+        written = f'{written[:-1]}Z"'
+    return written
