@@ -10,10 +10,13 @@ from typing import Any, cast
 import click
 
 from hfclient import Client, HFClientError, UsageError
+from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.errors import FAILED, CommandError, exit_code_for, format_error
 from hfclient.cli.files import temporary_file
-from hfclient.cli.options import AnswerFormat, client_options, connect, generation_options, number_option
+from hfclient.cli.options import client_options, connect, examples_option, generation_options, number_option
 from hfclient.cli.refusals import RefusalWatch
+from hfclient.cli.rows.accuracy import Accuracy
+from hfclient.cli.rows.examples import Examples
 from hfclient.cli.rows.output import OutputFile
 from hfclient.cli.rows.reader import FORMATS, read_rows, source_name
 from hfclient.cli.rows.requests import Requests
@@ -32,6 +35,8 @@ _RETRY_HINT = (
 @click.option("-o", "--output", required=True, metavar="OUT", help="A .csv or .tsv file, or else JSON Lines.")
 @click.option("--template", metavar="TEXT", help="Each row's prompt, with {column} for its values.")
 @click.option("--system", metavar="TEXT", help="The system message.")
+@examples_option
+@click.option("--labels", metavar="COLUMN", help="The right answers. Prints the accuracy of each field.")
 @number_option("--concurrency", "N", "The most requests at once.  [default: 16, and more with --local]")
 @number_option("--validation-retries", "N", "Ask again after an invalid answer.")
 @click.option("--checkpoint", metavar="FILE", help="Where answers are stored.  [default: OUT.checkpoint]")
@@ -58,12 +63,20 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
     input_path = "/dev/stdin" if source == "-" else source
     paths = {"output": output.path, "partial output": output.path and output.partial_name}
     _check_distinct(input=input_path, schema=answer_format.path, **paths, checkpoint=checkpoint)
+    _check_distinct(**{"file of examples": options["examples"]}, **paths, checkpoint=checkpoint)
+    if source == options["examples"] == "-":
+        raise CommandError("Standard input cannot be both IN and --examples. Put one of them in a file.")
     template = PromptTemplate(options["template"], options["system"])
+    examples = Examples(options["examples"], answer_format, template, options["labels"])
     rows = read_rows(source, template, options["input_format"], options["encoding"], options["sheet"])
-    params["validation_retries"] = options["validation_retries"]
-    with output.scratch_file() as results_file, temporary_file() as rows_file:
+    params |= {"validation_retries": options["validation_retries"], **examples.params}
+    accuracy = None
+    with examples.naming_rows(), output.scratch_file() as results_file, temporary_file() as rows_file:
         requests = Requests(rows, rows_file, source_name(source), params)
-        results = Results(requests, results_file, answer_format)
+        if options["labels"] is not None:
+            accuracy = Accuracy(options["labels"], source_name(source), answer_format, params.get("locale"))
+            accuracy.check(requests, template, {text for text, _ in examples.pairs})
+        results = Results(requests, results_file, answer_format, has_confidence="confidence" in params)
         settings["model"] = requests.choose_model(settings["model"])
         with connect(settings, has_progress_bar=True) as (client, status):
             run = {"concurrency": options["concurrency"], "checkpoint": checkpoint}
@@ -73,7 +86,9 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
             watch = RefusalWatch(lambda: _probe(client, requests.neutral(results.last_answered), params))
             with _reporting_stop(results, output, checkpoint), contextlib.closing(items):
                 for row, item in zip(requests.rows, items, strict=True):
-                    results.record(row, item)
+                    result = results.record(row, item)
+                    if accuracy:
+                        accuracy.record(row, item, failed=result.error is not None)
                     status.log(results.summary(status.elapsed))
                     may_stop = row.messages and item.index + 1 < len(requests) and not options["keep_going"]
                     if may_stop and (reason := watch.reason_to_stop(item)) and item.error:
@@ -88,6 +103,10 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
     if results.truncated:
         hint = f"For more, raise --max-tokens{', with a new checkpoint' if checkpoint else ''}."
         note(f'{results.truncated:,} of the answers reached their token limit (see "finish_reason"). {hint}')
+    if results.closed:
+        note(f'{results.closed:,} of the answers had a loop or reached their token limit (see "closed").')
+    if accuracy:
+        accuracy.report()
     if results.first_failure:
         failure = f"The first failure is on {results.first_failure}"
         raise CommandError(f"{failure} {_RETRY_HINT}" if checkpoint else failure, FAILED)

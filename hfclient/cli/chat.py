@@ -9,9 +9,12 @@ from typing import Any
 import click
 
 from hfclient import ChatCompletion, ChatStream, HFClientError, TextGeneration, TextStream
+from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.errors import BAD_ANSWER, CommandError, format_error
+from hfclient.cli.evidence import note_closed, note_confidence, show_quotes
 from hfclient.cli.files import naming
-from hfclient.cli.options import AnswerFormat, client_options, connect, generation_options
+from hfclient.cli.options import client_options, connect, examples_option, generation_options
+from hfclient.cli.rows.examples import Examples
 from hfclient.cli.terminal import StatusLine, escape_controls, note
 from hfclient.cli.text import decode, dump_json
 
@@ -21,11 +24,13 @@ _MAX_PROMPT_SIZE = 64 << 20
 @click.command()
 @click.argument("message", nargs=-1)
 @click.option("--system", metavar="TEXT", help="The system message.")
+@examples_option
 @generation_options
 @client_options
 def chat(
     message: Sequence[str],
     system: str | None,
+    examples: str | None,
     answer_format: AnswerFormat,
     params: Any,
     settings: dict[str, Any],
@@ -36,21 +41,24 @@ def chat(
       hfclient chat -m meta-llama/Llama-3.1-8B-Instruct "Name a colour."
       hfclient chat --base-url "$URL" --schema person.json <letter.txt | jq .name
     """
+    example_file = Examples(examples, answer_format)
+    params |= example_file.params
     turns = _interactive_turns() if not message and _stdin_is_tty() else [_read_prompt(message)]
     history = [{"role": "system", "content": system}] if system else []
     answered = False
-    with connect(settings) as (client, status):
+    with example_file.naming_rows(), connect(settings) as (client, status):
         for turn in turns:
             messages = [*history, {"role": "user", "content": turn}]
             try:
-                text = _print_answer(client.chat_stream(messages, **params), answer_format, status)
+                result = _print_answer(client.chat_stream(messages, **params), answer_format, status)
             except (HFClientError, CommandError) as error:
                 if not answered:
                     raise
                 # One failed turn must not lose the conversation so far.
                 note(f"hfclient: {error if isinstance(error, CommandError) else format_error(error)}")
             else:
-                history, answered = [*messages, {"role": "assistant", "content": text}], True
+                _show_evidence(result, turn, answer_format, params)
+                history, answered = [*messages, {"role": "assistant", "content": result.text}], True
 
 
 @click.command()
@@ -67,7 +75,8 @@ def generate(
     """
     text = _read_prompt(prompt)
     with connect(settings) as (client, status):
-        _print_answer(client.text_generation_stream(text, **params), answer_format, status)
+        result = _print_answer(client.text_generation_stream(text, **params), answer_format, status)
+    _show_evidence(result, text, answer_format, params)
 
 
 def _interactive_turns() -> Iterator[str]:
@@ -117,8 +126,8 @@ def _read_stdin() -> str:
 @naming("Standard output")
 def _print_answer(
     stream: ChatStream[Any] | TextStream[Any], answer_format: AnswerFormat, status: StatusLine
-) -> str:
-    """Streams the answer and returns its text. A pipe gets a constrained answer only once it is valid."""
+) -> ChatCompletion[Any] | TextGeneration[Any]:
+    """Streams the answer and returns it. A pipe gets a constrained answer only once it is valid."""
     is_tty = sys.stdout.isatty()
     buffered = answer_format.response_format is not None and not is_tty
     started, line_end = False, ""
@@ -151,4 +160,16 @@ def _print_answer(
         note("The answer reached its token limit. For more, raise --max-tokens.")
     elif result.finish_reason == "content_filter":
         note("The server's content filter cut the answer short.")
-    return result.text
+    return result
+
+
+@naming("Standard output")
+def _show_evidence(
+    result: ChatCompletion[Any] | TextGeneration[Any], source: str, answer_format: AnswerFormat, params: Any
+) -> None:
+    """A pipe gets the answer alone, so only a terminal is shown the source."""
+    if answer_format.has_quotes and sys.stdout.isatty():
+        show_quotes(source, result.evidence, answer_format.to_json(result.parsed))
+    if params.get("confidence"):
+        note_confidence(result.evidence)
+    note_closed(result.meta.closed)

@@ -27,6 +27,8 @@ class RefusalWatch:
             if not item.resumed:
                 self._has_new_answer, self._kind = True, None
             return None
+        if error.code == "nothing_to_quote":  # the row's own, though "Hi" would fail alike
+            return None
         # An endpoint that has answered, and now fails or stalls, may recover.
         if self._has_new_answer and not isinstance(error, BadRequest | UsageError):
             return None

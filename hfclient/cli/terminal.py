@@ -9,7 +9,7 @@ import shutil
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from hfclient import Status
 
@@ -31,6 +31,14 @@ def one_line(text: str) -> str:
 
 def note(message: str) -> None:
     print(one_line(message), file=sys.stderr, flush=True)
+
+
+def note_table(rows: Sequence[Sequence[str]]) -> None:
+    """Indented, with its columns aligned."""
+    cells = [[escape_controls(re.sub(r"\s", " ", cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip(), file=sys.stderr, flush=True)
 
 
 def pluralize(number: int, noun: str) -> str:

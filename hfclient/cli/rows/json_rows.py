@@ -3,11 +3,11 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hfclient.cli.errors import CommandError
-from hfclient.cli.rows.template import normalize_name
+from hfclient.cli.rows.columns import normalize_name
 from hfclient.cli.text import MAX_LINE_LENGTH, LineReader, load_json
 
 _CHUNK = 1 << 16
@@ -24,6 +24,11 @@ def read_json(lines: LineReader) -> Iterator[tuple[str, dict[str, Any]]]:
                 problem += f". A list has no column names, so it is not JSON Lines or records. {_PANDAS_HINT}"
             raise CommandError(f"{lines.name}, {place}: {problem.rstrip('.')}.")
         yield place, value if isinstance(value, dict) else {"prompt": value}
+
+
+def read_json_values(lines: LineReader) -> Iterable[tuple[str, Any]]:
+    """For rows that may be lists. One that begins with a string is a row, and not the array of all."""
+    return _ArrayReader(lines) if re.match(r'\[(?! *")', lines.start()) else _read_lines(lines)
 
 
 def _read_lines(lines: LineReader) -> Iterator[tuple[str, Any]]:

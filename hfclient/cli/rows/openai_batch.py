@@ -10,7 +10,8 @@ from hfclient.types.request import Params
 
 REQUEST_FIELDS = ("custom_id", "method", "url", "body")
 _SOURCES = {"/chat/completions": "messages", "/completions": "prompt"}
-_KEYWORDS = {*Params.__annotations__, "response_format"} - {"validation_retries", "extra_body", "grammar"}
+_CLIENT_ONLY = {"validation_retries", "extra_body", "grammar", "examples", "max_examples", "show_schema"}
+_KEYWORDS = {*Params.__annotations__, "response_format"} - _CLIENT_ONLY
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
 # OpenAI's fields that we have no keyword for, and that leave the shape of the answer as it is.
 _SENT_AS_THEY_ARE = {

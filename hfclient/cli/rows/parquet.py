@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from hfclient.cli.errors import CommandError
+from hfclient.cli.rows.columns import WantedColumns
 from hfclient.cli.rows.tables import unique_names
-from hfclient.cli.rows.template import PromptTemplate
 from hfclient.cli.rows.values import missing_extra, plain_scalar
 from hfclient.cli.terminal import note
 
@@ -14,9 +14,7 @@ _BATCH_ROWS = 128
 _BUFFER_BYTES = 1 << 16  # without a buffer, pyarrow reads each column of a row group whole
 
 
-def read_parquet(
-    file: IO[bytes], name: str, template: PromptTemplate
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_parquet(file: IO[bytes], name: str, wanted: WantedColumns) -> Iterator[tuple[str, dict[str, Any]]]:
     try:
         import pyarrow  # type: ignore[import-untyped]
         import pyarrow.parquet  # type: ignore[import-untyped]
@@ -27,10 +25,10 @@ def read_parquet(
         table = pyarrow.parquet.ParquetFile(
             file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        names = unique_names(table.schema_arrow.names, name, template)
-        if not template.matches(names):
-            raise CommandError(f"{name} has {template.describe_mismatch(names, 'column')}")
-        columns = [_ParquetColumn(name, column, template.uses(column, names)) for column in names]
+        names = unique_names(table.schema_arrow.names, name, wanted)
+        if not wanted.matches(names):
+            raise CommandError(f"{name} has {wanted.describe_mismatch(names, 'column')}")
+        columns = [_ParquetColumn(name, column, wanted.uses(column, names)) for column in names]
         for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
             # Widened directly, the float32 0.1 would be 0.10000000149011612.
             arrays = [a.cast("string").cast("double") if a.type == "float" else a for a in batch.columns]

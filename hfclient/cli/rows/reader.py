@@ -14,10 +14,11 @@ from typing import IO, Any, NamedTuple, cast
 
 from hfclient.cli.errors import CommandError
 from hfclient.cli.files import temporary_file
+from hfclient.cli.rows.columns import normalize_name
 from hfclient.cli.rows.json_rows import read_json
 from hfclient.cli.rows.parquet import read_parquet
 from hfclient.cli.rows.tables import CsvTable
-from hfclient.cli.rows.template import SYSTEM_FIELDS, PromptTemplate, normalize_name
+from hfclient.cli.rows.template import SYSTEM_FIELDS, PromptTemplate
 from hfclient.cli.rows.workbook import read_workbook
 from hfclient.cli.terminal import note
 from hfclient.cli.text import START_LENGTH, LineReader
@@ -55,10 +56,8 @@ def read_rows(
     sheet: str | None = None,
 ) -> Iterator[InputRow]:
     name = source_name(path)
-    with _open_unpacked(path) as file:
-        suffix = Path(path.lower().removesuffix(".gz")).suffix
-        signed = (kind for signature, kind in _SIGNATURES.items() if _starts_with(file, signature))
-        input_format = next(signed, input_format or _SUFFIXES.get(suffix))
+    with open_unpacked(path) as file:
+        input_format = stated_format(file, path, input_format)
         if sheet is not None and input_format != "xlsx":
             raise CommandError(f"{name} is not a workbook, so it has no sheets. Drop --sheet.")
         if input_format == "parquet":
@@ -84,6 +83,13 @@ def read_rows(
             note(f'{name}: "{column}" is only copied to the output. It is not sent to the model.')
 
 
+def stated_format(file: IO[bytes], path: str, given: str | None = None) -> str | None:
+    """The format that the file's signature gives, or else the user, or else its name."""
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
+    signed = (kind for signature, kind in _SIGNATURES.items() if _starts_with(file, signature))
+    return next(signed, given or _SUFFIXES.get(suffix))
+
+
 def _read_text(
     lines: LineReader, template: PromptTemplate, declared: str | None
 ) -> tuple[str, Iterator[tuple[str, dict[str, Any]]]]:
@@ -100,7 +106,7 @@ def _read_text(
 
 
 @contextlib.contextmanager
-def _open_unpacked(path: str) -> Iterator[IO[bytes]]:
+def open_unpacked(path: str) -> Iterator[IO[bytes]]:
     """A seekable file. What comes from a pipe or from gzip is copied to a temporary one."""
     with contextlib.ExitStack() as stack:
         try:

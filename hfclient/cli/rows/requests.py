@@ -64,10 +64,15 @@ class Requests(Collection[RowRequest]):
             if self._shared.get(name) in (None, value) or name in self._overridden:
                 continue
             if name == "response_format":
-                raise CommandError(f'{where}: it has its own "response_format". Drop --schema or --regex.')
+                raise CommandError(
+                    f'{where}: it has its own "response_format". Drop --schema, --regex or --choice.'
+                )
             self._overridden.add(name)
             note(f'{where}: a row\'s own "{name}" wins over --{name.replace("_", "-")}.')
         try:
             RowRequest(row.messages, row.settings).arguments(self._shared)
         except UsageError as error:
-            raise CommandError(f"{where}: {with_hint(error)}") from None
+            if error.code == "invalid_example":  # the caller names the example's row
+                raise
+            if error.code != "nothing_to_quote":  # that row fails alone
+                raise CommandError(f"{where}: {with_hint(error)}") from None

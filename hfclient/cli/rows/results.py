@@ -3,9 +3,9 @@
 from typing import IO, Any
 
 from hfclient import BatchItem, ChatCompletion, OutputError, OutputTruncated
+from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.errors import format_error
 from hfclient.cli.files import Spool
-from hfclient.cli.options import AnswerFormat
 from hfclient.cli.rows.output import OutputFile
 from hfclient.cli.rows.reader import InputRow
 from hfclient.cli.rows.requests import Requests
@@ -16,21 +16,26 @@ from hfclient.cli.terminal import pluralize
 class Results:
     """Counts the items, and keeps them in a temporary file until the output's columns are known."""
 
-    def __init__(self, requests: Requests, file: IO[bytes], answer_format: AnswerFormat) -> None:
+    def __init__(
+        self, requests: Requests, file: IO[bytes], answer_format: AnswerFormat, *, has_confidence: bool
+    ) -> None:
         self._requests = requests
         self._results = Spool[RowResult](file)
         self._format = answer_format
+        self._has_evidence = has_confidence or answer_format.has_quotes
         self._extras: set[str] = set()
         self.answered = self._resumed = self._failed = self._tokens = self._cut = 0
         self.truncated = 0
         """The answers that reached their token limit, and did not fail for it."""
+        self.closed = 0
+        """The answers that `--on-limit close` ended."""
         self.first_failure: str | None = None
         self.last_answered: InputRow | None = None
 
     def __len__(self) -> int:
         return len(self._results)
 
-    def record(self, row: InputRow, item: BatchItem[Any]) -> None:
+    def record(self, row: InputRow, item: BatchItem[Any]) -> RowResult:
         billed = item.result or getattr(item.error, "result", None)  # an invalid answer costs tokens too
         if billed is not None and billed.usage and not item.resumed:
             self._tokens += billed.usage.total_tokens
@@ -48,8 +53,11 @@ class Results:
                 self._resumed += 1
             if cut == "length":
                 self.truncated += 1
+            if "closed" in result.extras:
+                self.closed += 1
         self._extras.update(result.extras)
         self._results.append(result)
+        return result
 
     def summary(self, seconds: float) -> str:
         resumed = f" ({self._resumed:,} in an earlier run)" if self._resumed else ""
@@ -85,6 +93,14 @@ class Results:
             return RowResult(None, None, f"The model refused: {chat.message.refusal}", extras)
         if any(choice.finish_reason == "content_filter" for choice in chat.choices):
             return RowResult(chat.text, None, "The server's content filter cut the answer short.", extras)
+        if chat.meta.closed:
+            extras["closed"] = list(chat.meta.closed)
+        # A row's own settings can ask for quotes or confidence too.
+        is_own = row.settings.get("confidence") or (
+            row.settings and any(one.span for one in chat.evidence.values())
+        )
+        if self._has_evidence or is_own:
+            extras["evidence"] = {pointer: one.to_dict() for pointer, one in chat.evidence.items()}
         parsed = None if chat.tool_calls else self._format.to_json(chat.message.parsed)
         return RowResult(chat.text, parsed, None, extras)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from hfclient.cli.errors import CommandError
-from hfclient.cli.rows.template import PromptTemplate, normalize_name
+from hfclient.cli.rows.columns import NoHeader, WantedColumns, normalize_name
 from hfclient.cli.terminal import note, pluralize
 from hfclient.cli.text import MAX_LINE_LENGTH, LineReader
 
@@ -32,10 +32,10 @@ class _CsvRow(NamedTuple):
 class CsvTable:
     """Iterates over the line and fields of each row. A line that could be a header or a row is an error."""
 
-    def __init__(self, lines: LineReader, template: PromptTemplate, hint: str = "") -> None:
+    def __init__(self, lines: LineReader, wanted: WantedColumns, hint: str = "") -> None:
         """`hint` ends the error for a missing column."""
         csv.field_size_limit(MAX_LINE_LENGTH)
-        self._lines, self._template, self._hint = lines, template, hint
+        self._lines, self._wanted, self._hint = lines, wanted, hint
         self._text = list(itertools.islice(lines, 2 * MAX_HEADER_LINE))
         declared = re.fullmatch(r'(?i)"?sep=(.)"?\n', self._text[0])
         self._heads = {
@@ -49,7 +49,7 @@ class CsvTable:
         """Whether a file of unknown format is a table with the prompt's columns."""
         header = self._find_header()
         if header and len(header.cells) > 1 and self._heads_table(header):
-            starts_table = self._follows_blank(header) and not self._template.uses(header.cells[0])
+            starts_table = self._follows_blank(header) and not self._wanted.uses(header.cells[0])
             has_numbers = all(any(map(str.isdigit, row.values)) for row in self._below(header))
             if self._is_prose(header) and not (starts_table or has_numbers):
                 raise self._lines.error(header.line, "this may be a header or a prompt. Pass --input-format.")
@@ -57,20 +57,20 @@ class CsvTable:
         if header is None or len(header.values) > 1:
             return False
         top = [row for row in self._candidates if row.line == self._candidates[0].line]
-        return header in top or any(self._template.matches(row.cells) and len(row.values) == 1 for row in top)
+        return header in top or any(self._wanted.matches(row.cells) and len(row.values) == 1 for row in top)
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
         file = self._lines.name
         if (header := self._find_header()) is None:
             rows = list(filter(self._heads_table, self._candidates)) or self._candidates
             columns = max((row.values for row in rows), key=len, default=[])
-            mismatch = self._template.describe_mismatch(columns, "column")
-            raise CommandError(f"{file} has {mismatch} {self._hint}")
+            mismatch = self._wanted.describe_mismatch(columns, "column")
+            raise NoHeader(f"{file} has {mismatch} {self._hint}")
         if self._text[0].startswith("```") and header.line > 1:  # the closing one would pass for a row
             raise self._lines.error(1, "this is a code fence. Remove it, and the one at the end.")
         self._check_title(header)
         given = [" ".join(cell.split()) for cell in header.cells]
-        names = unique_names(given, f"{file}, line {header.line}", self._template)
+        names = unique_names(given, f"{file}, line {header.line}", self._wanted)
         width, below = len(given), self._below(header)
         has_trailing_delimiters = 2 * sum(len(row.cells) > width for row in below) > len(below) > 1
         named = max(position for position, name in enumerate(given, 1) if name)
@@ -92,7 +92,7 @@ class CsvTable:
             is_long = count > width and (shifted or "".join(row.cells[width:]).strip())
             # Some programs omit a row's last empty cells, but a lone cell is more likely a note.
             is_short = any(given[count:])
-            if is_long or (is_short and (count == 1 or not self._template.matches(names[:count]))):
+            if is_long or (is_short and (count == 1 or not self._wanted.matches(names[:count]))):
                 problem = f"the row has {pluralize(count, 'cell')}, and the header {width}"
                 hint = f"Quote cells that hold {header.delimiter!r} or a line break, and remove any notes"
                 raise self._lines.error(row.line, f"{problem}. {hint}.")
@@ -143,7 +143,7 @@ class CsvTable:
 
     def _find_header(self) -> _CsvRow | None:
         """The first row with the prompt's columns, unless it is a title such as "Review, March"."""
-        matches = [row for row in self._candidates if self._template.matches(row.cells)]
+        matches = [row for row in self._candidates if self._wanted.matches(row.cells)]
         if not matches:
             return None
         first = matches[0]
@@ -158,7 +158,7 @@ class CsvTable:
             is_next = not any(first.line < other.line < row.line for other in self._heads[row.delimiter])
             signs = is_next, self._follows_blank(row)
             # Under "review", the line "review,short" is likely a row, so it needs both signs of a header.
-            may_be_row = len(first.values) == 1 and row.delimiter == "," and self._template.uses(row.cells[0])
+            may_be_row = len(first.values) == 1 and row.delimiter == "," and self._wanted.uses(row.cells[0])
             is_header = (all(signs) if may_be_row else any(signs)) and not self._is_prose(row)
             if is_header and (not is_table or self._is_prose(first)):
                 return row
@@ -184,7 +184,7 @@ class CsvTable:
                 block.append(row)
         # With one column, or a header that reads as prose, only their number tells rows from a title.
         longest_title = 3 if len(header.cells) == 1 else MAX_HEADER_LINE
-        if self._is_prose(header) and self._template.uses(header.cells[0]):
+        if self._is_prose(header) and self._wanted.uses(header.cells[0]):
             longest_title = 1
         wide = [row for row in block[1:] if len(row.values) >= len(header.values) > 1]
         # "Sales, March" is as wide as a header of two columns, but is spaced as prose.
@@ -225,11 +225,11 @@ class CsvTable:
         return found == expected
 
 
-def unique_names(header: list[str], where: str, template: PromptTemplate) -> list[str]:
+def unique_names(header: list[str], where: str, wanted: WantedColumns) -> list[str]:
     """Columns with no name, or the same one, are named after their place."""
     names: dict[str, None] = {}
     for position, given in enumerate(header, 1):
-        if given in names and template.uses(given):
+        if given in names and wanted.uses(given):
             raise CommandError(f'{where}: two columns are named "{given}". Rename one.')
         name = given
         while not name or name in names or (name != given and name in header):

@@ -1,14 +1,13 @@
 """From a row's fields to its request."""
 
 import difflib
-import functools
 import re
-import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from hfclient import UsageError
 from hfclient.cli.errors import CommandError, with_hint
+from hfclient.cli.rows.columns import get_field, list_columns, normalize_name
 from hfclient.cli.rows.openai_batch import REQUEST_FIELDS, RequestBody, read_body
 from hfclient.cli.text import load_json, to_text
 from hfclient.client.parameters import check_call
@@ -16,12 +15,6 @@ from hfclient.client.parameters import check_call
 _TOKEN = re.compile(r"""(\{\{|\}\}|\{(?! *['}])[^{}"\n]+\})""")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
-
-
-@functools.lru_cache(maxsize=4096)
-def normalize_name(name: str) -> str:
-    """A column's name without letter case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_\ufeff\u200b-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 class PromptTemplate:
@@ -45,6 +38,11 @@ class PromptTemplate:
                 self._parts[index] = part[0]
         self.names = list(dict.fromkeys(self._placeholders.values())) or ["messages", "prompt"]
 
+    @property
+    def only_column(self) -> str | None:
+        """The column of a `--template` that names just one."""
+        return self.names[0] if len(self.names) == 1 else None
+
     def matches(self, columns: Collection[str]) -> bool:
         if self._placeholders:
             return not self._missing(columns)
@@ -58,9 +56,7 @@ class PromptTemplate:
         return normalize_name(column) in map(normalize_name, names)
 
     def describe_mismatch(self, columns: Collection[str], noun: str) -> str:
-        listed = [column[:40] for column in columns if column.strip()]
-        shown = ", ".join([*listed[:20], "..."] if len(listed) > 20 else listed)
-        has = f"It has: {shown}." if listed else "It has none."
+        listed, has = [column[:40] for column in columns if column.strip()], list_columns(columns)
         if not self._placeholders:
             example = next((name for name in listed if re.search("(?i)text|prompt|quest", name)), "NAME")
             return f'no {noun} "prompt" or "messages". {has} Name one, as in --template "{{{example}}}".'
@@ -75,15 +71,15 @@ class PromptTemplate:
             raise CommandError(f"{where}: there is {self.describe_mismatch(fields, 'field')}")
         try:
             if not self._is_request(fields):
-                values = {name: _get_field(fields, name, where) for name in self.names}
+                values = {name: get_field(fields, name, where) for name in self.names}
                 prompt = self._fill(values) if self._placeholders else _own_prompt(values, where)
                 return RequestBody(self._messages(prompt, fields, where), {}, None)
-            body = read_body({name: _get_field(fields, name, where) for name in REQUEST_FIELDS}, where)
+            body = read_body({name: get_field(fields, name, where) for name in REQUEST_FIELDS}, where)
             if isinstance(body.source, list):
                 return body._replace(source=self._messages(body.source, fields, where))
         except UsageError as error:
             raise CommandError(f"{where}: {with_hint(error)}") from None
-        if self._system or any(_get_field(fields, name, where) for name in SYSTEM_FIELDS):
+        if self._system or any(get_field(fields, name, where) for name in SYSTEM_FIELDS):
             raise CommandError(f"{where}: /v1/completions takes no system message. Put it in the prompt.")
         return body
 
@@ -102,7 +98,7 @@ class PromptTemplate:
             if (role := normalize_name(message["role"]).rstrip(".:")) in _ROLES:
                 message["role"] = role
         for name in () if self._placeholders else SYSTEM_FIELDS:
-            system = _get_field(fields, name, where)
+            system = get_field(fields, name, where)
             if system and isinstance(system, dict | list):
                 raise CommandError(f'{where}: "{name}" is the system message, so it must be text.')
             if system and to_text(system).strip() and messages[0] != {"role": "system", "content": system}:
@@ -140,12 +136,3 @@ def _prepend_system(messages: list[dict[str, Any]], text: str) -> None:
         messages[0]["content"] = f"{text}\n\n{messages[0]['content']}"
     else:
         messages.insert(0, {"role": "system", "content": text})
-
-
-def _get_field(fields: Mapping[str, Any], name: str, where: str) -> Any:
-    if name in fields:
-        return fields[name]
-    keys = [key for key in fields if normalize_name(key) == normalize_name(name)]
-    if len(keys) > 1:
-        raise CommandError(f'{where}: both "{keys[0]}" and "{keys[1]}" could be "{name}". Rename one.')
-    return fields[keys[0]] if keys else None

@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
 from hfclient.cli.errors import CommandError, format_error
+from hfclient.cli.rows.columns import NoHeader, WantedColumns
 from hfclient.cli.rows.tables import MAX_HEADER_LINE, unique_names
-from hfclient.cli.rows.template import PromptTemplate
 from hfclient.cli.rows.values import missing_extra, plain_scalar
 from hfclient.cli.terminal import note, pluralize
 from hfclient.cli.text import to_text
@@ -28,15 +28,15 @@ _DIGIT_FORMAT = re.compile(r"0[0 -]*0")  # as for a postcode: 00000, or 000-0000
 
 
 def read_workbook(
-    file: IO[bytes], name: str, template: PromptTemplate, sheet_name: str | None
+    file: IO[bytes], name: str, wanted: WantedColumns, sheet_name: str | None, *, has_sheet_flag: bool = True
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     try:
         with contextlib.closing(_load(file, name)) as book:
             with zipfile.ZipFile(file) as archive:
                 # XlsxWriter, which pandas uses, stores 0 for each formula, and sets this flag.
                 has_stub_values = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
-            sheets = [_Sheet(sheet, name, template, has_stub_values) for sheet in book.worksheets]
-            yield from _choose_sheet(sheets, name, sheet_name)
+            sheets = [_Sheet(sheet, name, wanted, has_stub_values) for sheet in book.worksheets]
+            yield from _choose_sheet(sheets, name, sheet_name, has_sheet_flag)
     except CommandError:
         raise
     except Exception as error:  # openpyxl has no class of its own for a damaged file
@@ -58,15 +58,15 @@ def _load(file: IO[bytes], name: str) -> Any:
     return openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
 
 
-def _choose_sheet(sheets: list["_Sheet"], name: str, wanted: str | None) -> "_Sheet":
+def _choose_sheet(sheets: list["_Sheet"], name: str, title: str | None, has_sheet_flag: bool) -> "_Sheet":
     def titles(some: list[_Sheet]) -> str:
         return ", ".join(f'"{sheet.title}"' for sheet in some)
 
-    if wanted is not None:
+    if title is not None:
         for sheet in sheets:
-            if sheet.title.strip().casefold() == wanted.strip().casefold():
+            if sheet.title.strip().casefold() == title.strip().casefold():
                 return sheet
-        raise CommandError(f'{name} has no sheet "{wanted}". It has: {titles(sheets)}.')
+        raise CommandError(f'{name} has no sheet "{title}". It has: {titles(sheets)}.')
     if not (filled := [sheet for sheet in sheets if sheet.head]):
         raise CommandError(f"{name} has no rows.")
     matching = [sheet for sheet in filled if sheet.matches and sheet.is_visible]
@@ -78,9 +78,12 @@ def _choose_sheet(sheets: list["_Sheet"], name: str, wanted: str | None) -> "_Sh
             if matching
             else "No visible one has the prompt's columns"
         )
-        raise CommandError(f"{name} has the sheets {titles(filled)}. {problem}. Name one with --sheet.")
+        hint = "Name one with --sheet." if has_sheet_flag else "Save one as a file of its own."
+        error = CommandError if matching else NoHeader
+        raise error(f"{name} has the sheets {titles(filled)}. {problem}. {hint}")
     others = titles([sheet for sheet in filled if sheet is not matching[0]])
-    note(f'{name}: read the sheet "{matching[0].title}", and not {others}. For another, pass --sheet.')
+    hint = "For another, pass --sheet." if has_sheet_flag else ""
+    note(f'{name}: read the sheet "{matching[0].title}", and not {others}. {hint}')
     return matching[0]
 
 
@@ -128,15 +131,15 @@ class _Layout:
 class _Sheet:
     """Iterates over the place and fields of each row under the header."""
 
-    def __init__(self, sheet: Any, file: str, template: PromptTemplate, has_stub_values: bool) -> None:
+    def __init__(self, sheet: Any, file: str, wanted: WantedColumns, has_stub_values: bool) -> None:
         sheet.reset_dimensions()  # some writers store wrong ones, and the rest would be left out
-        self._sheet, self._template, self._has_stub_values = sheet, template, has_stub_values
+        self._sheet, self._wanted, self._has_stub_values = sheet, wanted, has_stub_values
         self.title: str = sheet.title
         self.is_visible = sheet.sheet_state == "visible"
         self._name = f'{file}, sheet "{self.title}"'
         self._noted: set[str] = set()
         self.head = list(itertools.islice((row for row in self._rows() if row.values), MAX_HEADER_LINE))
-        self.matches = [row for row in self.head if template.matches(row.texts.values())]
+        self.matches = [row for row in self.head if wanted.matches(row.texts.values())]
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
         with self._sheet._get_source() as source:
@@ -144,8 +147,8 @@ class _Sheet:
         header = self._find_header()
         titles = header.texts
         given = [titles.get(column, "") for column in range(1, max(titles) + 1)]
-        names = dict(enumerate(unique_names(given, self._name, self._template), 1))
-        sent = {column for column, title in titles.items() if self._template.uses(title, given)}
+        names = dict(enumerate(unique_names(given, self._name, self._wanted), 1))
+        sent = {column for column, title in titles.items() if self._wanted.uses(title, given)}
         header_end = max([header.number, *(bottom for *_, bottom in layout.merges.get(header.number, ()))])
         merged: dict[int, tuple[int, _SheetRow]] = {}  # by column, a range's bottom row and its top one
         for row in self._rows():
@@ -191,7 +194,7 @@ class _Sheet:
         """The first row with the prompt's columns, unless it is a title such as "Review"."""
         if not self.matches:
             widest = max((list(row.texts.values()) for row in self.head), key=len, default=[])
-            raise CommandError(f"{self._name} has {self._template.describe_mismatch(widest, 'column')}")
+            raise NoHeader(f"{self._name} has {self._wanted.describe_mismatch(widest, 'column')}")
         header, *others = self.matches
         if others:
             other, width = others[0], len(header.values)

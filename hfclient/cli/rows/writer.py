@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hfclient.cli.options import AnswerFormat
+from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.terminal import note
 from hfclient.cli.text import dump_json, to_text
 
