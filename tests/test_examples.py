@@ -11,7 +11,7 @@ from tests.support.parts import ROOT, SENTENCE
 
 PRINTS = {
     "resumable_batch.py": r"^What .*\? (red|green|blue) \(stored\)\n(What .*\n){2}$",
-    "extract.py": r'(?s)\{"person": "Ana"\}\n.*Note\(person=.Ana Ruiz., city=.Oslo.',
+    "extract.py": r"(?s)late.\n {8}\^{8} person.*\(person='Ana Ruiz', city='Oslo', product='kettle'\)",
     "grammar_in_a_batch.py": r"Animals\(location='park'.*\n\d{4}\n.+",
     "cold_start.py": r"ModelLoading \(503\)\n(\[cold\]\n)+ there was\n",
     "tekken.py": r"Person\(name=.*, age=\d+\)",
