@@ -59,7 +59,7 @@ class ReplyEditor:
         self._owners[request.index] = _ChoiceEditor(self, request)
 
     def submit(self, request: EngineRequest, owner: "_ChoiceEditor") -> None:
-        request.index = next(self._numbers)
+        request.index, request.is_follow_up = next(self._numbers), True
         self._owners[request.index] = owner
         self._submitted.append(request)
 

@@ -177,7 +177,7 @@ class BoundSchema:
         wanted = (text for text in texts if self._is_spelling(leaf, text, common))
         passages = list(itertools.islice(wanted, _MAX_SPELLED))
         if isinstance(leaf, ir.NumberVariant) and passages:
-            # A comma is a lexeme of its own, or the lexer would take any after "1" for a part of "1,542".
+            # A comma is a lexeme apart, or the lexer would take any after "1" for a part of "1,542".
             parts = [map(json.dumps, re.split("(,)", passage)) for passage in passages]
             self.slots[leaf] = Slot(" | ".join(map(" ".join, parts)))
         elif common or passages:
@@ -188,7 +188,7 @@ class BoundSchema:
         self.is_shared &= not passages
 
     def _is_spelling(self, leaf: Leaf, text: str, common: str) -> bool:
-        """Whether the leaf needs this passage: it converts to a value, and is not admitted as that already."""
+        """Whether the passage converts to a value of the leaf, and is not already admitted as that."""
         is_bare = isinstance(leaf, ir.NumberVariant)
         if (is_bare and not _BARE_NUMBER.fullmatch(text)) or (common and re.fullmatch(common, text)):
             return False

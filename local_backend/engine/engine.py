@@ -107,7 +107,7 @@ class Engine:
             self.backlog.add(request)
         elif not request.is_scheduled:
             request.is_scheduled = True
-            self.scheduler.add(request)
+            self.scheduler.add(request, first=request.is_follow_up)
 
     def _run(self, batch: ScheduledBatch) -> Iterator[tuple[ScheduledBatch, list[SampledToken]]]:
         """Yields each forward pass that succeeded. Normally there is one, with draft tokens."""

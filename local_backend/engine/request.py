@@ -36,6 +36,8 @@ class EngineRequest(Sequence, ABC):
         self.deferred: StepDeferred | None = None
         """A step of the constraint that must be computed before `jump_forward` is called again."""
         self.is_scheduled = False
+        self.is_follow_up = False
+        """It goes on from a request that has just ended, so it runs while that one's prefix is cached."""
 
     @abstractmethod
     def jump_forward(self) -> None:

@@ -12,7 +12,7 @@ from hfclient.isolation import check_stop, expect_delay, uncounted
 from hfclient.structured.examples.layout import AnswerWriter
 from hfclient.structured.examples.nearest import LexicalIndex
 from hfclient.structured.formats import ConstraintViolation, Format
-from hfclient.structured.quotes.source import Source
+from hfclient.structured.quotes.source import LabelledSource
 from hfclient.types.constraints import JsonSchema
 
 _KEPT_SETS = 4
@@ -76,7 +76,7 @@ def _written(
     for index, (text, answer) in enumerate(examples):
         check_stop()
         try:
-            pairs.append((text, writer.write(answer, Source(text, locale))))
+            pairs.append((text, writer.write(answer, LabelledSource(text, locale))))
         except ConstraintViolation as violation:
             raise example_error(index, f"has an answer that is not valid: {violation}", _HINT) from None
     return pairs

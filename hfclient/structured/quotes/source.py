@@ -92,6 +92,14 @@ class Source:
         return "".join(pieces), list(itertools.accumulate(map(len, pieces), initial=0)), spans
 
 
+class LabelledSource(Source):
+    """An example's input. A person may well label a part of a word, as where a space is missing."""
+
+    def find_loosely(self, passage: str) -> Span | None:
+        span, start = super().find_loosely(passage), self.text.find(passage := passage.strip())
+        return span or ((start, start + len(passage)) if passage and start >= 0 else None)
+
+
 def _fold(text: str) -> str:
     return "".join(unicodedata.normalize("NFD", text).casefold().split())
 
