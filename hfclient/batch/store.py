@@ -61,8 +61,8 @@ class ResultStore:
             "answer": chat.to_dict(),
             "meta": {name: getattr(chat.meta, name) for name in _META},
         }
-        if any(choice._findings for choice in chat.choices):
-            record["choices"] = [(choice._findings or Findings()).to_dict() for choice in chat.choices]
+        if any(choice._evidence.evidence or choice.closed for choice in chat.choices):
+            record["choices"] = [choice._evidence.to_dict() for choice in chat.choices]
         self._checkpoint.add(self._fingerprint, record)
 
     def close(self) -> None:

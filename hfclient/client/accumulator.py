@@ -161,8 +161,9 @@ class ChunkAccumulator:
 
 
 def attach_findings(chat: ChatCompletion[Any], findings: Mapping[int, Findings]) -> None:
-    for choice in chat.choices if findings else ():
-        choice._findings = findings.get(choice.index)
+    for choice in chat.choices:
+        if choice.index in findings:
+            choice._evidence = findings[choice.index]
     chat.meta.closed = list(dict.fromkeys(pointer for one in findings.values() for pointer in one.closed))
 
 

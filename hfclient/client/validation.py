@@ -95,15 +95,10 @@ def _parse_choice(
         _check_grammar(form.constraint, arguments.request, choice)
     if form:
         message._parsed, spans = form.read(text, source)
-    choice._is_json = bool(message.tool_calls) or (form is not None and isinstance(form.constraint, JsonSchema))
-    if spans:
-        choice._findings = _with_spans(choice._findings or Findings(), spans)
-
-
-def _with_spans(findings: Findings, spans: dict[str, Span]) -> Findings:
-    known = findings.evidence
+    known, closed = choice._evidence.evidence, choice._evidence.closed
     quoted = {key: dataclasses.replace(known.get(key, Evidence()), span=span) for key, span in spans.items()}
-    return Findings({**known, **quoted}, findings.closed)
+    is_json = isinstance(form.constraint, JsonSchema) if form else bool(message.tool_calls)
+    choice._evidence = Findings({**known, **quoted}, closed, is_json)
 
 
 def _check_grammar(grammar: Grammar, request: Request, choice: ChatChoice) -> None:
@@ -132,7 +127,7 @@ def _as_result(arguments: Arguments, chat: ChatCompletion[Any]) -> Result:
         return chat
     choices = [
         TextChoice(
-            c.index, c.message.content or "", c.message.parsed, c.finish_reason, c.logprobs, c._findings, c._is_json
+            c.index, c.message.content or "", c.message.parsed, c.finish_reason, c.logprobs, c._evidence
         )
         for c in chat.choices
     ]

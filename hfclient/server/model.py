@@ -132,8 +132,7 @@ class GenerationStream:
     def _as_chat(self, validated: Result) -> ChatCompletion[Any]:
         chat = self._call.accumulator.build(validated.meta)
         for choice in chat.choices:
-            checked = validated.choices[choice.index]
-            choice._findings, choice._is_json = checked._findings, checked._is_json
+            choice._evidence = validated.choices[choice.index]._evidence
         return chat
 
     def _count_logprobs(self, event: Event) -> None:

@@ -30,11 +30,23 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Findings:
-    """What a backend found out about one choice, each by its JSON Pointer. Users' pickles name this class."""
+    """What is known of one choice's values, by their JSON Pointers. Users' pickles name this class."""
 
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
     """Only for the values of which something is known."""
     closed: tuple[str, ...] = ()
+    is_json: bool | None = None
+    """Whether the answer was validated as JSON; `None` until it has been validated."""
+
+    def for_every_scalar(self, texts: Mapping[str, str]) -> dict[str, Evidence]:
+        """`texts` are the answer's documents, by their own pointers. Most callers never ask for this."""
+        from hfclient.structured.streaming import json_text  # which imports this package
+
+        pointers = [] if self.is_json is None else list(texts)
+        if self.is_json:
+            paths = {start: json_text.scalar_spans(json_text.extract_json(texts[start])) for start in texts}
+            pointers = [start + json_text.pointer_to(path) for start in texts for path in paths[start]]
+        return {pointer: self.evidence.get(pointer) or Evidence() for pointer in pointers}
 
     @classmethod
     def from_dict(cls, data: object) -> Self:
@@ -45,23 +57,6 @@ class Findings:
     def to_dict(self) -> Json:
         evidence: dict[str, Any] = {pointer: one.to_dict() for pointer, one in self.evidence.items()}
         return {"evidence": evidence, "closed": list(self.closed)}
-
-
-def all_evidence(
-    findings: Findings | None, texts: Mapping[str, str], is_json: bool | None
-) -> dict[str, Evidence]:
-    """What was found, and blank evidence for each other scalar. `texts` are by their own pointers.
-
-    It is worked out on request, since most callers never ask.
-    """
-    from hfclient.structured.streaming.json_text import extract_json, pointer_to, scalar_spans  # above types
-
-    pointers = [] if is_json is None else list(texts)
-    if is_json:
-        paths = [(start, path) for start, text in texts.items() for path in scalar_spans(extract_json(text))]
-        pointers = [start + pointer_to(path) for start, path in paths]
-    known = findings.evidence if findings else {}
-    return {pointer: known.get(pointer) or Evidence() for pointer in pointers}
 
 
 class _FindingsModel(BaseModel):

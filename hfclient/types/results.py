@@ -8,7 +8,7 @@ from pydantic import PrivateAttr
 from typing_extensions import TypeVar
 
 from hfclient.errors import HFClientError, OutputError
-from hfclient.types.evidence import Evidence, Findings, all_evidence
+from hfclient.types.evidence import Evidence, Findings
 from hfclient.types.wire import ChatBody, FinishReason, Logprobs, Message, ToolCall, Usage
 
 T = TypeVar("T", default=Any)
@@ -125,18 +125,17 @@ class TextChoice(Generic[T]):
     parsed: T
     finish_reason: FinishReason
     logprobs: Logprobs | None
-    _findings: Findings | None = field(default=None, repr=False, compare=False)
-    _is_json: bool | None = field(default=None, repr=False, compare=False)
+    _evidence: Findings = field(default_factory=Findings, repr=False, compare=False)
 
     @property
     def evidence(self) -> dict[str, Evidence]:
         """For each scalar, by its JSON Pointer."""
-        return all_evidence(self._findings, {"": self.text}, self._is_json)
+        return self._evidence.for_every_scalar({"": self.text})
 
     @property
     def closed(self) -> list[str]:
         """The JSON Pointers of the values that `on_limit="close"` ended or filled in."""
-        return list(self._findings.closed) if self._findings else []
+        return list(self._evidence.closed)
 
 
 @unpickles_with_defaults

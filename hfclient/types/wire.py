@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, GetPydanticSchema, PrivateAttr
 from pydantic_core import CoreSchema
 
-from hfclient.types.evidence import Evidence, Findings, all_evidence
+from hfclient.types.evidence import Evidence, Findings
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "function_call"]
 ServiceTier = Literal["auto", "default", "flex", "scale", "priority", "fast"]
@@ -199,20 +199,18 @@ class ChatChoice(WireModel):
     finish_reason: FinishReason
     logprobs: Logprobs | None
 
-    _findings: Findings | None = PrivateAttr(default=None)
-    _is_json: bool | None = PrivateAttr(default=None)
-    """Whether the content was validated as JSON; `None` if it was not validated at all."""
+    _evidence: Findings = PrivateAttr(default_factory=Findings)
 
     @property
     def evidence(self) -> dict[str, Evidence]:
         """For each scalar, by its JSON Pointer. Tool calls count as a list of their arguments."""
         texts = {f"/{n}": call.function.arguments for n, call in enumerate(self.message.tool_calls or ())}
-        return all_evidence(self._findings, texts or {"": self.message.content or ""}, self._is_json)
+        return self._evidence.for_every_scalar(texts or {"": self.message.content or ""})
 
     @property
     def closed(self) -> list[str]:
         """The JSON Pointers of the values that `on_limit="close"` ended or filled in."""
-        return list(self._findings.closed) if self._findings else []
+        return list(self._evidence.closed)
 
 
 class ChatBody(Envelope):

@@ -106,10 +106,10 @@ class Closer:
 
     def at_limit(self) -> Resume | Finish | None:
         """`None` if the reply is free text, which stays as it was cut."""
-        section, layout = self._section, self._plan.layout
+        section = self._section
         if section and (loop := section.loops.loop()) and (action := self._end_loop(section, loop)):
             return action
-        if not layout.strict and (section is None or section.number < 0):
+        if not self._plan.is_constrained and (section is None or section.number < 0):
             return None
         floor = self._floor
         if floor is not None and self._num_values(floor) and self._may_resume(floor, at_limit=True):
@@ -185,7 +185,7 @@ class Closer:
     def _suffix(self, cut: _Cut) -> list[int]:
         """The tokens that follow the section."""
         plan, number = self._plan, cut.section.number
-        if number == _REASONING and plan.layout.strict:
+        if number == _REASONING and plan.is_constrained:
             assert self._tags is not None
             return plan.markers.encode(self._tags.closing + self._tags.separator) + plan.shortest.tokens
         return plan.end_of_calls(number + 1) if number >= 0 else []

@@ -128,7 +128,7 @@ class _ChoiceEditor:
             return
         self._outputs = outputs = self._outputs + self._written(action.tokens, action.delta)
         has_calls = any(one.delta.calls for one in outputs)
-        is_cut = not (has_calls or self._plan.layout.strict or any(one.delta.content for one in outputs))
+        is_cut = not (has_calls or self._plan.is_constrained or any(one.delta.content for one in outputs))
         reason: FinishReason = "tool_calls" if has_calls else "length" if is_cut else "stop"
         thought = max((count for count, one in enumerate(outputs, 1) if one.delta.reasoning), default=0)
         usage = len(outputs), thought, ended.num_cached_tokens or 0

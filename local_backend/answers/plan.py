@@ -73,6 +73,10 @@ class AnswerPlan:
     def source_words(self) -> str:
         return words_of(self.source.text)
 
+    @property
+    def is_constrained(self) -> bool:
+        return self.request.constraint is not None or self.layout.must_call
+
     def schema_of(self, tool: str | None) -> BoundSchema | None:
         return self.content if tool is None else self.tools.get(tool)
 

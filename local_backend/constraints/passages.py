@@ -121,7 +121,7 @@ class BoundSchema:
                 assert isinstance(leaf, ir.StringVariant)
                 self._bind_text(leaf)
             elif passages := values.convertible(leaf, kind, self.source):
-                self.fillers[leaf] = write_scalar(passages[0])
+                self.fillers[leaf] = write_scalar(min(passages, key=lambda text: (passages[text], len(text))))
                 self._add_terminal(leaf, terminals.constants(passages))
         self.unavailable = frozenset(leaf for leaf in leaves if leaf not in self.slots)
 
@@ -138,18 +138,17 @@ class BoundSchema:
             else:
                 filler = first_string(lark, subject)
         else:
-            filler = self._passage_of_length(leaf.min_size, leaf.max_size)
+            filler = self._shortest_passage(leaf.min_size, leaf.max_size)
         if filler is not None:
             self.fillers[leaf] = filler
             self._add_terminal(leaf, expression)
 
-    def _passage_of_length(self, low: int, high: float) -> str | None:
+    def _shortest_passage(self, low: int, high: float) -> str | None:
         starts, ends = self._edges
-        for start in starts:
-            index = bisect_left(ends, start + max(low, 1))
-            if index < len(ends) and ends[index] - start <= high:
-                return write_scalar(self.source.text[start : ends[index]])
-        return None
+        indices = ((start, bisect_left(ends, start + max(low, 1))) for start in starts)
+        lengths = ((ends[index] - start, start) for start, index in indices if index < len(ends))
+        length, start = min(lengths, default=(0, 0))
+        return write_scalar(self.source.text[start : start + length]) if 0 < length <= high else None
 
     @functools.cached_property
     def _edges(self) -> tuple[list[int], list[int]]:

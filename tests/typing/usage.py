@@ -2,6 +2,7 @@
 # pyright: reportUnnecessaryTypeIgnoreComment=error
 
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Literal, assert_type
 
 from pydantic import BaseModel
@@ -14,6 +15,7 @@ from hfclient import (
     Choice,
     Client,
     Generate,
+    Quoted,
     Regex,
     Token,
     Write,
@@ -93,3 +95,18 @@ async def batches(client: Client, other: AsyncClient) -> None:
     async for point in other.batch(["hi"], response_format=list[Point], concurrency=2):
         assert_type(point, BatchItem[list[Point]])
     client.batch(["hi"], concurrency="many")  # type: ignore[call-overload]
+
+
+class Invoice(BaseModel):
+    issued: Quoted[date]
+    order: Quoted[str] | None
+
+
+def quotes(client: Client) -> None:
+    result = client.chat(
+        "hi", response_format=Invoice, examples=[("a", {})], confidence=True, on_limit="close"
+    )
+    assert_type(result.parsed.issued, date)
+    assert_type(result.parsed.order, str | None)
+    assert_type(result.evidence["/issued"].span, tuple[int, int] | None)
+    client.chat("hi", on_limit="stop")  # type: ignore[call-overload]

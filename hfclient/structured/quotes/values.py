@@ -72,12 +72,12 @@ def _is_within(value: date | time, keyword: str, limit: str) -> bool:
         return True
 
 
-def convertible(leaf: Leaf, kind: Kind, source: Source) -> list[str]:
-    """The distinct passages that may mean a value of the leaf."""
+def convertible(leaf: Leaf, kind: Kind, source: Source) -> dict[str, int]:
+    """The passages that may mean a value of the leaf, each with its number of readings."""
     readings = {source.text[one.start : one.end]: one.readings for one in source.mentions(kind)}
-    passages = []
+    passages = {}
     for passage, values in readings.items():
         check_time()
         if any(fits(leaf, value) for value in of_type(leaf, values)):
-            passages.append(passage)
+            passages[passage] = len(of_type(leaf, values))
     return passages
