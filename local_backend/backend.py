@@ -84,7 +84,8 @@ class LocalBackend(Backend):
                 "extra_body is for servers.", hint="Locally, pass settings by their own keywords."
             )
         thread, model = await self._load(context)
-        outputs = OutputQueue(streamed=request.stream or request.closes)  # a loop must be seen as it happens
+        # The editor must see a loop, or a passage that gives way to null, as it happens.
+        outputs = OutputQueue(streamed=request.stream or request.closes or request.has_quotes)
         group = await _compute(context, functools.partial(model.prepare, request, outputs.put))
         validated = isinstance(request.constraint, Grammar)  # by the masks, token by token
         meta = Meta(self.info.name, unenforced=group.unenforced, validated=validated)

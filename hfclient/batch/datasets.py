@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, Unpack, cast
@@ -10,6 +11,7 @@ import pydantic_core
 
 from hfclient.batch.job import check_shared_settings
 from hfclient.client.clients import Client
+from hfclient.client.prompting import check_examples
 from hfclient.errors import HFClientError, Unsupported, UsageError
 from hfclient.types.request import Messages, Params
 from hfclient.types.results import ChatCompletion
@@ -57,13 +59,20 @@ def map_dataset(
         raise TypeError(
             f"map_dataset() takes no {min(taken)!r}: Ray recovers rows and shows progress itself."
         )
-    check_shared_settings(response_format, params)
+    if params.get("examples") is not None:  # an iterator could be read only once
+        params["examples"] = check_examples(params["examples"])
+    request = check_shared_settings(response_format, params).request
+    columns = list(_COLUMNS)
+    if request.has_quotes or request.confidence:
+        columns.append("evidence")
+    if request.closes:
+        columns.append("closed")
     if concurrency is not None:
         check_range("concurrency", concurrency)
     keywords = {**params, "response_format": response_format, "concurrency": concurrency}
     mapped = dataset.map_batches(
         Answer,
-        fn_constructor_args=(make_client, prompt, prefix, keywords),
+        fn_constructor_args=(make_client, prompt, prefix, keywords, tuple(columns)),
         batch_format="pyarrow",
         batch_size=check_range("batch_size", batch_size),
         compute=ray.data.ActorPoolStrategy(size=check_range("actors", actors)),
@@ -80,6 +89,7 @@ class Answer:
     prompt: str | Callable[[dict[str, Any]], Messages]
     prefix: str
     keywords: dict[str, Any]
+    columns: tuple[str, ...] = _COLUMNS
     _client: Client | None = None  # made with the first rows, so that a failure is a plain error
 
     def __call__(self, table: Any) -> Any:
@@ -87,7 +97,7 @@ class Answer:
 
         if not table.num_rows:
             return table
-        names = [self.prefix + name for name in _COLUMNS]
+        names = [self.prefix + name for name in self.columns]
         if taken := [name for name in names if name in table.column_names]:
             raise UsageError(
                 f"The dataset already has a column {taken[0]!r}.", hint='Pass prefix="answer_", say.'
@@ -97,7 +107,8 @@ class Answer:
         items = self._get_client().batch(good, progress=False, **self.keywords)
         outcomes = iter([item.result or item.error for item in items])
         rows = [_cells(one if isinstance(one, HFClientError) else next(outcomes)) for one in conversations]
-        for name, cells in zip(names, zip(*rows, strict=True), strict=True):
+        for name, column in zip(names, self.columns, strict=True):
+            cells = [row.get(column) for row in rows]
             # Typed, or a block in which nothing failed would differ from the others.
             table = table.append_column(name, pyarrow.array(cells, pyarrow.string()))
         return table
@@ -127,9 +138,11 @@ def _conversation(make: Callable[[dict[str, Any]], Messages], row: dict[str, Any
         return UsageError(f"prompt= raised {error!r} for this row.")
 
 
-def _cells(outcome: ChatCompletion[Any] | HFClientError | None) -> tuple[str | None, ...]:
+def _cells(outcome: ChatCompletion[Any] | HFClientError | None) -> dict[str, str | None]:
     if not isinstance(outcome, ChatCompletion):
-        return None, None, f"{type(outcome).__name__}: {outcome}".encode(errors="replace").decode()
+        return {"error": f"{type(outcome).__name__}: {outcome}".encode(errors="replace").decode()}
     parsed = outcome.message.parsed
     as_json = None if parsed is None else pydantic_core.to_json(parsed, serialize_unknown=True).decode()
-    return outcome.text, as_json, None
+    evidence = json.dumps({pointer: one.to_dict() for pointer, one in outcome.evidence.items()})
+    closed = json.dumps(outcome.meta.closed) if outcome.meta.closed else None
+    return {"text": outcome.text, "parsed": as_json, "evidence": evidence, "closed": closed}

@@ -125,7 +125,7 @@ def _settings(job: BatchJob) -> dict[str, Any]:
         "quoted_tools": job.sample.tools.has_quotes or None,
     }
     if (examples := job.sample.prompting.examples) is not None:
-        given |= {"examples": examples.digest, "max_examples": job.sample.prompting.max_examples}
+        given |= {"examples": examples.contents, "max_examples": job.sample.prompting.max_examples}
     # Only numbers are written out, because extra_body may hold a key.
     return {
         name: value if isinstance(value, int | float) else digest(value)

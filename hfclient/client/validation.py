@@ -150,7 +150,7 @@ def _truncated(arguments: Arguments, chat: ChatCompletion[Any], choice: ChatChoi
     calls = choice.message.tool_calls
     last = calls[-1].function.arguments if calls else choice.message.content or choice.message.reasoning or ""
     if chat.meta.raw_finish_reason == "repetition" or ends_in_loop(last):
-        message = f"{text} The model kept repeating itself: it loops, so more tokens would not help."
+        message = f"{text} The model kept repeating itself: it loops."
         return errors.OutputTruncated(message, result, code="repetition", hint=_LOOP_HINT)
     return errors.OutputTruncated(
         text, result, hint="Raise max_tokens, shorten the prompt, or bound the lengths of strings and lists."

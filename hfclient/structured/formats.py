@@ -30,6 +30,7 @@ from hfclient.types.constraints import Choice, Constraint, Grammar, Guide, JsonS
 from hfclient.types.quoted import QUOTED
 
 if TYPE_CHECKING:
+    from hfclient.structured.quotes.answers import Converted
     from hfclient.structured.quotes.source import Source, Span
 
 SCHEMA_CHARACTERS = Limit(10_000_000, "characters", "Shorten its descriptions and enums.")
@@ -62,15 +63,20 @@ class Format:
     is_whole: Callable[[str], bool] = lambda text: False
     """Whether a valid text has no valid continuation, so that the token limit did not truncate it."""
     validates: bool = True
-    convert: "Callable[[str, Source], tuple[str, dict[str, Span]]] | None" = None
-    """If the schema has quotes: the text that `parse` takes, and each quote's span. It may raise as well."""
+    convert: "Callable[[str, Source], Converted] | None" = None
+    """If the schema has quotes, this gives the text that `parse` takes."""
 
     def read(self, text: str, source: "Callable[[], Source]") -> "tuple[Any, dict[str, Span]]":
         """The validated value, and the span of each quote by its JSON Pointer."""
         if self.convert is None:
             return self.parse(text), {}
-        converted, spans = self.convert(text, source())
-        return self.parse(converted), spans
+        converted = self.convert(text, source())
+        if converted.violations:
+            raise ConstraintViolation(converted.violations)
+        value = self.parse(converted.text)
+        if converted.doubts:
+            raise ConstraintViolation(converted.doubts)
+        return value, converted.spans
 
 
 def resolve_format(value: Any) -> Format | None:
@@ -152,10 +158,9 @@ def _from_json(schema: Schema, name: object, parse: Callable[[str], Any]) -> For
     )
 
 
-def _with_quotes(form: Format, source: str, *, is_typed: bool) -> Format:
-    """`source` is the schema's JSON."""
+def _with_quotes(form: Format, schema_json: str, *, is_typed: bool) -> Format:
     assert isinstance(form.constraint, JsonSchema)
-    if QUOTED not in source:
+    if QUOTED not in schema_json:
         return form
     check_quotes(form.constraint.schema)
     if not has_quotes(form.constraint.schema):
@@ -163,13 +168,10 @@ def _with_quotes(form: Format, source: str, *, is_typed: bool) -> Format:
     with uncounted():  # only now, since they need jsonschema and regex
         from hfclient.structured.grammar.outline import outline_of
         from hfclient.structured.quotes import answers
-    outline = outline_of(source, close_objects=False)
+    outline = outline_of(schema_json, close_objects=False)
 
-    def convert(text: str, quoted_from: "Source") -> "tuple[str, dict[str, Span]]":
-        converted = answers.convert(outline, extract_json(text), quoted_from, is_typed=is_typed)
-        if converted.violations:
-            raise ConstraintViolation(converted.violations)
-        return converted.text, converted.spans
+    def convert(text: str, source: "Source") -> "Converted":
+        return answers.convert(outline, extract_json(text), source, is_typed=is_typed)
 
     return replace(form, convert=convert)
 

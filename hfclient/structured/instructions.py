@@ -10,17 +10,19 @@ from hfclient.types.json import Json
 SYSTEM_ROLES = ("system", "developer")
 
 
-def with_schema(turns: list[Json], schema: Schema) -> list[Json]:
+def with_schema(turns: list[Json], schema: Schema, *, enforces_quotes: bool = False) -> list[Json]:
     """Unless the caller has put it there already."""
     spellings = {"".join(json.dumps(schema, ensure_ascii=escaped).split()) for escaped in (False, True)}
     texts = ("".join(text_of(turn).split()) for turn in turns)
     if any(spelling in text for text in texts for spelling in spellings):
         return turns
-    return with_instruction(turns, schema_instruction(schema))
+    return with_instruction(turns, schema_instruction(schema, enforces_quotes=enforces_quotes))
 
 
-def schema_instruction(schema: Schema) -> str:
-    shown = json.dumps(without_redundant_titles(as_passages(schema)), ensure_ascii=False)
+def schema_instruction(schema: Schema, *, enforces_quotes: bool = False) -> str:
+    shown = json.dumps(
+        without_redundant_titles(as_passages(schema, with_notes=not enforces_quotes)), ensure_ascii=False
+    )
     return f"Answer with JSON that follows this schema:\n{shown}"
 
 

@@ -35,7 +35,7 @@ class Findings:
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
     """Only for the values of which something is known."""
     closed: tuple[str, ...] = ()
-    is_json: bool | None = None
+    is_json: bool | None = field(default=None, compare=False)
     """Whether the answer was validated as JSON; `None` until it has been validated."""
 
     def for_every_scalar(self, texts: Mapping[str, str]) -> dict[str, Evidence]:

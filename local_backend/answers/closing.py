@@ -114,6 +114,23 @@ class Closer:
         floor = self._floor
         if floor is not None and self._num_values(floor) and self._may_resume(floor, at_limit=True):
             return self._resume(floor)
+        return self._finish_now()
+
+    def at_stop_string(self) -> Finish | None:
+        """`None` if the text is whole without what follows."""
+        section = self._section
+        if not self._plan.is_constrained:
+            return None
+        last = self._spots[-1][1] if self._spots else None
+        ending = section.part.ending(last) if section and last else self._floor and self._floor.ending
+        return (
+            None
+            if ending and not ending.text and section and section.number != _REASONING
+            else self._finish_now()
+        )
+
+    def _finish_now(self) -> Finish:
+        floor = self._floor
         later = [cut for owner, spot in self._spots[-_MAX_TRIED:] if (cut := self._cut(owner, spot))]
         cuts = [*filter(None, [floor]), *(cut for cut in later if self._fits(cut, 0))]
         if not cuts:

@@ -146,33 +146,33 @@ class Scoring:
         probes = self.branches[0].probes
         known = len(probes)
         if not branches:
-            body, end_tokens = self._split(written, ends)
+            body, enders = self._split(written, ends)
             last = bisect_left(self._starts, start + len(body))
             wanted = _probes(self._tokens, first, last)
             if self._starts[last] == start + len(body) and last < self._room:  # or the last token ends it too
-                wanted.append(Probe(last, end_tokens))
+                wanted.append(Probe(last, enders))
             # A token that ends one value and begins the next counts for the first.
             taken = probes[-1].position if probes else -1
             probes += [one for one in wanted if one.position > taken]
         self._values.append(_Value(pointer, written, slice(known, len(probes)), numbers))
 
     def _option(self, first: int, lead: bytes, text: str, ends: str | None) -> Branch:
-        body, end_tokens = self._split(text, ends)
+        body, enders = self._split(text, ends)
         tokens = self._tokens[:first] + self._plan.vocabulary.encode_exact(lead + body)
-        return Branch(tokens, [*_probes(tokens, first, len(tokens)), Probe(len(tokens), end_tokens)])
+        return Branch(tokens, [*_probes(tokens, first, len(tokens)), Probe(len(tokens), enders)])
 
     def _split(self, text: str, ends: str | None) -> tuple[bytes, IntArray]:
         """A value without its closing quote, and the tokens that would end it."""
         if ends is None:
             text, ends = (text[:-1], "string") if text.startswith('"') else (text, "bare")
-        return text.encode(), _end_tokens(self._plan.vocabulary, ends)
+        return text.encode(), end_tokens(self._plan.vocabulary, ends)
 
 
 def _probes(tokens: list[int], first: int, end: int) -> list[Probe]:
     return [Probe(position, np.array([tokens[position]])) for position in range(first, end)]
 
 
-def _end_tokens(vocabulary: Vocabulary, kind: str) -> IntArray:
+def end_tokens(vocabulary: Vocabulary, kind: str) -> IntArray:
     known = _END_TOKENS.setdefault(vocabulary, {})
     if kind not in known:
         tokens = [token for token, piece in enumerate(vocabulary.token_bytes) if _ENDS[kind].match(piece)]

@@ -1,6 +1,6 @@
 """Turn the engine's outputs into the caller's. It runs on the caller's side, to keep steps short.
 
-A choice may take several of the engine's requests: one for each time that the closer goes back, and those
+A choice may take several of the engine's requests: one for each time that it goes back, and those
 that score it. Each request has a number of its own, which its outputs carry in place of the choice's index.
 """
 
@@ -14,6 +14,7 @@ from hfclient.types.results import Token
 from hfclient.types.wire import FinishReason, TokenLogprob
 from local_backend.answers.closing import Closer, Finish, Resume
 from local_backend.answers.confidence import Document, Scoring
+from local_backend.answers.nulls import NullJudge
 from local_backend.answers.plan import AnswerPlan
 from local_backend.answers.respelling import Respeller
 from local_backend.chat.parser import ParsedDelta, ToolCallFragment
@@ -69,7 +70,7 @@ class ReplyEditor:
 
 
 class _ChoiceEditor:
-    """Closes one choice, then scores it, and respells what it passes on."""
+    """Takes one choice through the null judge, the closer, scoring and the respeller as needed."""
 
     def __init__(self, reply: ReplyEditor, request: RequestState) -> None:
         self._reply = reply
@@ -81,59 +82,94 @@ class _ChoiceEditor:
             if plan.request.closes
             else None
         )
+        self._judge = NullJudge(plan, []) if plan.judges_nulls else None
         self._outputs: list[TokenOutput] = []
         self._num_sent = 0
         self._num_replayed = 0
         self._respellers: dict[int | None, Respeller | None] = {}
         """By the number of the tool call, and `None` for the content."""
         self._scores: dict[int, list[float]] = {}
-        """By the number of each scoring request, in the order of the branches."""
-        self._num_scored = 0
+        """By the number of each scoring request, which is the order of the branches."""
+        self._being_scored: tuple[FinishOutput, Scoring] | None = None
 
     def take(self, output: TokenOutput | FinishOutput | RestartOutput | ScoreOutput) -> None:
         if isinstance(output, ScoreOutput):
-            self._scores[output.choice] = output.logprobs
-            self._num_scored += 1
-            if self._num_scored == len(self._scores):
-                self._finish_scoring()
+            self._take_score(output)
         elif isinstance(output, RestartOutput):  # which comes only before any other output
             self._reply.edited.append(output)
         elif isinstance(output, FinishOutput):
-            action = self._closer.at_limit() if self._closer and output.reason == "length" else None
-            if action is None:
-                self._end(output)
-            else:
-                self._act(action)
+            self._take_finish(output)
         elif self._num_replayed:
             self._num_replayed -= 1
-        elif self._closer is None:
-            self._outputs.append(output)
-            self._send(len(self._outputs))
-        elif action := self._closer.add(output):
-            self._act(action)
+        elif (judge := self._judge) is None:
+            self._keep([output])
+        elif self._keep(judge.feed(output)) and judge.replacement is not None:
+            self._resume(judge.replacement)
+
+    def _take_finish(self, finish: FinishOutput) -> None:
+        if self._judge is not None and not self._keep(self._judge.held):
+            return
+        action = None
+        if self._closer is not None and finish.reason == "length":
+            action = self._closer.at_limit()
+        elif self._closer is not None and finish.hit_stop_string:
+            action = self._closer.at_stop_string()
+        if action is None:
+            self._end(finish)
         else:
-            self._outputs = self._closer.outputs
-            self._send(self._closer.num_safe)
+            self._act(action)
+
+    def _keep(self, outputs: list[TokenOutput]) -> bool:
+        """False if the closer went back, so that this attempt is over."""
+        if self._closer is None:
+            self._outputs += outputs
+            self._send(len(self._outputs))
+            return True
+        for output in outputs:
+            if action := self._closer.add(output):
+                self._act(action)
+                return False
+        self._outputs = self._closer.outputs
+        self._send(self._closer.num_safe)
+        return True
 
     def _act(self, action: Resume | Finish) -> None:
         assert self._closer is not None
-        self._outputs, ended = self._closer.outputs, self._request
-        self._reply.cancel(ended)
+        self._outputs = self._closer.outputs
         if isinstance(action, Resume):
-            self._request = self._reply.new_request(self._index)
-            self._request.replay([*_ids(self._outputs), *action.tokens])
-            self._request.emit, self._num_replayed = self._reply.emit, len(self._outputs)
-            self._request.num_cached_tokens = ended.num_cached_tokens
-            self._reply.submit(self._request, self)
+            self._resume(action.tokens)
             return
+        self._reply.cancel(self._request)
         self._outputs = outputs = self._outputs + self._written(action.tokens, action.delta)
         has_calls = any(one.delta.calls for one in outputs)
         is_cut = not (has_calls or self._plan.is_constrained or any(one.delta.content for one in outputs))
         reason: FinishReason = "tool_calls" if has_calls else "length" if is_cut else "stop"
-        thought = max((count for count, one in enumerate(outputs, 1) if one.delta.reasoning), default=0)
-        usage = len(outputs), thought, ended.num_cached_tokens or 0
-        delta = ParsedDelta() if action.tokens else action.delta
-        self._end(FinishOutput(self._index, delta, reason, reason, False, False, *usage))
+        self._end(
+            FinishOutput(
+                self._index,
+                ParsedDelta() if action.tokens else action.delta,
+                reason,
+                raw_reason=reason,
+                hit_stop_string=False,
+                hit_markup=False,
+                completion_tokens=len(outputs),
+                reasoning_tokens=max(
+                    (n for n, one in enumerate(outputs, 1) if one.delta.reasoning), default=0
+                ),
+                cached_tokens=self._request.num_cached_tokens or 0,
+            )
+        )
+
+    def _resume(self, tokens: list[int]) -> None:
+        """Generate again, from the outputs that are kept and then `tokens`."""
+        ended, self._request = self._request, self._reply.new_request(self._index)
+        self._reply.cancel(ended)
+        self._request.replay([*_ids(self._outputs), *tokens])
+        self._request.emit, self._request.num_cached_tokens = self._reply.emit, ended.num_cached_tokens
+        self._num_replayed = len(self._outputs)
+        if self._judge is not None:
+            self._judge = NullJudge(self._plan, self._outputs)
+        self._reply.submit(self._request, self)
 
     def _written(self, tokens: list[int], delta: ParsedDelta) -> list[TokenOutput]:
         """Outputs for tokens that the model did not choose. The last delivers all of their text."""
@@ -148,36 +184,42 @@ class _ChoiceEditor:
         return outputs
 
     def _end(self, finish: FinishOutput) -> None:
-        self._finish = finish
         if not self._plan.request.confidence:
-            self._deliver({})
+            self._deliver(finish, {})
             return
         deltas = [*(one.delta for one in self._outputs), finish.delta]
-        self._scoring = Scoring(self._plan, _ids(self._outputs), _documents(deltas), self._reply.room)
-        branches, prompt = self._scoring.branches, self._plan.prompt
-        group = ChoiceGroup(len(branches))
-        for tokens, probes in branches:
+        scoring = Scoring(self._plan, _ids(self._outputs), _documents(deltas), self._reply.room)
+        self._being_scored = finish, scoring
+        group, prompt = ChoiceGroup(len(scoring.branches)), self._plan.prompt
+        for tokens, probes in scoring.branches:
             placed = deque(probe._replace(position=len(prompt) + probe.position) for probe in probes)
             request = ScoringRequest(
                 [], index=0, emit=self._reply.emit, group=group, text=prompt + tokens, probes=placed
             )
             self._reply.submit(request, self)
-            self._scores[request.index] = []
 
-    def _finish_scoring(self) -> None:
-        scores = list(self._scores.values())
-        is_whole = self._finish.reason == "stop" and not self._finish.hit_stop_string
-        if self._plan.picks_likeliest and is_whole and (better := self._scoring.likelier_root(scores)):
+    def _take_score(self, output: ScoreOutput) -> None:
+        assert self._being_scored is not None
+        finish, scoring = self._being_scored
+        self._scores[output.choice] = output.logprobs
+        if len(self._scores) < len(scoring.branches):
+            return
+        scores = [self._scores[number] for number in sorted(self._scores)]
+        is_whole = finish.reason == "stop" and not finish.hit_stop_string
+        if self._plan.picks_likeliest and is_whole and (better := scoring.likelier_root(scores)):
             text, tokens = better
-            keep = next((n for n, one in enumerate(self._outputs) if one.delta.content), len(self._outputs))
-            keep = next((n for n in range(keep) if _ids(self._outputs[n : n + 1]) != tokens[n : n + 1]), keep)
-            self._outputs = self._outputs[:keep] + self._written(tokens[keep:], ParsedDelta(content=text))
-            self._finish = self._finish._replace(delta=ParsedDelta(), completion_tokens=len(tokens))
-        self._deliver(self._scoring.evidence(scores))
+            # Any reasoning stays.
+            same = itertools.takewhile(
+                lambda pair: pair[0].token.id == pair[1] and not pair[0].delta.content,
+                zip(self._outputs, tokens, strict=False),
+            )
+            kept = [one for one, _ in same]
+            self._outputs = kept + self._written(tokens[len(kept) :], ParsedDelta(content=text))
+            finish = finish._replace(delta=ParsedDelta(), completion_tokens=len(tokens))
+        self._deliver(finish, scoring.evidence(scores))
 
-    def _deliver(self, evidence: dict[str, Evidence]) -> None:
+    def _deliver(self, finish: FinishOutput, evidence: dict[str, Evidence]) -> None:
         self._send(len(self._outputs), is_final=True)
-        finish, closed = self._finish, self._closer.closed if self._closer else ()
         delta = self._respell(finish.delta)
         for number, respeller in self._respellers.items():
             if respeller is not None and (rest := respeller.flush(is_whole=finish.reason != "length")):
@@ -185,6 +227,7 @@ class _ChoiceEditor:
                     delta.content += rest
                 else:
                     delta.calls.append(ToolCallFragment(number, None, rest))
+        closed = self._closer.closed if self._closer else ()
         findings = Findings(evidence, closed) if evidence or closed else None
         self._reply.edited.append(finish._replace(choice=self._index, delta=delta, findings=findings))
 

@@ -1,5 +1,6 @@
 """The shortest way to end a JSON document validly, from any place in it."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -12,14 +13,17 @@ from hfclient.isolation import isolated
 from hfclient.structured.grammar import ir, terminals
 from hfclient.structured.grammar.measures import CPU_SECONDS, FORCED_TEXT
 from hfclient.structured.grammar.outline import ArrayShape, ObjectShape, Shape, read_scalar, write_scalar
-from hfclient.structured.quotes.values import kind_of
+from hfclient.structured.quotes.values import TIME_READERS, fits, kind_of
 from hfclient.structured.regex.examples import examples
 from hfclient.structured.streaming.cursor import Frame, Scalar, admitting
 from hfclient.structured.streaming.json_text import Path
 from local_backend.constraints.explore import find_ending
-from local_backend.constraints.passages import BoundSchema
+from local_backend.constraints.passages import BoundSchema, is_decimal
 
 _Container = ArrayShape | ObjectShape
+_MAX_DISTINCT = 1_000
+# Plainly made up, and in the past and the future.
+_TIMES = [day + time for day in ("1111-01-01", "9999-01-01") for time in ("", "T00:00:00", "T00:00:00Z")]
 
 
 class Ending(NamedTuple):
@@ -54,21 +58,30 @@ class Endings:
         """The shortest document."""
         return Ending(self._shortest[0], filled=((),)) if 0 in self._shortest else None
 
-    def after(self, frame: Frame | None) -> Ending | None:
+    def after(self, frame: Frame | None, document: str) -> Ending | None:
         """From right after a value or an opening bracket."""
-        return Ending("") if frame is None else self._from(frame, frame.shapes, frame.size, Ending(""))
+        if frame is None:
+            return Ending("")
+        if (closed := self._close(frame, frame.shapes, frame.size, Ending(""), document)) is None:
+            return None
+        shape, ending = closed
+        return self._outward(
+            frame.parent, [shape], ending._replace(ended=(frame.path,), closer=ending.text), document
+        )
 
-    def inside(self, scalar: Scalar, written: str) -> Ending | None:
+    def inside(self, scalar: Scalar, written: str, document: str) -> Ending | None:
         """From inside a scalar, if what is written of it is a value."""
         closer = '"' if written.startswith('"') else ""
-        shapes = [
-            one for one in admitting(scalar.shapes, written + closer) if self._is_value(one, written + closer)
-        ]
-        if not shapes:
+        value = written + closer
+        if not (shapes := [one for one in admitting(scalar.shapes, value) if self._is_value(one, value)]):
             return None
-        return self._outward(scalar.frame, shapes, Ending(closer, (scalar.path,), closer=closer))
+        return self._outward(
+            scalar.frame, shapes, Ending(closer, (scalar.path,), closer=closer), document + value
+        )
 
     def _is_value(self, shape: Shape, written: str) -> bool:
+        if isinstance(shape, ir.StringVariant) and (is_decimal(shape) or "format" in shape.unenforced):
+            return False  # half a number is a wrong number, and half of an unknown format may be invalid
         if not (isinstance(shape, ir.StringVariant | ir.NumberVariant) and shape.quoted):
             return True
         text = read_scalar(written)
@@ -79,29 +92,30 @@ class Endings:
             and self._schema.source.find(text) is not None
         )
 
-    def _outward(self, frame: Frame | None, matched: list[Shape], ending: Ending) -> Ending | None:
+    def _outward(
+        self, frame: Frame | None, matched: list[Shape], ending: Ending, document: str
+    ) -> Ending | None:
         """Go on from a value of one of the `matched` shapes, which has just been ended inside `frame`."""
         while frame is not None:
             rules = [(shape, frame.rule(shape)) for shape in frame.shapes]
             shapes = [
                 s for s, rule in rules if rule is not None and any(m in self._outline[rule] for m in matched)
             ]
-            if (closed := self._close(frame, tuple(shapes), frame.size + 1, ending)) is None:
+            if (closed := self._close(frame, tuple(shapes), frame.size + 1, ending, document)) is None:
                 return None
             frame, matched, ending = frame.parent, [closed[0]], closed[1]
         return ending
 
-    def _from(self, frame: Frame, shapes: tuple[_Container, ...], size: int, ending: Ending) -> Ending | None:
-        if (closed := self._close(frame, shapes, size, ending)) is None:
-            return None
-        shape, ending = closed
-        return self._outward(frame.parent, [shape], ending._replace(ended=(frame.path,), closer=ending.text))
-
     def _close(
-        self, frame: Frame, shapes: tuple[_Container, ...], size: int, ending: Ending
+        self, frame: Frame, shapes: tuple[_Container, ...], size: int, ending: Ending, document: str
     ) -> tuple[Shape, Ending] | None:
         ways = [
-            (shape, rest) for shape in shapes if (rest := self._rest(shape, size, frame.keys)) is not None
+            (shape, rest)
+            for shape in shapes
+            if (
+                rest := self._rest(shape, size, frame.keys, document[frame.start :] if frame.is_array else "")
+            )
+            is not None
         ]
         if not ways:
             return None
@@ -117,12 +131,17 @@ class Endings:
             filled=(*ending.filled, *((*frame.path, step) for step in rest)),
         )
 
-    def _rest(self, shape: _Container, size: int, keys: tuple[str, ...]) -> dict[str | int, str] | None:
-        """The items or members that a container of this size still needs."""
+    def _rest(
+        self, shape: _Container, size: int, keys: tuple[str, ...], written: str = ""
+    ) -> dict[str | int, str] | None:
+        """The items or members that a container of this size still needs. `written` is an array's text."""
         shortest = self._shortest
         if isinstance(shape, ArrayShape):
             rules = {index: shape.rule(index) for index in range(size, shape.min_size)}
             items: dict[str | int, str] = {i: shortest[rule] for i, rule in rules.items() if rule in shortest}
+            if shape.is_unique and shape.rest is not None and items and not shape.prefix:
+                unused = (text for text in self._distinct(shape.rest) if text not in written)
+                items |= zip(list(items), unused, strict=False)
             return (
                 items
                 if len(items) == len(rules) and sum(map(len, items.values())) <= FORCED_TEXT.maximum
@@ -143,6 +162,20 @@ class Endings:
         }
         is_short = sum(map(len, members.values())) <= FORCED_TEXT.maximum
         return members if shape.min_size <= size + len(members) <= shape.max_size and is_short else None
+
+    def _distinct(self, rule: int) -> Iterator[str]:
+        """Scalars of a rule, for a set."""
+        for shape in self._outline[rule]:
+            if isinstance(shape, ir.EnumVariant):
+                yield from map(write_scalar, shape.values)
+            elif isinstance(shape, ir.StringVariant) and not shape.quoted:
+                yield from map(write_scalar, _strings(shape))
+            elif isinstance(shape, ir.NumberVariant) and not shape.quoted and (first := _short_value(shape)):
+                steps = (
+                    sign * count * (shape.step or 1) for count in range(1, _MAX_DISTINCT) for sign in (1, -1)
+                )
+                numbers = (Fraction(first) + step for step in itertools.chain([0], steps))
+                yield from map(write_scalar, filter(shape.admits, numbers))
 
     def _best_value(self, shapes: tuple[Shape, ...]) -> str | None:
         return min(filter(None, map(self._value, shapes)), key=_cost, default=None)
@@ -176,11 +209,24 @@ def _short_value(leaf: ir.StringVariant | ir.NumberVariant) -> str | None:
     if isinstance(leaf, ir.NumberVariant):
         texts = map(write_scalar, _numbers(leaf))
         return min((one for one in texts if admitting((leaf,), one)), key=len, default=None)
+    if leaf.time_bounds and (kind := kind_of(leaf)):
+        for text in (*_TIMES, *_beside_bounds(leaf)):
+            if leaf.admits(text) and fits(leaf, TIME_READERS[kind](text)):
+                return write_scalar(text)
     if found := list(itertools.islice(_strings(leaf), 2)):
         return write_scalar(min(found, key=len))
     lark = f"start: TEXT\nTEXT: {terminals.string(leaf).expression}"
     written = isolated(find_ending, lark, "", subject="The schema", seconds=CPU_SECONDS)
     return written if written and admitting((leaf,), written) else None
+
+
+def _beside_bounds(leaf: ir.StringVariant) -> Iterator[str]:
+    """The middle of a range, since the schema does not say whether a bound is allowed, and its ends."""
+    limits = [limit for _, limit in leaf.time_bounds if limit != "now"]
+    with contextlib.suppress(TypeError, ValueError):
+        first, last = map(TIME_READERS[kind_of(leaf) or "date"], limits)
+        yield (first + (last - first) / 2).isoformat()
+    yield from (limit.replace(" ", "T") for limit in limits)
 
 
 def _strings(leaf: ir.StringVariant) -> Iterator[str]:

@@ -68,7 +68,7 @@ class JsonPart(Part):
 
     def __init__(self, schema: BoundSchema, endings: Endings) -> None:
         super().__init__()
-        self._cursor = JsonCursor(schema.outline)
+        self._cursor = JsonCursor(schema.outline, schema.spelled)
         self._endings = endings
 
     def feed(self, text: str) -> list[Spot]:
@@ -83,14 +83,15 @@ class JsonPart(Part):
 
     def ending(self, spot: Spot) -> Ending | None:
         if spot.scalar is None:
-            return self._endings.after(spot.frame)
+            return self._endings.after(spot.frame, self.text)
         written = self.text[spot.scalar.start : spot.offset]
-        return None if written == '"' else self._endings.inside(spot.scalar, written)
+        return None if written == '"' else self._endings.inside(spot.scalar, written, self.text)
 
     def loop_spots(self, loop: Loop) -> list[Spot]:
         scalar, frame = self._cursor.open_scalar, self._cursor.frame
         if scalar is not None and scalar.start < loop.repeats:
-            if not any(_is_open_ended(shape) for shape in scalar.shapes):
+            is_fraction = self.is_in_number and "." in self.text[scalar.start :]  # a third is 0.333…
+            if is_fraction or not any(_is_open_ended(shape) for shape in scalar.shapes):
                 return []
             return [Spot(offset, scalar.frame, scalar) for offset in _cycle_ends(self.text, loop)]
         while frame is not None and frame.start >= loop.repeats:

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from hfclient.errors import Unsupported
 from hfclient.isolation import isolated
+from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.measures import CPU_SECONDS
+from hfclient.structured.grammar.outline import Shape
 from hfclient.structured.quotes.source import Source
 from hfclient.structured.regex.examples import examples
 from hfclient.structured.regex.matching import matches
-from hfclient.structured.streaming.cursor import options_of
-from hfclient.types.constraints import Choice, Grammar, Regex
+from hfclient.structured.streaming.cursor import admitting, options_of
+from hfclient.types.constraints import Choice, Regex
 from hfclient.types.request import Request
 from local_backend.answers.endings import Ending, Endings
 from local_backend.answers.parts import JsonPart, Part, PatternPart
@@ -25,6 +27,8 @@ from local_backend.constraints.sources import LarkSource
 from local_backend.tokenizer.markers import MarkerTable
 
 _MAX_EXAMPLES = 20
+_MAX_FAILED_SEARCHES = 3
+_MAX_TAIL = 64  # characters
 
 
 class WholeAnswer(NamedTuple):
@@ -54,11 +58,17 @@ class AnswerPlan:
     def __post_init__(self) -> None:
         self.vocabulary = self.markers.vocabulary
         self._endings = functools.cache(Endings)
+        self._num_failed_searches = 0
 
     @property
     def needs_editing(self) -> bool:
         schemas = [*self.tools.values(), *filter(None, [self.content])]
-        return self.request.closes or self.request.confidence or any(one.spelled for one in schemas)
+        return (
+            self.request.closes
+            or self.request.confidence
+            or self.judges_nulls
+            or any(one.spelled for one in schemas)
+        )
 
     @functools.cached_property
     def picks_likeliest(self) -> bool:
@@ -68,6 +78,17 @@ class AnswerPlan:
         if self.content is not None:
             return options_of(self.content.outline[0]) is not None
         return isinstance(self.request.constraint, Choice)
+
+    @functools.cached_property
+    def judges_nulls(self) -> bool:
+        """Only greedy decoding claims to give the likeliest value."""
+        content = self.content
+        return (
+            self.is_greedy
+            and content is not None
+            and bool(content.fillers)
+            and any(map(is_optional_quote, content.outline))
+        )
 
     @functools.cached_property
     def source_words(self) -> str:
@@ -108,7 +129,7 @@ class AnswerPlan:
             found = [self._whole(ending) for ending in filter(None, [self._endings(self.content).whole])]
         elif self.request.constraint is not None:
             found = [
-                WholeAnswer(self.encode(text), ParsedDelta(content=text), 1) for text in self._short_texts()
+                WholeAnswer(self.encode(text), ParsedDelta(content=text), 1) for text in self._short_texts
             ]
         else:
             found = [WholeAnswer([], ParsedDelta(), 0)]
@@ -132,22 +153,35 @@ class AnswerPlan:
             tokens, ParsedDelta(calls=[ToolCallFragment(0, name, ending.text)]), count_values(ending)
         )
 
+    @functools.cached_property
     def _short_texts(self) -> list[str]:
         constraint = self.request.constraint
         if isinstance(constraint, Choice):
             return sorted(constraint.options, key=len)[:100]
-        texts = [text for text in [self._text_ending("")] if text is not None]
+        texts = [text for text in [self._search("")] if text is not None]
         if isinstance(constraint, Regex):  # a search is blind to look-arounds, and to the "ab" of `.*ab`
             texts += itertools.islice(examples(constraint.pattern), _MAX_EXAMPLES)
-            return [text for text in texts if _matches(constraint, text)]
+            return sorted((text for text in texts if _matches(constraint, text)), key=len)
         return texts
 
     def _text_ending(self, text: str) -> str | None:
-        constraint, grammar = self.request.constraint, self.grammar
+        constraint = self.request.constraint
         if isinstance(constraint, Choice):
             rests = (option.removeprefix(text) for option in constraint.options if option.startswith(text))
             return min(rests, key=len, default=None)
-        if not isinstance(constraint, Regex | Grammar) or grammar is None:
+        if not isinstance(constraint, Regex):
+            return self._search(text)
+        # The end of the shortest answer is often the end of any.
+        tail = self._short_texts[0][-_MAX_TAIL:]
+        for start in reversed(range(len(tail) + 1)):
+            if _matches(constraint, text + tail[start:]):
+                return tail[start:]
+        ending = self._search(text)
+        return ending if ending is not None and _matches(constraint, text + ending) else None
+
+    def _search(self, text: str) -> str | None:
+        """A search that fails is slow, and the next is likely to fail too."""
+        if (grammar := self.grammar) is None or self._num_failed_searches >= _MAX_FAILED_SEARCHES:
             return None
         if grammar.placement == "here":
             ending = find_ending(grammar.lark, text)
@@ -155,8 +189,13 @@ class AnswerPlan:
             ending = isolated(
                 find_ending, grammar.lark, text, subject="Ending the answer", seconds=CPU_SECONDS
             )
-        is_loose = isinstance(constraint, Regex) and grammar.unenforced
-        return None if ending is None or (is_loose and not _matches(constraint, text + ending)) else ending
+        self._num_failed_searches += ending is None
+        return ending
+
+
+def is_optional_quote(shapes: tuple[Shape, ...]) -> bool:
+    strings = [one for one in shapes if isinstance(one, ir.StringVariant | ir.NumberVariant)]
+    return any(one.quoted for one in strings) and bool(admitting(shapes, "null"))
 
 
 def words_of(text: str) -> str:
@@ -169,8 +208,8 @@ def count_values(ending: Ending) -> int:
     return max(len(ending.filled), ending.text.count(": ")) if ending.filled else 0
 
 
-def _matches(regex: Regex | Grammar, text: str) -> bool:
+def _matches(regex: Regex, text: str) -> bool:
     try:
-        return isinstance(regex, Regex) and matches(regex.pattern, text, whole=True)
+        return matches(regex.pattern, text, whole=True)
     except TimeoutError:
         return False

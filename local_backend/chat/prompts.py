@@ -66,7 +66,7 @@ class PromptBuilder:
             history, continues = history[:-1], False
         shows_schema = self._show_schema and request.show_schema is None and not tools.must_call
         if shows_schema and isinstance(constraint, JsonSchema):
-            history = with_schema(history, template.escape(constraint.schema))
+            history = with_schema(history, template.escape(constraint.schema), enforces_quotes=True)
         variables = {
             name: value
             for name, value in given.items()

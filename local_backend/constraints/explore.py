@@ -8,7 +8,7 @@ import llguidance
 
 from local_backend.constraints import native
 
-_MAX_CHOICES = 1_000
+_MAX_PROBES = 10_000  # about a quarter of a second
 _MAX_VISITS = 200
 _CLOSERS = b")]}"
 _FIRST = (
@@ -34,7 +34,8 @@ def find_ending(lark: str, text: str) -> str | None:
         matcher.rollback(1)
         return is_open, -1 if byte in _CLOSERS and seen < _MAX_VISITS else seen
 
-    for _ in range(_MAX_CHOICES):
+    probes = 0
+    while probes < _MAX_PROBES:
         if forced := matcher.compute_ff_bytes():
             matcher.consume_tokens(list(forced))
             ending += forced
@@ -43,6 +44,8 @@ def find_ending(lark: str, text: str) -> str | None:
         visits[matcher.compute_bitmask()] += 1
         if not (allowed := _allowed(matcher)):
             break
+        allowed = [byte for byte in allowed if byte in _FIRST] or allowed
+        probes += len(allowed)
         ending.append(min(allowed, key=rank))
         matcher.consume_token(ending[-1])
     if matcher.is_error():

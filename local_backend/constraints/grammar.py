@@ -60,14 +60,14 @@ class MatcherCache:
     ) -> tuple[ConstraintFactory, list[str]]:
         """As `compile`, for a schema whose grammar may depend on the source."""
         key = _BoundKey(schema.schema, Slots(tuple(schema.slots), schema.unavailable), schema.lark)
-        if schema.is_shared:
+        if not schema.fillers:
             grammar = self._look_up(key, subject)
-        else:  # another request will hardly have the same source
+        else:  # it has quotes, and another request will hardly have the same source
             source = self._write(key, subject)
             if schema.placement != "here":
                 source = source._replace(placement=schema.placement)
             grammar = self.build(source, subject, is_json=True)
-        return functools.partial(GrammarConstraint, grammar), list(grammar.source.unenforced)
+        return functools.partial(GrammarConstraint, grammar), [*grammar.source.unenforced, *schema.unenforced]
 
     def source_of(self, constraint: Regex | Grammar) -> LarkSource:
         return self._look_up(constraint, _SUBJECT).source

@@ -12,7 +12,7 @@ from bisect import bisect_left
 from fractions import Fraction
 from typing import NamedTuple
 
-from hfclient.isolation import isolated
+from hfclient.isolation import bounded, check_time, isolated
 from hfclient.limits import Limit
 from hfclient.structured import conversion
 from hfclient.structured.conversion import Kind, Value
@@ -33,12 +33,15 @@ SOURCE_CHARACTERS = Limit(500_000, "characters", "Pass the part that matters as 
 QUOTED_KINDS = Limit(64, "different kinds of quote", "Give fewer quoted fields bounds of their own.")
 
 _SHORT_SOURCE, _LONG_SOURCE = 5_000, 100_000  # characters
+_MAX_LISTED, _LISTED_UNITS = 5_000, 12  # passages that match a pattern, and the words and marks in one
+_PATTERN = "A quote's pattern"
+_WIDE_REPEAT = re.compile(r"((?<!\\)\.|\\[SDW]|\[\^[^\]]*\])[*+{]")
 _MAX_SPELLED = 200  # passages for one kind of plain value
 _MAX_SPELLED_KINDS = 64
 _TIME_FORMAT = re.compile(r'"format": "(date|time)')
 _NUMBER_TYPE = re.compile(r'"(number|integer)"|"pattern": "\^(-\?|\(\?!)')
-_HUMAN_NUMBER = re.compile(r"\d[.,'\u2019 \u00a0\u202f]\d|[^\w\s] ?\d")
-_BARE_NUMBER = re.compile(r"-?[0-9]+([.,'\u2019 \u00a0\u202f][0-9]+)+")
+_HUMAN_NUMBER = re.compile(r"\d[.,'\u2019 \u00a0\u202f]\d|[^\w\s] ?\d|\d[kKmMbB]")
+_BARE_NUMBER = re.compile(r"-?[0-9]+([.,'\u2019 \u00a0\u202f][0-9]+)*[A-Za-z]{0,2}")
 _NOT_SPACE = r'([^\s"\\\x00-\x1F]|\\(["\\b]|u00(0[0-7ef]|1[0-9ab])))'
 _TRIMMED = f'/"{_NOT_SPACE}({JSON_CHARACTER}*{_NOT_SPACE})?"/'
 _ZONES = {"": "required", "-any": "optional", "-local": "none"}
@@ -57,7 +60,10 @@ class Slot(NamedTuple):
 class BoundSchema:
     """A schema, as JSON, with a source. `slots` is empty if the source changes nothing."""
 
-    def __init__(self, schema: str, source: Source) -> None:
+    def __init__(self, schema: str, source: Source, context: Source) -> None:
+        """Quotes come from `source`, and plain values from `context`."""
+        self.context = context
+        self.unenforced: list[str] = []
         self.schema = schema
         self.source = source
         self.slots: dict[Leaf, Slot] = {}
@@ -67,10 +73,8 @@ class BoundSchema:
         """For each quoted leaf, one of its passages as JSON."""
         self.unavailable: frozenset[ir.Variant] = frozenset()
         """The quoted leaves that have no passage."""
-        self.is_shared = True
-        """Whether the slots are the same for most sources."""
         self.placement: Placement = "here"
-        has_numbers = _NUMBER_TYPE.search(schema) and _HUMAN_NUMBER.search(source.text)
+        has_numbers = _NUMBER_TYPE.search(schema) and _HUMAN_NUMBER.search(context.text)
         if QUOTED in schema or _TIME_FORMAT.search(schema) or has_numbers:
             leaves = list(dict.fromkeys(outline_of(schema).leaves()))
             self._bind_quotes([leaf for leaf in leaves if leaf.quoted])
@@ -95,15 +99,15 @@ class BoundSchema:
 
     def respelled(self, leaf: Leaf, text: str) -> str | None:
         """The JSON of a plain leaf's value, for a spelling of it."""
-        kind = self.spelled[leaf]
+        kind = wanted = self.spelled.get(leaf, "number")
         readings = conversion.readings(kind, text, self.source.locale)
         if not readings and kind == "datetime":
             kind = "date"
             readings = conversion.readings(kind, text, self.source.locale)
         if not readings:
             return None
-        value = conversion.likeliest(kind, readings, text, self._mentions(kind), self.source.text)
-        written = _plain_json(leaf, value, adds_time=kind != self.spelled[leaf])
+        value = conversion.likeliest(kind, readings, text, self.context.mentions(kind), self.context.text)
+        written = _plain_json(leaf, value, adds_time=kind != wanted)
         scalar = read_scalar(written)
         is_cut = values.is_integer(leaf) and scalar != Fraction(str(value))
         return written if scalar is not None and leaf.admits(scalar) and not is_cut else None
@@ -113,7 +117,6 @@ class BoundSchema:
             return
         SOURCE_CHARACTERS.check(len(self.source.text), "The source of quotes")
         QUOTED_KINDS.check(len(leaves), "The schema")
-        self.is_shared = False
         if len(self.source.text) > _LONG_SOURCE:  # compiling would hold up the engine for a second or more
             self.placement = "worker"
         for leaf in leaves:
@@ -127,36 +130,38 @@ class BoundSchema:
 
     def _bind_text(self, leaf: ir.StringVariant) -> None:
         expression = f'("\\"" PASSAGE "\\"") & {_TRIMMED}'
-        is_listed = leaf.patterns or leaf.excluded_patterns or leaf.excluded
-        if is_listed or leaf.min_size > 1 or leaf.max_size < len(self.source.text):
+        if leaf.excluded_patterns or not all(map(_is_narrow, leaf.patterns)):
+            listed = bounded(_matching, leaf, self.source.text, subject=_PATTERN, seconds=CPU_SECONDS)
+            if len(listed) <= _MAX_LISTED:
+                if listed:
+                    self.fillers[leaf] = write_scalar(min(listed, key=len))
+                    self._add_terminal(leaf, terminals.constants(listed))
+                return
+            self.unenforced = ["pattern"]
+            lengths = ir.StringVariant(min_size=leaf.min_size, max_size=leaf.max_size)
+            expression += f" & {terminals.string(lengths).expression}"
+            filler: str | None = write_scalar(min(listed, key=len))
+        elif leaf.patterns or leaf.excluded:
             expression += f" & {terminals.string(leaf).expression}"
-        if is_listed:
             lark = f"start: QUOTE\nQUOTE: {expression}\n{self._passage_terminal}"
-            subject = "A quote's pattern"
             if len(self.source.text) > _SHORT_SOURCE or terminals.is_costly(leaf, expression):
-                filler = isolated(first_string, lark, subject, subject=subject, seconds=CPU_SECONDS)
+                filler = isolated(first_string, lark, _PATTERN, subject=_PATTERN, seconds=CPU_SECONDS)
             else:
-                filler = first_string(lark, subject)
+                filler = first_string(lark, _PATTERN)
         else:
+            if leaf.min_size > 1 or leaf.max_size < len(self.source.text):
+                expression += f" & {terminals.string(leaf).expression}"
             filler = self._shortest_passage(leaf.min_size, leaf.max_size)
         if filler is not None:
             self.fillers[leaf] = filler
             self._add_terminal(leaf, expression)
 
     def _shortest_passage(self, low: int, high: float) -> str | None:
-        starts, ends = self._edges
+        starts, ends = self.source.edges
         indices = ((start, bisect_left(ends, start + max(low, 1))) for start in starts)
         lengths = ((ends[index] - start, start) for start, index in indices if index < len(ends))
         length, start = min(lengths, default=(0, 0))
         return write_scalar(self.source.text[start : start + length]) if 0 < length <= high else None
-
-    @functools.cached_property
-    def _edges(self) -> tuple[list[int], list[int]]:
-        """Where a passage may start, and where it may end."""
-        units = self.source.units
-        placed = list(zip(itertools.accumulate(map(len, units), initial=0), units, strict=False))
-        starts = [start for start, unit in placed if not unit[0].isspace()]
-        return starts, [start + len(unit) for start, unit in placed if not unit[-1].isspace()]
 
     @functools.cached_property
     def _passage_terminal(self) -> str:
@@ -168,11 +173,13 @@ class BoundSchema:
 
     def _bind_spellings(self, leaf: Leaf, kind: Kind) -> None:
         self.spelled[leaf] = kind
-        common = _common_spellings(leaf, kind, has_times=kind == "datetime" and bool(self._mentions("time")))
-        mentions = self._mentions(kind)
-        if kind == "datetime" and not self._mentions("time"):
-            mentions = self._mentions("date")
-        texts = dict.fromkeys(self.source.text[one.start : one.end] for one in mentions)
+        common = _common_spellings(
+            leaf, kind, has_times=kind == "datetime" and bool(self.context.mentions("time"))
+        )
+        mentions = self.context.mentions(kind)
+        if kind == "datetime" and not self.context.mentions("time"):
+            mentions = self.context.mentions("date")
+        texts = dict.fromkeys(self.context.text[one.start : one.end] for one in mentions)
         wanted = (text for text in texts if self._is_spelling(leaf, text, common))
         passages = list(itertools.islice(wanted, _MAX_SPELLED))
         if isinstance(leaf, ir.NumberVariant) and passages:
@@ -184,7 +191,6 @@ class BoundSchema:
             self._add_terminal(leaf, " | ".join([*listed, *([f'/"({common})"/'] if common else [])]))
         else:
             del self.spelled[leaf]
-        self.is_shared &= not passages
 
     def _is_spelling(self, leaf: Leaf, text: str, common: str) -> bool:
         """Whether the passage converts to a value of the leaf, and is not already admitted as that."""
@@ -200,8 +206,26 @@ class BoundSchema:
         name = f"S{len(self.slots)}"
         self.slots[leaf] = Slot(name, f"{name}: {expression}")
 
-    def _mentions(self, kind: Kind) -> list[conversion.Mention]:
-        return self.source.mentions(kind) if len(self.source.text) <= SOURCE_CHARACTERS.maximum else []
+
+def _is_narrow(pattern: str) -> bool:
+    """Whether it rules out most passages early. Otherwise llguidance would search them all for a mask."""
+    is_anchored = pattern.startswith("^") and pattern.endswith("$")
+    return pattern in GENERATED.values() or (is_anchored and not _WIDE_REPEAT.search(pattern))
+
+
+def _matching(leaf: ir.StringVariant, text: str) -> list[str]:
+    """Short passages that the leaf admits, up to one more than may be listed."""
+    starts, ends = Source(text).edges
+    found: dict[str, None] = {}
+    for start in starts:
+        check_time()
+        first = bisect_left(ends, start + max(leaf.min_size, 1))
+        found |= dict.fromkeys(
+            filter(leaf.admits, (text[start:end] for end in ends[first : first + _LISTED_UNITS]))
+        )
+        if len(found) > _MAX_LISTED:
+            break
+    return list(found)
 
 
 def _plain_kind(leaf: Leaf) -> Kind | None:
@@ -212,6 +236,10 @@ def _plain_kind(leaf: Leaf) -> Kind | None:
     ):
         return None  # not every converted value would fit
     return "number" if is_decimal_pattern(leaf.patterns[0]) else values.TIME_PATTERNS.get(leaf.patterns[0])
+
+
+def is_decimal(leaf: ir.StringVariant) -> bool:
+    return not leaf.quoted and _plain_kind(leaf) == "number"
 
 
 def _zone(leaf: Leaf) -> str | None:

@@ -1,15 +1,18 @@
 """A loaded model with its engine, and the translation of a call into the engine's requests."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Callable
 from typing import NamedTuple
 
 from hfclient.errors import BadRequest, ContextOverflow, UsageError, summary
+from hfclient.structured.instructions import text_of
 from hfclient.structured.quotes.source import Source
 from hfclient.types.constraints import Compiled, Constraint, Grammar, JsonSchema, Regex
 from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
+from local_backend.answers.confidence import end_tokens
 from local_backend.answers.editor import ReplyEditor
 from local_backend.answers.plan import AnswerPlan
 from local_backend.chat.parser import Detokenizer
@@ -31,6 +34,7 @@ from local_backend.runners.selection import choose_runner
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 _DEFAULT_CONTEXT_LENGTH = 8192
+_MAX_CONTEXT = 200_000  # characters that are searched for dates and numbers
 
 
 class RequestGroup(NamedTuple):
@@ -47,6 +51,13 @@ class RequestGroup(NamedTuple):
     """Under a `Grammar`, whether it allows the answer to end with this text."""
     editor: ReplyEditor | None = None
     """If set, the outputs must pass through it."""
+
+
+def _context_of(request: Request) -> Source:
+    """What a plain date or number may be copied from: a document may be in any of the caller's turns."""
+    texts = [text_of(turn) for turn in request.messages or () if turn["role"] != "assistant"]
+    distinct = dict.fromkeys([request.source, request.prompt, *reversed(texts)])
+    return Source("\n\n".join(filter(None, distinct))[:_MAX_CONTEXT], request.locale)
 
 
 class LoadedModel:
@@ -115,9 +126,10 @@ class LoadedModel:
                 stop_on_repetition="max_tokens" not in params and not request.closes,
                 constraint=make_constraint(),
                 sampler=sampler.for_choice(seed),
-                detokenizer=Detokenizer(layout, self._prompts.markers.symbols, params.get("stop", ())),
+                detokenizer=Detokenizer(plan.layout, self._prompts.markers.symbols, params.get("stop", ())),
                 vocabulary=vocabulary,
                 trim_space=is_new_text and not isinstance(constraint, Compiled),
+                alike=end_tokens(vocabulary, "string") if plan.judges_nulls else None,
                 emit=HeldStart(emit) if layout.markup else emit,
             )
 
@@ -148,11 +160,11 @@ class LoadedModel:
 
         Also returns the unenforced keywords.
         """
-        layout = plan.layout
+        context, left_out = _context_of(plan.request), None
         answer: ConstraintFactory | None = None
         arguments, unenforced = {}, list[str]()
         if isinstance(constraint, JsonSchema):
-            plan.content = BoundSchema(json.dumps(constraint.schema), plan.source)
+            plan.content = BoundSchema(json.dumps(constraint.schema), plan.source, context)
             answer, unenforced = self._matchers.compile_bound(plan.content)
         elif isinstance(constraint, Compiled):
             answer, unenforced = self._matchers.compile(constraint)
@@ -162,14 +174,24 @@ class LoadedModel:
             answer = functools.partial(GuideConstraint, constraint, self._vocabulary)
         for name, schema in tools.schemas().items():
             try:
-                plan.tools[name] = BoundSchema(json.dumps(schema.schema), plan.source)
-                arguments[name], keywords = self._matchers.compile_bound(plan.tools[name], "Its schema")
+                bound = BoundSchema(json.dumps(schema.schema), plan.source, context)
+                arguments[name], keywords = self._matchers.compile_bound(bound, "Its schema")
             except (BadRequest, UsageError) as error:
                 text = f"The tool {name} cannot be offered. {summary(error)}"
                 if isinstance(error, BadRequest):
                     raise BadRequest(text, status=400, hint=error.hint) from None
-                raise type(error)(text, code=error.code, hint=error.hint) from None
-            unenforced += keywords
+                left_out = type(error)(text, code=error.code, hint=error.hint)
+                if error.code != "nothing_to_quote":
+                    raise left_out from None
+            else:
+                plan.tools[name] = bound
+                unenforced += keywords
+        if left_out is not None:  # this turn may well be about something else
+            if tools.must_call and not arguments:
+                raise left_out
+            names = tuple(arguments) or plan.layout.tools
+            plan.layout = dataclasses.replace(plan.layout, tools=names, may_call=bool(arguments))
+        layout = plan.layout
         if layout.tools or (layout.strict and (layout.opened or layout.reasoning_tags)):
             answer = functools.partial(ChatConstraint, layout, self._prompts.markers, answer, arguments)
         return answer or TokenConstraint, sorted(set(unenforced))

@@ -11,8 +11,9 @@ from hfclient.types.evidence import Findings
 from hfclient.types.results import Token
 from hfclient.types.wire import FinishReason, TokenLogprob
 
-if TYPE_CHECKING:  # it imports torch, which must wait for the engine's thread
+if TYPE_CHECKING:  # they import torch, which must wait for the engine's thread
     from local_backend.chat.parser import ParsedDelta
+    from local_backend.engine.sampling import SampledToken
 
 
 class TokenOutput(NamedTuple):
@@ -22,6 +23,7 @@ class TokenOutput(NamedTuple):
     token: Token
     delta: ParsedDelta
     logprob: TokenLogprob | None
+    sampled: SampledToken | None = None
 
 
 class FinishOutput(NamedTuple):

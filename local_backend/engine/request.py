@@ -15,7 +15,7 @@ from local_backend.engine.outputs import EngineOutput, FinishOutput, TokenOutput
 from local_backend.engine.sampling import SampledToken, SamplerState, SamplingInput
 from local_backend.engine.scheduler import DraftTokens, Sequence
 from local_backend.engine.speculative import DraftProposer, PromptLookup
-from local_backend.tensors import BoolMask
+from local_backend.tensors import BoolMask, IntArray
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 # A small greedy model can repeat itself until its context is full, which takes many minutes on a CPU.
@@ -87,6 +87,8 @@ class RequestState(EngineRequest):
     """Whether the reply begins a text, so that SentencePiece's leading space is dropped."""
     first_tokens: BoolMask | None = None
     """If set, the first token that is not blank must be one of these."""
+    alike: IntArray | None = None
+    """If set, each output has the sampled token, with its probability before the mask."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -164,7 +166,7 @@ class RequestState(EngineRequest):
                 for count, draft in enumerate(drafts, 1):
                     self.constraint.accept_draft(draft.tokens[0])
                     inputs.append(self.sampler.next_input(self.constraint.bitmask(), drafts[:count]))
-        return inputs
+        return inputs if self.alike is None else [one._replace(alike=self.alike) for one in inputs]
 
     def accept(
         self, sampled: list[SampledToken], drafts: tuple[DraftTokens, ...], proposer: DraftProposer
@@ -222,7 +224,7 @@ class RequestState(EngineRequest):
         delta = self.detokenizer.feed(token, piece.removeprefix(b" ") if trim else piece)
         described = Token(token, delta.content, sampled.logprob, not piece)
         logprob = self._token_logprob(sampled) if self.sampler.params.logprobs else None
-        self.emit(TokenOutput(self.index, described, delta, logprob))
+        self.emit(TokenOutput(self.index, described, delta, logprob, None if self.alike is None else sampled))
         if self.detokenizer.stopped:
             self._finish("stop")
 
@@ -248,5 +250,5 @@ class RequestState(EngineRequest):
             text = piece.decode(errors="backslashreplace")
             return TopLogprob(token=text, logprob=logprob, bytes=list(piece))
 
-        others = [entry(*pair) for pair in sampled.top_logprobs]
+        others = [entry(*pair) for pair in sampled.top_logprobs[: self.sampler.params.top_logprobs]]
         return TokenLogprob(**dict(entry(sampled.token, sampled.logprob)), top_logprobs=others)

@@ -20,6 +20,7 @@ _MAX_FACTOR = 1e20  # in float32, a larger temperature or penalty would overflow
 _SPARSE_MASK_BYTES = 256  # with at most this many nonzero bytes, only the allowed logits are computed
 _FEW_CANDIDATES = 512  # top_k and top_p seldom keep more tokens, and sorting them all is slow on a CPU
 _DENSE_BIAS_ENTRIES = 128  # a larger logit_bias is added as one vector
+_ALTERNATIVES = 8
 _NEVER = -1e4  # a log-probability
 NO_TOKENS: IntArray = np.empty(0, np.int64)
 
@@ -82,6 +83,12 @@ class SamplingInput(NamedTuple):
     dense_bias: DenseBias | None = None
     targets: IntArray | None = None
     """If set, nothing is sampled, and the result has the log-probability of these tokens together."""
+    alike: IntArray | None = None
+    """If set, the result has a `raw_logprob`, in which these tokens count as one, and some `top_logprobs`."""
+
+    @property
+    def num_alternatives(self) -> int:
+        return max(self.params.top_logprobs, 0 if self.alike is None else _ALTERNATIVES)
 
     @property
     def is_adjusted(self) -> bool:
@@ -157,6 +164,8 @@ class SampledToken(NamedTuple):
     logprob: float
     """After the mask, and before penalties and temperature. Not finite if the logits are not."""
     top_logprobs: list[tuple[int, float]]
+    raw_logprob: float = 0.0
+    """Before the mask, if it was asked for."""
 
 
 def sample_batch(
@@ -194,6 +203,8 @@ def _score(logits: torch.Tensor, targets: list[IntArray]) -> list[SampledToken]:
 
 
 def _is_sparse(row: SamplingInput) -> bool:
+    if row.alike is not None:
+        return False
     return not (row.bitmask is None or row.is_adjusted or np.count_nonzero(row.bitmask) > _SPARSE_MASK_BYTES)
 
 
@@ -208,17 +219,22 @@ def _sample_sparse(
     ids, logits = tokens.tolist(), runner.logits(states, to_device(tokens, states.device))
     return [
         SampledToken(ids[token], logprob, [(ids[other], value) for other, value in others])
-        for token, logprob, others in sample(logits, sparse_inputs)
+        for token, logprob, others, _ in sample(logits, sparse_inputs)
     ]
 
 
 def sample(logits: torch.Tensor, inputs: list[SamplingInput]) -> list[SampledToken]:
-    count = min(max(row.params.top_logprobs for row in inputs), logits.shape[1])
+    count = min(max(row.num_alternatives for row in inputs), logits.shape[1])
     sampled = []
     for row, values in zip(inputs, sample_on_device(logits, inputs, count).tolist(), strict=True):
         others = list(zip(map(int, values[2 : 2 + count]), values[2 + count :], strict=True))
-        wanted = [pair for pair in others[: row.params.top_logprobs] if pair[1] > -np.inf]
+        wanted = [pair for pair in others[: row.num_alternatives] if pair[1] > -np.inf]
         sampled.append(SampledToken(int(values[0]), values[1], wanted))
+    if alike := {index: row.alike for index, row in enumerate(inputs) if row.alike is not None}:
+        chosen = {index: np.array([sampled[index].token]) for index in alike}
+        targets = [tokens if chosen[index] in tokens else chosen[index] for index, tokens in alike.items()]
+        for index, raw in zip(alike, _score(logits[list(alike)], targets), strict=True):
+            sampled[index] = sampled[index]._replace(raw_logprob=raw.logprob)
     return sampled
 
 

@@ -57,7 +57,7 @@ def test_passages_are_converted_and_located(tiny, puppet):
     found = {key: one.span and INVOICE[slice(*one.span)] for key, one in result.evidence.items()}
     assert found == {f"/{key}": value for key, value in answer.items()}
     assert result.meta.unenforced == []
-    assert "copied exactly" in puppet.prompt
+    assert '"total": {"type": "string"}' in puppet.prompt
     assert "x-quoted" not in puppet.prompt
 
 
@@ -178,7 +178,7 @@ PLAIN = [
     (time, "At half past", '"2:30 PM"', time(14, 30)),
     (datetime, "On March 4, 2025 at 2:30 PM", '"March 4, 2025 at 2:30 PM"', datetime(2025, 3, 4, 14, 30)),
     (datetime, "On March 4, 2025", '"March 4, 2025"', datetime(2025, 3, 4)),
-    (datetime, "Now", '"2025-03-04 14:30 UTC"', datetime(2025, 3, 4, 14, 30, tzinfo=UTC)),
+    (datetime, "2025-03-04 14:30 UTC", '"2025-03-04 14:30 UTC"', datetime(2025, 3, 4, 14, 30, tzinfo=UTC)),
     (Decimal, "Total 1.542,24", '"1.542,24"', Decimal("1542.24")),
     (Decimal, "Total $1,542.20", '"$1,542.20"', Decimal("1542.20")),
     (Decimal, "Total 1,542.24", "1,542.24", Decimal("1542.24")),

@@ -161,7 +161,7 @@ def test_a_prompt_has_no_turns_for_examples(client):
 
 def test_show_schema_puts_the_schema_or_the_options_in_the_prompt(sent):
     assert sent(response_format=Person) == ["Hi"]
-    assert '"age": {"type": "integer"}' in sent(response_format=Person, show_schema=True)[0]
+    assert '"required": ["name", "age"]' in sent(response_format=Person, show_schema=True)[0]
     turns = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
     assert sent(turns, response_format=hf.Choice(["yes", "no"]), show_schema=True)[0].endswith(":\nyes\nno")
 

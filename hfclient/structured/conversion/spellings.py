@@ -45,5 +45,5 @@ TIME = (
     r"|(0?[1-9]|1[0-2])(:[0-5][0-9](:[0-5][0-9])?)? ?([AP]M|[ap]m|[ap]\.m\.))"
 )
 DATETIME = f"(({ACCEPTED['date']}T|({DATE}|{ACCEPTED['date']})( |, | at )){TIME})"
-ZONE = "(Z| UTC| GMT| ?[+-](0[0-9]|1[0-2]):?(00|30|45)| ?[+]1[34]:?(00|45))"
-"""May follow a time or a datetime."""
+ZONE = "(Z|[+-](0[0-9]|1[0-2]):?(00|30|45)|[+]1[34]:?(00|45))"
+"""May follow a time or a datetime. It has no space, or a model that began " EST" could not go on rightly."""

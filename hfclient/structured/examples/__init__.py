@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 from typing import Any
 
 import pydantic_core
@@ -22,10 +23,14 @@ _HINT = "Correct it, or leave it out."
 class ExampleSet:
     """Pairs of an input and its answer as text."""
 
-    def __init__(self, pairs: list[tuple[str, str]], digest: str) -> None:
+    def __init__(self, pairs: list[tuple[str, str]], *, is_json: bool) -> None:
         self._pairs = pairs
-        self.digest = digest
-        """Of what the caller passed, for checkpoints."""
+        self._is_json = is_json
+
+    @property
+    def contents(self) -> list[tuple[str, Any]]:
+        """The pairs apart from their layout, for a checkpoint's fingerprint."""
+        return [(text, json.loads(answer) if self._is_json else answer) for text, answer in self._pairs]
 
     def nearest(self, text: str, count: int | None) -> list[tuple[str, str]]:
         """The nearest comes last, next to the input. If all are shown, they keep their order."""
@@ -50,7 +55,7 @@ def example_set(examples: list[tuple[str, Any]], form: Format | None, locale: st
     key = digest, locale, form and form.validates and (form.parse if is_schema else form.constraint)
     if (found := _kept.get(key)) is None:
         with uncounted():  # it runs the caller's validators, and is cached
-            found = ExampleSet(_written(examples, form, locale), digest)
+            found = ExampleSet(_written(examples, form, locale), is_json=is_schema)
             _ = found.index
         with _lock:
             _kept[key] = found

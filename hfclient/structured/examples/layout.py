@@ -5,7 +5,6 @@ import dataclasses
 import enum
 import json
 from collections.abc import Mapping
-from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
@@ -16,21 +15,25 @@ from hfclient.errors import Violation
 from hfclient.structured.conversion import Kind
 from hfclient.structured.formats import ConstraintViolation, Format, reject
 from hfclient.structured.grammar.ir import NumberVariant, StringVariant
-from hfclient.structured.grammar.outline import ArrayShape, ObjectShape, Shape, outline_of, read_scalar
+from hfclient.structured.grammar.outline import (
+    ArrayShape,
+    ObjectShape,
+    Outline,
+    Shape,
+    outline_of,
+    read_scalar,
+)
 from hfclient.structured.quotes import values
 from hfclient.structured.quotes.source import Source
-from hfclient.structured.schema.adapter import adapter_for
 from hfclient.structured.streaming.json_text import Path, extract_json
 from hfclient.types.constraints import JsonSchema
 
-_READERS: dict[Kind, Any] = {
-    "number": Decimal,
-    "date": date.fromisoformat,
-    "time": time.fromisoformat,
-    "datetime": datetime.fromisoformat,
-}
 # The faults of a way to write a value, as weights. Of a union's shapes, the one with the least is meant.
 _UNLISTED, _UNQUOTED, _INVALID, _OTHER_TYPE = 1, 2**10, 2**20, 2**30
+
+
+class _Number(Decimal):
+    """A number of a JSON text, with all of its digits."""
 
 
 @dataclasses.dataclass
@@ -67,7 +70,7 @@ class AnswerWriter:
         """Text is read as JSON if it is that, and else as a string."""
         if type(answer) is str:
             try:
-                data = json.loads(extract_json(answer), parse_float=Decimal)
+                data = json.loads(extract_json(answer), parse_float=_Number)
             except (ValueError, RecursionError):
                 return self._write_value(answer, source)
             if not isinstance(data, dict | list):  # "12" may be meant as a string
@@ -79,11 +82,8 @@ class AnswerWriter:
 
     def _write_value(self, answer: Any, source: Source) -> str:
         assert self._form is not None
-        self._source, self._memo = source, dict[tuple[int, Path], _Written]()
-        try:
-            written = self._rule(0, answer, ())
-        except RecursionError:
-            raise reject("too_deep", "it is nested too deeply") from None
+        assert self._outline is not None
+        written = _Layout(self._outline, source).write(answer)
         # The engine never writes such a key, and to drop it would hide a misspelt one.
         unlisted = [
             Violation(loc=path, msg="the schema has no such key", type="extra") for path in written.unlisted
@@ -93,8 +93,22 @@ class AnswerWriter:
         self._form.read(written.text, lambda: source)
         return written.text
 
+
+class _Layout:
+    """Writes one answer."""
+
+    def __init__(self, outline: Outline, source: Source) -> None:
+        self._outline = outline
+        self._source = source
+        self._memo: dict[tuple[int, Path], _Written] = {}
+
+    def write(self, answer: Any) -> _Written:
+        try:
+            return self._rule(0, answer, ())
+        except RecursionError:
+            raise reject("too_deep", "it is nested too deeply") from None
+
     def _rule(self, rule: int | None, value: Any, path: Path) -> _Written:
-        assert self._outline is not None
         if rule is None:
             return _Written(_dumps(value), _INVALID)
         if (rule, path) not in self._memo:
@@ -116,7 +130,7 @@ class AnswerWriter:
             return None if value is None else self._quote(shape, value, path)
         spellings = [_dumps(value)]
         if isinstance(value, Decimal):
-            spellings.append(f"{value:f}")
+            spellings += [f"{value:f}", f'"{value:f}"']
         elif isinstance(value, str) and isinstance(shape, NumberVariant):  # a Decimal, dumped as JSON
             spellings.append(value)
         for faults, text in enumerate(spellings):
@@ -154,7 +168,7 @@ class AnswerWriter:
 def _mention_of(leaf: values.Leaf, kind: Kind, value: Any, source: Source) -> tuple[int, int] | None:
     """The shortest passage that converts to `value`. One with other readings is refused later, by name."""
     try:
-        wanted = _READERS[kind](str(value))
+        wanted = Decimal(str(value)) if kind == "number" else values.TIME_READERS[kind](str(value))
     except (ValueError, ArithmeticError):
         return None
     found = [(values.of_type(leaf, one.readings), one) for one in source.mentions(kind)]
@@ -177,13 +191,19 @@ def _joined(text: str, parts: list[_Written]) -> _Written:
 
 
 def _plain(value: Any) -> Any:
-    """One level of a value, as a dict, a list or a scalar. Dates and decimals keep their types."""
+    """One level of a value, as a dict, a list or a scalar. Dates and decimals keep their types.
+
+    An object is read by its attributes: a model writes what validation reads, which a dump need not be.
+    """
+    while isinstance(value, pydantic.RootModel):
+        value = value.root
     if isinstance(value, enum.Enum):
         value = value.value
-    if isinstance(value, pydantic.BaseModel):
-        value = value.model_dump(by_alias=True, round_trip=True)
-    elif dataclasses.is_dataclass(value):
-        value = adapter_for(type(value)).dump_python(value, by_alias=True, round_trip=True)
+    if fields := getattr(type(value), "__pydantic_fields__", None):
+        extras = getattr(value, "__pydantic_extra__", None) or {}
+        return {_input_name(name, field): getattr(value, name) for name, field in fields.items()} | extras
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
     if isinstance(value, Mapping):
         return {key if type(key) is str else _key(key): item for key, item in value.items()}
     if isinstance(value, set | frozenset):
@@ -195,5 +215,15 @@ def _key(key: Any) -> str:
     return str(next(iter(pydantic_core.to_jsonable_python({key: None}))))
 
 
+def _input_name(name: str, field: Any) -> str:
+    alias = field.validation_alias or field.alias
+    return next((one for one in getattr(alias, "choices", [alias]) if isinstance(one, str)), name)
+
+
 def _dumps(value: Any) -> str:
-    return json.dumps(pydantic_core.to_jsonable_python(value), ensure_ascii=False)
+    if isinstance(value, _Number):
+        return str(value)
+    try:
+        return json.dumps(pydantic_core.to_jsonable_python(value), ensure_ascii=False)
+    except ValueError as error:
+        raise reject("not_json", f"{str(error)[:200]}, so pass the answer as a dict") from None

@@ -3,7 +3,9 @@
 It comes from the same analysis as the Lark grammar, so both admit the same values.
 """
 
+import functools
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -26,6 +28,11 @@ class ArrayShape:
     rest: int | None
     min_size: int
     max_size: float
+    is_unique: bool
+
+    @property
+    def children(self) -> list[int]:
+        return [*self.prefix, *([] if self.rest is None else [self.rest])]
 
     def rule(self, index: int) -> int | None:
         if index >= self.max_size:
@@ -43,6 +50,10 @@ class ObjectShape:
     min_size: int
     max_size: float
 
+    @property
+    def children(self) -> list[int]:
+        return [*self.members.values(), *(rule for _, rule in self.extras)]
+
     def rule(self, key: str) -> int | None:
         if key in self.members:
             return self.members[key]
@@ -54,6 +65,21 @@ Shape: TypeAlias = ir.EnumVariant | ir.StringVariant | ir.NumberVariant | ArrayS
 
 class Outline(list[tuple[Shape, ...]]):
     """Each rule's alternatives."""
+
+    @functools.cached_property
+    def quoting(self) -> set[int]:
+        """The rules that have a quote, at any depth."""
+        parents, found = defaultdict(list), []
+        for number, shapes in enumerate(self):
+            for shape in shapes:
+                if isinstance(shape, ArrayShape | ObjectShape):
+                    for child in shape.children:
+                        parents[child].append(number)
+                elif not isinstance(shape, ir.EnumVariant) and shape.quoted:
+                    found.append(number)
+        for number in found:  # grows
+            found += parents.pop(number, ())
+        return set(found)
 
     def leaves(self) -> Iterator[ir.StringVariant | ir.NumberVariant]:
         for shapes in self:
@@ -88,7 +114,8 @@ def _emit(analysis: Analysis, close_objects: bool) -> Outline:
         if isinstance(variant, ir.ArrayVariant):
             prefix, rest = analysis.items(variant)
             items = tuple(map(rule, prefix))
-            return ArrayShape(items, None if rest is None else rule(rest), variant.min_size, variant.max_size)
+            others, is_unique = None if rest is None else rule(rest), "uniqueItems" in variant.unenforced
+            return ArrayShape(items, others, variant.min_size, variant.max_size, is_unique)
         if isinstance(variant, ir.ObjectVariant):
             members = {name: rule(ref) for name, ref in analysis.listed(variant).items()}
             unlisted = analysis.extra_keys(variant, close_objects=close_objects)

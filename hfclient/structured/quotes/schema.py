@@ -31,8 +31,11 @@ def check_quotes(schema: Schema) -> None:
         if not isinstance(node.get(QUOTED, False), bool):
             raise UsageError(f"The schema's {QUOTED} at {pointer[:200]} must be true or false.")
         tested = (part for key in node.keys() & _TESTS for part in parts_under(key, node[key]))
-        if any(map(has_quotes, tested)) or (
-            node.get(QUOTED) and not all(map(_is_quotable, _parts(schema, node)))
+        is_encoded = isinstance(inner := node.get("contentSchema"), dict) and has_quotes(inner)
+        if (
+            is_encoded
+            or any(map(has_quotes, tested))
+            or (node.get(QUOTED) and not all(map(_is_quotable, _parts(schema, node))))
         ):
             raise unquotable_error(f"The schema at {pointer[:200]}")
 
@@ -41,11 +44,14 @@ def unquotable_error(subject: str) -> UsageError:
     return UsageError(f"{subject} cannot be quoted.", code="unquotable", hint=_HINT)
 
 
-def as_passages(schema: Schema) -> Schema:
-    """The schema of what the model writes, for a prompt or for a server that knows no quotes."""
+def as_passages(schema: Schema, *, with_notes: bool = True) -> Schema:
+    """The schema of what the model writes, for a prompt or for a server that knows no quotes.
+
+    The notes ask for a copy. Where the mask sees to that, they only distract a small model.
+    """
     copy: Schema = json.loads(json.dumps(schema))
     quoted = [node for node in subschemas(copy) if node.get(QUOTED) is True]
-    for node, passage in [(node, _passage(copy, node)) for node in quoted]:
+    for node, passage in [(node, _passage(copy, node, with_notes)) for node in quoted]:
         node.clear()
         node.update(passage)
     return copy
@@ -68,7 +74,7 @@ def for_converted(schema: Schema) -> Schema:
     return copy
 
 
-def _passage(root: Schema, node: Schema) -> Schema:
+def _passage(root: Schema, node: Schema, with_note: bool) -> Schema:
     parts = _parts(root, node)
     types = {name for part in parts for name in _types(part)}
     formats = [part["format"] for part in parts if part.get("format") in TIME_FORMATS]
@@ -84,6 +90,8 @@ def _passage(root: Schema, node: Schema) -> Schema:
             }
     passage = {"anyOf": [text, {"type": "null"}]} if "null" in types else text
     passage |= {key: value for key, value in node.items() if key in _KEPT}
+    if not with_note:
+        return passage
     return passage | {"description": f"{node.get('description', '')} {note}".lstrip()}
 
 

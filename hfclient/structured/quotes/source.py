@@ -46,6 +46,13 @@ class Source:
     def _boundaries(self) -> set[int]:
         return set(itertools.accumulate(map(len, self.units), initial=0))
 
+    @functools.cached_property
+    def edges(self) -> tuple[list[int], list[int]]:
+        """Where a passage may start, and where it may end."""
+        placed = list(zip(itertools.accumulate(map(len, self.units), initial=0), self.units, strict=False))
+        starts = [start for start, unit in placed if not unit[0].isspace()]
+        return starts, [start + len(unit) for start, unit in placed if not unit[-1].isspace()]
+
     def mentions(self, kind: Kind) -> list[Mention]:
         """The passages that can be converted."""
         if kind not in self._mentions:

@@ -21,6 +21,13 @@ TIME_PATTERNS: dict[str, Kind] = {
     **{GENERATED[f"date-time{zone}"]: "datetime" for zone in _ZONES},
 }
 
+TIME_READERS: dict[Kind, Any] = {
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "datetime": datetime.fromisoformat,
+}
+_LOCAL = {GENERATED["time-local"], GENERATED["date-time-local"]}
+
 
 def kind_of(leaf: Leaf) -> Kind | None:
     """What a quoted leaf's passage is converted to; `None` for text."""
@@ -57,6 +64,8 @@ def fits(leaf: Leaf, value: Value) -> bool:
         return isinstance(value, Decimal) and leaf.admits(Fraction(value))
     if isinstance(value, Decimal):
         return leaf.admits(canonical(value))
+    if getattr(value, "tzinfo", None) is not None and not _LOCAL.isdisjoint(leaf.patterns):
+        return False
     return all(_is_within(value, keyword, limit) for keyword, limit in leaf.time_bounds)
 
 

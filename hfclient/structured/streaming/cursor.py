@@ -7,6 +7,7 @@ of valid JSON, except that a member's number may be written with separators, as 
 
 import json
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
 from hfclient.structured.grammar import ir
@@ -65,7 +66,9 @@ class Place(NamedTuple):
 class JsonCursor:
     """Reads one document."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Outline, spelled: Container[Shape] = ()) -> None:
+        """A value may be written in another way than the `spelled` leaves say, so none rules them out."""
+        self._spelled = spelled
         self._outline = outline
         self.text = ""
         self.frame: Frame | None = None
@@ -138,14 +141,19 @@ class JsonCursor:
         self.scalars.append(scalar)
         self.open_scalar, self._offset = None, end
         is_union = self.frame is not None and len(self.frame.shapes) > 1
-        self._end_value(end, admitting(scalar.shapes, self.text[scalar.start : end]) if is_union else [])
+        matched = []
+        if is_union:
+            matched = admitting(scalar.shapes, self.text[scalar.start : end])
+            leaves = (one for one in scalar.shapes if isinstance(one, ir.StringVariant | ir.NumberVariant))
+            matched += [one for one in leaves if one in self._spelled]
+        self._end_value(end, matched)
 
     def _end_value(self, end: int, matched: list[Shape]) -> None:
         if (frame := self.frame) is not None:
             shapes = frame.shapes
             if len(shapes) > 1:
                 fitting = [one for one in shapes if any(s in matched for s in self._shapes_in(frame, one))]
-                shapes = tuple(fitting) or shapes  # a date in a human spelling matches none
+                shapes = tuple(fitting) or shapes  # a server's answer may match none
             self.frame = frame._replace(shapes=shapes, size=frame.size + 1)
         self.places.append(Place(end, self.frame))
 
@@ -186,5 +194,7 @@ def options_of(shapes: tuple[Shape, ...]) -> dict[str, str] | None:
     if not enums or len(enums) < len(shapes) or sum(len(one.values) for one in enums) > MAX_OPTIONS:
         return None
     values = {write_scalar(value): value for one in enums for value in one.values}
+    if list(values) == ["null"]:  # all that is left of a quote with no passage
+        return None
     names = {text: value if isinstance(value, str) else text for text, value in values.items()}
     return names if len(set(names.values())) == len(names) else {text: text for text in names}  # 1 and "1"
