@@ -14,7 +14,7 @@ from hfclient.types.results import Token
 from hfclient.types.wire import FinishReason, TokenLogprob
 from local_backend.answers.closing import Closer, Finish, Resume
 from local_backend.answers.confidence import Document, Scoring
-from local_backend.answers.nulls import NullJudge
+from local_backend.answers.nulls import NullJudge, Rewrite
 from local_backend.answers.plan import AnswerPlan
 from local_backend.answers.respelling import Respeller
 from local_backend.chat.parser import ParsedDelta, ToolCallFragment
@@ -101,10 +101,12 @@ class _ChoiceEditor:
             self._take_finish(output)
         elif self._num_replayed:
             self._num_replayed -= 1
-        elif (judge := self._judge) is None:
+        elif self._judge is None:
             self._keep([output])
-        elif self._keep(judge.feed(output)) and judge.replacement is not None:
-            self._resume(judge.replacement)
+        elif isinstance(judged := self._judge.feed(output), Rewrite):
+            self._resume(*judged)
+        else:
+            self._keep(judged)
 
     def _take_finish(self, finish: FinishOutput) -> None:
         if self._judge is not None and not self._keep(self._judge.held):
@@ -160,7 +162,7 @@ class _ChoiceEditor:
             )
         )
 
-    def _resume(self, tokens: list[int]) -> None:
+    def _resume(self, tokens: list[int], odds: float | None = None) -> None:
         """Generate again, from the outputs that are kept and then `tokens`."""
         ended, self._request = self._request, self._reply.new_request(self._index)
         self._reply.cancel(ended)
@@ -168,7 +170,7 @@ class _ChoiceEditor:
         self._request.emit, self._request.num_cached_tokens = self._reply.emit, ended.num_cached_tokens
         self._num_replayed = len(self._outputs)
         if self._judge is not None:
-            self._judge = NullJudge(self._plan, self._outputs)
+            self._judge = NullJudge(self._plan, self._outputs, odds)
         self._reply.submit(self._request, self)
 
     def _written(self, tokens: list[int], delta: ParsedDelta) -> list[TokenOutput]:

@@ -1,72 +1,114 @@
-"""Choose null for an optional quote where null is likelier than the whole passage.
+"""Decide between null and a passage, for an optional quote, by the passage's whole probability.
 
-Greedy decoding sets null against the opening quotation mark, which has the weight of every string that the
-model might invent. The mask then forces some passage on it. So the passage is held back until it is whole,
-and its probability, before the mask, is compared with that of null.
+Greedy decoding sets null against the opening quotation mark, and errs both ways. That mark has the weight of
+every string that the model might invent, for which the mask then forces some passage. And after examples
+that are mostly null, null wins where a passage was nearly as likely. So the best passage is written out
+wherever it has a chance, held back, and compared with null.
 """
 
+import json
 import math
+from typing import NamedTuple
 
+from hfclient.structured.grammar.outline import is_optional_quote
+from hfclient.structured.instructions import text_of
 from hfclient.structured.streaming.cursor import JsonCursor, Scalar
-from local_backend.answers.plan import AnswerPlan, is_optional_quote
+from hfclient.types.request import Request
+from local_backend.answers.plan import AnswerPlan, words_of
 from local_backend.engine.outputs import TokenOutput
+
+# After examples with this share of nulls, a model overrates null. Then a passage is kept at a twentieth of
+# null's probability, unless it repeats an earlier value. Both figures come from benchmarks/accuracy.py.
+_MANY_NULLS = 0.25
+_LOW_ODDS = math.log(1 / 20)
+
+
+class Rewrite(NamedTuple):
+    """The held tokens give way to these."""
+
+    tokens: list[int]
+    odds: float | None = None
+    """If they open a passage that is still to be judged: the log-odds of that opening against null."""
 
 
 class NullJudge:
     """Filters the tokens of one attempt at the content."""
 
-    def __init__(self, plan: AnswerPlan, earlier: list[TokenOutput]) -> None:
-        """`earlier` are the outputs that are settled."""
+    def __init__(self, plan: AnswerPlan, earlier: list[TokenOutput], odds: float | None = None) -> None:
+        """`earlier` are the outputs that are settled, and `odds` is from the `Rewrite` that follows them."""
         assert plan.content is not None
         self._plan = plan
+        self._pieces = plan.vocabulary.token_bytes
         self._cursor = JsonCursor(plan.content.outline, plan.content.spelled)
         self._cursor.feed("".join(output.delta.content for output in earlier))
         self.held: list[TokenOutput] = []
+        self._odds = odds
+        self._least_odds = _LOW_ODDS if _share_of_nulls(plan.request) >= _MANY_NULLS else 0.0
         self._lead = ""
         """What the first held token has before the quotation mark."""
-        self.replacement: list[int] | None = None
-        """Set if the held tokens are to give way to these."""
 
-    def feed(self, output: TokenOutput) -> list[TokenOutput]:
-        """The outputs that are settled."""
-        cursor, text = self._cursor, output.delta.content
+    def feed(self, output: TokenOutput) -> list[TokenOutput] | Rewrite:
+        """The outputs that are settled, unless the reply has to go back."""
+        cursor = self._cursor
         start, num_scalars = len(cursor.text), len(cursor.scalars)
-        cursor.feed(text)
+        cursor.feed(output.delta.content)
         ended = cursor.scalars[num_scalars:]
         if not self.held:
             begun = [one for one in (*ended, *filter(None, [cursor.open_scalar])) if one.start >= start]
             if len(begun) != 1 or not self._is_judged(begun[0], output):
                 return [output]
             self._lead = cursor.text[start : begun[0].start]
+            if cursor.text[begun[0].start] != '"':
+                return self._try_passage(output) or [output]
             ended = [one for one in ended if one.start >= start]
         self.held.append(output)
-        if not ended:
-            return []
-        held, self.held = self.held, []
-        if self._null_logprob(held[0]) <= _passage_logprob(held):
-            return held
-        self.replacement = self._plan.encode(f"{self._lead}null")
-        return []
+        return self._judge(ended[0]) if ended else []
 
     def _is_judged(self, scalar: Scalar, output: TokenOutput) -> bool:
         is_item = scalar.frame is not None and scalar.frame.is_array
-        is_whole_token = (
-            self._plan.vocabulary.token_bytes[output.token.id or 0] == output.delta.content.encode()
-        )
-        is_string = self._cursor.text[scalar.start] == '"'
-        return is_string and is_whole_token and not is_item and is_optional_quote(scalar.shapes)
+        is_whole_token = self._pieces[output.token.id or 0] == output.delta.content.encode()
+        return is_whole_token and not is_item and is_optional_quote(scalar.shapes)
 
-    def _null_logprob(self, first: TokenOutput) -> float:
-        """Of the likeliest token that would have begun null in its place."""
-        pieces, null = self._plan.vocabulary.token_bytes, f"{self._lead}null".encode()
-        others = first.sampled.top_logprobs if first.sampled else []
-        return next((p for token, p in others if pieces[token] and null.startswith(pieces[token])), -math.inf)
+    def _try_passage(self, output: TokenOutput) -> Rewrite | None:
+        """In place of null, if a passage might yet be kept."""
+        if output.sampled is None or not f"{self._lead}null".startswith(output.delta.content):
+            return None
+        opening = f'{self._lead}"'.encode()
+        for token, logprob in output.sampled.top_logprobs:
+            if (
+                self._pieces[token].startswith(opening)
+                and logprob - output.sampled.logprob > self._least_odds
+            ):
+                return Rewrite([token], logprob - output.sampled.logprob)
+        return None
+
+    def _judge(self, scalar: Scalar) -> list[TokenOutput] | Rewrite:
+        """Forced tokens have no figure, and count as certain."""
+        held, self.held = self.held, []
+        odds, self._odds = self._opening_odds(held[0]) if self._odds is None else self._odds, None
+        odds += sum(output.sampled.raw_logprob for output in held[1:] if output.sampled)
+        if odds >= (0.0 if self._repeats(scalar) else self._least_odds):
+            return held
+        return Rewrite(self._plan.encode(f"{self._lead}null"))
+
+    def _opening_odds(self, first: TokenOutput) -> float:
+        """Both are taken after the mask, which leaves their ratio as it was."""
+        null = f"{self._lead}null".encode()
+        for token, logprob in first.sampled.top_logprobs if first.sampled else ():
+            if first.sampled and self._pieces[token] and null.startswith(self._pieces[token]):
+                return first.sampled.logprob - logprob
+        return math.inf
+
+    def _repeats(self, scalar: Scalar) -> bool:
+        """Whether it is part of an earlier string of its object, or holds one."""
+        text, place = self._cursor.text, scalar.path[:-1]
+        strings = [one for one in self._cursor.scalars if one.path[:-1] == place and text[one.start] == '"']
+        words = {one.start: f" {words_of(json.loads(text[one.start : one.end]))} " for one in strings}
+        own = words.pop(scalar.start)
+        return any(own in other or other in own for other in words.values())
 
 
-def _passage_logprob(held: list[TokenOutput]) -> float:
-    """The first token is taken after the mask, as null is, which leaves their ratio as it was.
-
-    Forced tokens have no figure, and count as certain.
-    """
-    first, *rest = (output.sampled for output in held)
-    return (first.logprob if first else 0.0) + sum(one.raw_logprob for one in rest if one)
+def _share_of_nulls(request: Request) -> float:
+    """Among the members of the answers that the conversation already holds."""
+    answers = "".join(text_of(turn) for turn in request.messages or () if turn["role"] == "assistant")
+    return answers.count('": null') / max(1, answers.count('": '))

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from hfclient.errors import Unsupported
 from hfclient.isolation import isolated
-from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.measures import CPU_SECONDS
-from hfclient.structured.grammar.outline import Shape
+from hfclient.structured.grammar.outline import is_optional_quote
 from hfclient.structured.quotes.source import Source
 from hfclient.structured.regex.examples import examples
 from hfclient.structured.regex.matching import matches
-from hfclient.structured.streaming.cursor import admitting, options_of
+from hfclient.structured.streaming.cursor import options_of
 from hfclient.types.constraints import Choice, Regex
 from hfclient.types.request import Request
 from local_backend.answers.endings import Ending, Endings
@@ -191,11 +190,6 @@ class AnswerPlan:
             )
         self._num_failed_searches += ending is None
         return ending
-
-
-def is_optional_quote(shapes: tuple[Shape, ...]) -> bool:
-    strings = [one for one in shapes if isinstance(one, ir.StringVariant | ir.NumberVariant)]
-    return any(one.quoted for one in strings) and bool(admitting(shapes, "null"))
 
 
 def words_of(text: str) -> str:

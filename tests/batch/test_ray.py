@@ -9,7 +9,8 @@ import threading
 
 import pytest
 
-from hfclient import AuthError, Client, Unsupported, UsageError, map_dataset
+from hfclient import AuthError, Client, Quoted, Unsupported, UsageError, map_dataset
+from hfclient.batch.datasets import Answer
 from tests.batch.parts import BAD, echo_but, prompt_of, prompts
 from tests.support.fake import document
 
@@ -127,3 +128,13 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(Unsupported, match=r"hfclient\[ray\]"):
         map_dataset([], Client)
+
+
+def test_an_actor_adds_the_columns_for_evidence_and_closing(tiny):
+    pyarrow = pytest.importorskip("pyarrow")
+    keywords = {"response_format": list[Quoted[int]], "on_limit": "close", "max_tokens": 5}
+    actor = Answer(lambda: tiny, "prompt", "", keywords, ("text", "parsed", "error", "evidence", "closed"))
+    (row,) = actor(pyarrow.table({"prompt": ["only 7"]})).to_pylist()
+    direct = tiny.chat("only 7", **keywords)
+    assert json.loads(row["evidence"]) == {key: one.to_dict() for key, one in direct.evidence.items()}
+    assert json.loads(row["closed"] or "[]") == direct.meta.closed

@@ -3,11 +3,13 @@
 import json
 import random
 import re
+from datetime import date
+from decimal import Decimal
 from typing import Annotated
 
 import jsonschema
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FutureDatetime
 
 import hfclient as hf
 from hfclient import Client, LocalOptions, Quoted
@@ -258,3 +260,37 @@ def test_each_choice_is_closed_by_itself(connect, small_folder):
             == choice.message.content
         )
         assert all(one.confidence is not None for one in choice.evidence.values())
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Annotated[set[int], Field(min_length=3)],
+        Annotated[set[str], Field(min_length=2)],
+        Annotated[date, Field(ge=date(2020, 1, 1))],
+        Annotated[date, Field(gt=date(2020, 1, 1), lt=date(2020, 2, 1))],
+        FutureDatetime,
+        Annotated[Decimal, Field(decimal_places=2)],
+    ],
+    ids=str,
+)
+def test_made_up_values_meet_what_only_validation_checks(tiny, puppet, form):
+    class Late(BaseModel):
+        note: str
+        value: form
+
+    puppet.wants('{"note": "' + "one two three four five six seven eight nine ten " * 2)
+    result = closed(tiny, response_format=Late, max_tokens=shortest(tiny, response_format=Late))
+    assert "/value" in result.meta.closed or result.meta.closed == [""]
+
+
+def test_a_stop_string_inside_the_answer_closes_it(tiny, puppet):
+    puppet.wants('{"tags": ["a"], "note": "one END')
+    result = closed(tiny, response_format=Report, stop="END", max_tokens=100)
+    assert (result.parsed.tags, result.parsed.note.strip()) == (["a"], "one")
+    assert {"/note", "/count", "/ok"} <= set(result.meta.closed)
+
+
+def test_a_pattern_keeps_what_was_written_before_its_tail(tiny, puppet):
+    puppet.wants("Once upon a time there was a long story that went on")
+    assert closed(tiny, response_format=hf.Regex(".*the end"), max_tokens=8).text.startswith("Once upon")

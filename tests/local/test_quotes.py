@@ -241,3 +241,69 @@ def test_random_weights_raise_nothing_under_plain_fields(small):
         jsonschema.validate(answer := json.loads(choice.message.content), schema)
         assert datetime.fromisoformat(answer["date-time"].upper()).tzinfo is not None
         assert date.fromisoformat(answer["date"]).isoformat() == answer["date"]
+
+
+@pytest.mark.parametrize("annotation", [str, Quoted[str]])
+def test_a_string_that_looks_like_another_branch_s_date_stays(tiny, puppet, annotation):
+    due = create_model("Due", day=date, kind=Literal["due"], paid=date)
+    note = create_model("Note", day=annotation, kind=Literal["note"])
+    puppet.wants(
+        '[{"day": "4 March 2025", "kind": "note"}, '
+        '{"day": "4 March 2025", "kind": "due", "paid": "5 May 2025"}]'
+    )
+    first, second = tiny.chat("On 4 March 2025", response_format=list[due | note]).parsed
+    assert (first.day, second.day, second.paid) == ("4 March 2025", date(2025, 3, 4), date(2025, 5, 5))
+
+
+def test_a_plain_decimal_is_copied_whole_from_any_turn(tiny, puppet):
+    turns = [
+        {"role": "system", "content": "Total 12,345,678,901,234,567.80"},
+        {"role": "user", "content": "Read it."},
+    ]
+    puppet.wants('{"value": 12,345,678,901,234,567.80}')
+    assert str(tiny.chat(turns, response_format=one(Decimal)).parsed.value) == "12345678901234567.80"
+
+
+@pytest.mark.parametrize("pattern", [r"\d{5}", "@", "^.+@.+$", "a"])
+def test_a_loose_pattern_works_on_a_long_source(tiny, puppet, pattern):
+    words = ["".join(random.Random(seed).choices("abcdef", k=4)) for seed in range(2_000)]
+    puppet.wants('{"value": "a@b 12345"}')
+    source = " ".join([*words[:1000], "a@b 12345", *words[1000:]])
+    result = tiny.chat("Hi", source=source, response_format=one(Quoted[str], pattern=pattern))
+    assert result.parsed.value == "a@b 12345"
+    assert result.meta.unenforced == (["pattern"] if pattern == "a" else [])
+
+
+def test_a_tool_with_nothing_to_quote_is_left_out(tiny, puppet):
+    def book(day: Quoted[date]):
+        """Book a day."""
+
+    def greet():
+        """Say hello."""
+
+    puppet.wants("Hello to you.")
+    assert tiny.chat("Hello", tools=[book]).text == "Hello to you."
+    assert (
+        tiny.chat("Hello", tools=[book, greet], tool_choice="required").tool_calls[0].function.name == "greet"
+    )
+    with pytest.raises(hf.UsageError, match=r"book.*no passage"):
+        tiny.chat("Hello", tools=[book], tool_choice=book)
+
+
+@pytest.mark.parametrize("settings", [{}, {"on_limit": "close", "confidence": True}])
+def test_null_wins_over_a_passage_that_the_model_never_meant(smol, settings):
+    class Contact(BaseModel):
+        name: Quoted[str] | None
+        email: Quoted[str] | None
+        city: Quoted[str] | None
+
+    examples = [
+        ("I am Bo, bo@example.com, from Lima.", Contact(name="Bo", email="bo@example.com", city="Lima")),
+        ("I am Cy, cy@example.com, from Rome.", Contact(name="Cy", email="cy@example.com", city="Rome")),
+    ]
+    settings = {"response_format": Contact, "examples": examples, **settings}
+    result = smol.chat("I am Ana, from Oslo.", **settings)
+    assert result.parsed == Contact(name="Ana", email=None, city="Oslo")
+    assert "".join(smol.chat_stream("I am Ana, from Oslo.", **settings).iter_text()) == result.text
+    # Sampling compares nothing, and here it is all but greedy.
+    assert smol.chat("I am Ana, from Oslo.", temperature=0.01, seed=0, **settings).parsed.email is not None

@@ -171,3 +171,17 @@ def test_show_schema_overrides_the_local_option(tiny):
         return tiny.chat("Hi", response_format=bool, **settings).usage.prompt_tokens
 
     assert size(show_schema=False) != size() == size(show_schema=True)
+
+
+def test_an_object_is_shown_as_validation_reads_it(sent):
+    class Odd(BaseModel):
+        a: int = Field(validation_alias="in", serialization_alias="out")
+        b: int = Field(exclude=True)
+
+    assert sent(response_format=Odd, examples=[("x", Odd(**{"in": 1, "b": 2}))])[1] == '{"in": 1, "b": 2}'
+    assert sent(response_format=dict[str, float | str], examples=[("x", '{"v": 1.50}')])[1] == '{"v": 1.50}'
+
+
+def test_an_optional_quote_that_is_left_out_is_shown_as_null(sent):
+    shown = sent(response_format=Bill, examples=[(TEXT, {"from": "Ruiz", "issued": "4 March 2025"})])[1]
+    assert shown == '{"from": "Ruiz", "issued": "4 March 2025", "total": null}'

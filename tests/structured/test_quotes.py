@@ -4,10 +4,10 @@ import json
 import pickle
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, Json
 
 import hfclient as hf
 from hfclient import Evidence, Quoted
@@ -153,6 +153,7 @@ def test_a_tool_call_is_checked_too(ask):
         Quoted[Literal["a"]],
         Quoted[Bill],
         dict[Quoted[int], int],
+        Json[list[Quoted[str]]],
         {"type": "array", "contains": {"type": "string", "x-quoted": True}},
         {"type": "string", "x-quoted": "yes"},
     ],
@@ -181,3 +182,42 @@ def test_a_server_cannot_close_and_gives_no_made_up_confidence(ask):
     result = ask(RIGHT, confidence=True)
     assert {(one.confidence, one.options) for one in result.evidence.values()} == {(None, None)}
     assert ask.requests()[-1].keys().isdisjoint({"confidence", "logprobs", "source"})
+
+
+class Renamed(BaseModel, populate_by_name=True):
+    v: Quoted[str] | None = Field(None, alias="V")
+
+
+class Pair(NamedTuple):
+    v: Quoted[str]
+
+
+class Counted(BaseModel):
+    n: int
+    v: Quoted[str]
+
+
+class Free(BaseModel):
+    n: float
+    v: str
+
+
+@pytest.mark.parametrize(
+    ("form", "answer"),
+    [
+        (Renamed, {"v": "Acme"}),
+        (Pair, {"v": "Acme"}),
+        (dict[int, Quoted[str]], {"01": "Acme"}),
+        (Counted | Free, {"n": "3", "v": "Acme"}),
+        (Counted | Free, {"n": 3, "v": "Acme"}),
+    ],
+)
+def test_no_shape_that_only_pydantic_takes_hides_an_invention(ask, form, answer):
+    with pytest.raises(hf.OutputInvalid):
+        ask(answer, response_format=form)
+
+
+def test_harmless_departures_from_the_schema_pass(ask):
+    assert ask({"n": "3", "v": "cups", "note": "Hi"}, response_format=Counted).parsed == Counted(
+        n=3, v="cups"
+    )

@@ -20,6 +20,7 @@ from hfclient.structured.grammar.outline import (
     ObjectShape,
     Outline,
     Shape,
+    is_optional_quote,
     outline_of,
     read_scalar,
 )
@@ -139,6 +140,9 @@ class _Layout:
         return None
 
     def _object(self, shape: ObjectShape, value: dict[str, Any], path: Path) -> _Written:
+        # A model that is shown the null writes every key too, and then each can be weighed against null.
+        nulls = [key for key in shape.null_by_default if is_optional_quote(self._outline[shape.members[key]])]
+        value = dict.fromkeys(set(nulls) - shape.required) | value
         keys = dict.fromkeys([*(key for key in shape.members if key in value), *value])
         members = {
             key: self._rule(rule, value[key], (*path, key))

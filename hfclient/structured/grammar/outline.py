@@ -49,6 +49,7 @@ class ObjectShape:
     extras: tuple[tuple[ir.Variant, int], ...]
     min_size: int
     max_size: float
+    null_by_default: frozenset[str]
 
     @property
     def children(self) -> list[int]:
@@ -117,16 +118,26 @@ def _emit(analysis: Analysis, close_objects: bool) -> Outline:
             others, is_unique = None if rest is None else rule(rest), "uniqueItems" in variant.unenforced
             return ArrayShape(items, others, variant.min_size, variant.max_size, is_unique)
         if isinstance(variant, ir.ObjectVariant):
-            members = {name: rule(ref) for name, ref in analysis.listed(variant).items()}
+            listed = analysis.listed(variant)
+            members = {name: rule(ref) for name, ref in listed.items()}
+            notes = {name: analysis.normaliser.annotations(ref) for name, ref in listed.items()}
+            nulls = frozenset(name for name in listed if notes[name].get("default", 0) is None)
             unlisted = analysis.extra_keys(variant, close_objects=close_objects)
             extras = tuple((names, rule(value)) for names, value in unlisted)
             return ObjectShape(
-                members, frozenset(variant.required), extras, variant.min_size, variant.max_size
+                members, frozenset(variant.required), extras, variant.min_size, variant.max_size, nulls
             )
         assert isinstance(variant, ir.EnumVariant | ir.StringVariant | ir.NumberVariant)
         return variant
 
     return Outline(tuple(map(shape, analysis.variants(ref))) for ref in pending)  # which grows
+
+
+def is_optional_quote(shapes: tuple[Shape, ...]) -> bool:
+    has_null = any(isinstance(one, ir.EnumVariant) and (None,) in one.values for one in shapes)
+    return has_null and any(
+        isinstance(one, ir.StringVariant | ir.NumberVariant) and one.quoted for one in shapes
+    )
 
 
 def read_scalar(text: str) -> ir.Scalar | None:
