@@ -31,6 +31,7 @@ SLOT_ROWS = {
     "fixed": "+ five fixed examples",
     "nearest": "+ the nearest of all examples instead",
     "confidence": '+ `confidence=True`, `on_limit="close"`',
+    "hidden": "+ `show_schema=False`",
 }
 PEER_ROWS = {"peer": "instructor, the schema alone", "peer-fixed": "instructor, five fixed examples"}
 INTENT_ROWS = {
@@ -104,7 +105,9 @@ def fill_slots(client: Client, tasks: dict[str, Task], row: str) -> Outcome:
             "fixed": {"examples": task.examples[:5], "max_examples": None},
             "nearest": {"examples": task.examples},
             "confidence": {"examples": task.examples, "confidence": True, "on_limit": "close"},
-        }.get(row, {})
+        }.get("confidence" if row == "hidden" else row, {})
+        if row == "hidden":
+            settings["show_schema"] = False
         results = ask(
             client, SLOTS_PROMPT, task.texts, response_format=schema, max_tokens=MAX_TOKENS, **settings
         )

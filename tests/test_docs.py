@@ -20,6 +20,7 @@ from click.testing import CliRunner
 
 import hfclient
 from hfclient.cli import main
+from hfclient.cli.marks import mark_source
 from hfclient.testing import FakeEndpoint, Reply
 from tests.support.fake import says
 from tests.support.parts import ROOT, Person
@@ -132,6 +133,7 @@ def test_no_other_block_shows_output():
     found = {(page.name, language) for page in PAGES for language, _ in blocks(page)}
     diagrams = {("architecture.md", "text"), ("errors.md", "text")}
     compared = {("checking.md", "text"), ("command-line.md", "json")}
+    compared |= {("README.md", "text"), ("command-line.md", "text")}
     assert {block for block in found if block[1] not in ("python", "py", "sh", "yaml")} <= diagrams | compared
 
 
@@ -140,6 +142,18 @@ def test_code_that_is_not_run_shows_no_output(page):
     for language, code in blocks(page):
         if language == "py":  # Python that needs what a test does not have, such as four GPUs
             assert not shown_output(code)
+
+
+def test_the_marked_sources(monkeypatch):
+    """tests/test_examples.py checks that the demo finds these passages."""
+    monkeypatch.setenv("COLUMNS", "100")
+    demo = {"person": (8, 16), "city": (22, 26), "product": (31, 37)}
+    bill = {"vendor": (0, 8), "total = 1542.24": (19, 27), "issued = 2025-03-04": (31, 43)}
+    for shown, spans in (
+        (only_block("../README.md", "text"), demo),
+        (only_block("command-line.md", "text"), bill),
+    ):
+        assert mark_source(shown.splitlines()[0], spans).strip() == shown.strip()
 
 
 def test_the_report_of_hfclient_check():

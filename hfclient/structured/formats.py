@@ -66,10 +66,11 @@ class Format:
     convert: "Callable[[str, Source], Converted] | None" = None
     """If the schema has quotes, this gives the text that `parse` takes."""
 
-    def read(self, text: str, source: "Callable[[], Source]") -> "tuple[Any, dict[str, Span]]":
+    def read(self, text: str, source: "Callable[[], Source] | None") -> "tuple[Any, dict[str, Span]]":
         """The validated value, and the span of each quote by its JSON Pointer."""
         if self.convert is None:
             return self.parse(text), {}
+        assert source is not None, "quotes need a source"
         converted = self.convert(text, source())
         if converted.violations:
             raise ConstraintViolation(converted.violations)

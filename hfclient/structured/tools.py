@@ -78,7 +78,7 @@ class ToolSet:
     def has_quotes(self) -> bool:
         return any(tool.form.convert is not None for tool in self._tools.values())
 
-    def check(self, calls: list[ToolCall], source: "Callable[[], Source]") -> "dict[str, Span]":
+    def check(self, calls: list[ToolCall], source: "Callable[[], Source] | None" = None) -> "dict[str, Span]":
         """Set each call's `.parsed`, and return the spans of quotes. Raises `ConstraintViolation`."""
         found: dict[str, Span] = {}
         if not calls and (self._named or self._mode == "required"):

@@ -11,7 +11,7 @@ from hfclient.types.json import Json
 _Probability = Annotated[float, Field(ge=0, le=1)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Evidence:
     """One scalar's evidence. Each part is `None` where it cannot be known."""
 
@@ -28,7 +28,7 @@ class Evidence:
         return {"span": span, "confidence": self.confidence, "options": options}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Findings:
     """What is known of one choice's values, by their JSON Pointers. Users' pickles name this class."""
 

@@ -30,6 +30,11 @@ def unpickles_with_defaults(kind: _Class) -> _Class:
     return kind
 
 
+# Defined apart, since `wire` needs them.
+unpickles_with_defaults(Evidence)
+unpickles_with_defaults(Findings)
+
+
 @unpickles_with_defaults
 @dataclass(slots=True)
 class Meta:

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hfclient.structured.streaming.json_text import Path, pointer_to
-from hfclient.structured.streaming.loops import Loop, LoopDetector
+from hfclient.structured.streaming.loops import LoopDetector, Repetition
 from hfclient.structured.streaming.reasoning import ReasoningTags
 from local_backend.answers.endings import Ending
-from local_backend.answers.parts import SEPARATOR, JsonPart, Part, Spot
+from local_backend.answers.parts import SEPARATOR, JsonPart, ReplyPart, Spot
 from local_backend.answers.plan import AnswerPlan, count_values, words_of
 from local_backend.chat.parser import ParsedDelta, ToolCallFragment
 from local_backend.engine.outputs import TokenOutput
@@ -44,7 +44,9 @@ class Finish(NamedTuple):
 class _Section:
     """A part in its reply. `number` is a tool call's, or `_REASONING` or `_CONTENT`."""
 
-    def __init__(self, number: int, part: Part, outputs: list[TokenOutput], closed: tuple[str, ...]) -> None:
+    def __init__(
+        self, number: int, part: ReplyPart, outputs: list[TokenOutput], closed: tuple[str, ...]
+    ) -> None:
         self.number = number
         self.part = part
         self.outputs = outputs
@@ -158,7 +160,7 @@ class Closer:
             if not text and name is None:
                 continue
             if (section := self._section) is None or section.number != number:
-                part = Part() if number == _REASONING else self._plan.new_part(name)
+                part = ReplyPart() if number == _REASONING else self._plan.new_part(name)
                 section = self._section = _Section(number, part, self.outputs, self.closed)
                 if number == _REASONING:
                     self._tags = self._tags or self._reasoning_tags()
@@ -207,14 +209,14 @@ class Closer:
             return plan.markers.encode(self._tags.closing + self._tags.separator) + plan.shortest.tokens
         return plan.end_of_calls(number + 1) if number >= 0 else []
 
-    def _is_long(self, section: _Section, loop: Loop) -> bool:
+    def _is_long(self, section: _Section, loop: Repetition) -> bool:
         part = section.part
         if loop.in_digits and isinstance(part, JsonPart) and part.is_in_number:
             return len(part.text) - loop.repeats >= _LOOP_DIGITS
         _, first = section.mark_before(loop.repeats) or (0, 0)
         return len(self.outputs) - first >= _LOOP_TOKENS
 
-    def _end_loop(self, section: _Section, loop: Loop) -> Resume | Finish | None:
+    def _end_loop(self, section: _Section, loop: Repetition) -> Resume | Finish | None:
         words = words_of(section.part.text[loop.start :])
         if words and words in self._plan.source_words:  # it is copying
             return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.outline import ObjectShape
 from hfclient.structured.streaming.cursor import Frame, JsonCursor, Scalar
-from hfclient.structured.streaming.loops import Loop
+from hfclient.structured.streaming.loops import Repetition
 from local_backend.answers.endings import Ending, Endings
 from local_backend.constraints.passages import BoundSchema
 
@@ -23,7 +23,7 @@ class Spot(NamedTuple):
     scalar: Scalar | None = None
 
 
-class Part:
+class ReplyPart:
     """Free text, which may end anywhere."""
 
     is_free = True
@@ -41,12 +41,12 @@ class Part:
     def ending(self, spot: Spot) -> Ending | None:
         return Ending("", ((),))
 
-    def loop_spots(self, loop: Loop) -> list[Spot]:
+    def loop_spots(self, loop: Repetition) -> list[Spot]:
         """Where the loop might be ended, the best first. None if it is no loop after all."""
         return [Spot(offset) for offset in _cycle_ends(self.text, loop)]
 
 
-class PatternPart(Part):
+class PatternPart(ReplyPart):
     """Text under a `Choice`, a `Regex` or a `Grammar`."""
 
     is_free = False
@@ -61,7 +61,7 @@ class PatternPart(Part):
         return None if text is None else Ending(text, ((),))
 
 
-class JsonPart(Part):
+class JsonPart(ReplyPart):
     """An answer under a schema, or a tool call's arguments."""
 
     is_free = False
@@ -87,7 +87,7 @@ class JsonPart(Part):
         written = self.text[spot.scalar.start : spot.offset]
         return None if written == '"' else self._endings.inside(spot.scalar, written, self.text)
 
-    def loop_spots(self, loop: Loop) -> list[Spot]:
+    def loop_spots(self, loop: Repetition) -> list[Spot]:
         scalar, frame = self._cursor.open_scalar, self._cursor.frame
         if scalar is not None and scalar.start < loop.repeats:
             is_fraction = self.is_in_number and "." in self.text[scalar.start :]  # a third is 0.333…
@@ -123,7 +123,7 @@ def _is_open_ended(shape: object) -> bool:
     return isinstance(shape, ir.StringVariant | ir.NumberVariant) and not shape.quoted
 
 
-def _cycle_ends(text: str, loop: Loop) -> list[int]:
+def _cycle_ends(text: str, loop: Repetition) -> list[int]:
     """The end of the first cycle, moved to the end of a word, and then those of a few more."""
     period, end = loop.repeats - loop.start, loop.repeats
     word = _WORD_REST.match(text, end)

@@ -17,7 +17,7 @@ from hfclient.structured.streaming.cursor import options_of
 from hfclient.types.constraints import Choice, Regex
 from hfclient.types.request import Request
 from local_backend.answers.endings import Ending, Endings
-from local_backend.answers.parts import JsonPart, Part, PatternPart
+from local_backend.answers.parts import JsonPart, PatternPart, ReplyPart
 from local_backend.chat.parser import ParsedDelta, ReplyLayout, ToolCallFragment
 from local_backend.chat.tools import with_call_id
 from local_backend.constraints.explore import find_ending
@@ -100,12 +100,14 @@ class AnswerPlan:
     def schema_of(self, tool: str | None) -> BoundSchema | None:
         return self.content if tool is None else self.tools.get(tool)
 
-    def new_part(self, tool: str | None) -> Part:
+    def new_part(self, tool: str | None) -> ReplyPart:
         """For a call's arguments, or with `None` for the content."""
         if (schema := self.schema_of(tool)) is not None:
             return JsonPart(schema, self._endings(schema))
         return (
-            Part() if self.request.constraint is None or tool is not None else PatternPart(self._text_ending)
+            ReplyPart()
+            if self.request.constraint is None or tool is not None
+            else PatternPart(self._text_ending)
         )
 
     def encode(self, text: str) -> list[int]:

@@ -146,7 +146,7 @@ def _new_matcher(
 
 @cached(8_000_000)
 def _with_slots(schema: str, slots: Slots, subject: str) -> LarkSource:
-    return _bounded(functools.partial(sources.from_schema, slots=slots), schema, subject)
+    return _bounded(functools.partial(sources.from_schema_with_slots, slots=slots), schema, subject)
 
 
 def _bounded(write: Callable[[Any, str], _T], text: str, subject: str) -> _T:

@@ -18,7 +18,7 @@ from hfclient.structured import conversion
 from hfclient.structured.conversion import Kind, Value
 from hfclient.structured.grammar import ir, terminals
 from hfclient.structured.grammar.measures import CPU_SECONDS
-from hfclient.structured.grammar.outline import Outline, outline_of, read_scalar, write_scalar
+from hfclient.structured.grammar.outline import SchemaOutline, outline_of, read_scalar, write_scalar
 from hfclient.structured.quotes import values
 from hfclient.structured.quotes.source import Source
 from hfclient.structured.quotes.values import Leaf
@@ -83,7 +83,7 @@ class BoundSchema:
                 self._bind_spellings(leaf, kind)
 
     @functools.cached_property
-    def outline(self) -> Outline:
+    def outline(self) -> SchemaOutline:
         if self.unavailable:
             return outline_of(self.schema, unavailable=self.unavailable)
         return outline_of(self.schema)

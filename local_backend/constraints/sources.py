@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from hfclient.errors import BadRequest, UsageError
 from hfclient.isolation import check_time
-from hfclient.structured.grammar.compiler import NO_SLOTS, Slots, compile_schema
+from hfclient.structured.grammar.compiler import SchemaGrammar, Slots, compile_schema
 from hfclient.structured.grammar.gbnf import parse
 from hfclient.structured.grammar.gbnf.analysis import tokens_in
 from hfclient.structured.grammar.gbnf.lark import to_lark
@@ -43,11 +43,19 @@ class GbnfTokens(NamedTuple):
     encodings: dict[str, list[int]]
 
 
-def from_schema(text: str, subject: str, close_objects: bool = True, slots: Slots = NO_SLOTS) -> LarkSource:
+def from_schema(text: str, subject: str, close_objects: bool = True) -> LarkSource:
+    return _placed(compile_schema(json.loads(text), close_objects=close_objects), text, subject)
+
+
+def from_schema_with_slots(text: str, subject: str, *, slots: Slots) -> LarkSource:
     """The rules of the slots are left undefined."""
-    lark, unenforced = compile_schema(json.loads(text), close_objects=close_objects, slots=slots)
+    return _placed(compile_schema(json.loads(text), slots=slots), text, subject, len(slots.variants))
+
+
+def _placed(grammar: SchemaGrammar, text: str, subject: str, num_slots: int = 0) -> LarkSource:
+    lark, unenforced = grammar
     has_patterns = " & " in lark and _pattern_size(text) > _SMALL_PATTERNS
-    stand_ins = "".join(f'\ns{number}: "s"' for number in range(len(slots.variants)))
+    stand_ins = "".join(f'\ns{number}: "s"' for number in range(num_slots))
     return LarkSource(
         lark, _checked(lark + stand_ins, subject, has_patterns=has_patterns).placement, tuple(unenforced)
     )

@@ -18,7 +18,7 @@ from hfclient.structured.grammar.ir import NumberVariant, StringVariant
 from hfclient.structured.grammar.outline import (
     ArrayShape,
     ObjectShape,
-    Outline,
+    SchemaOutline,
     Shape,
     is_optional_quote,
     outline_of,
@@ -84,7 +84,7 @@ class AnswerWriter:
     def _write_value(self, answer: Any, source: Source) -> str:
         assert self._form is not None
         assert self._outline is not None
-        written = _Layout(self._outline, source).write(answer)
+        written = _AnswerLayout(self._outline, source).write(answer)
         # The engine never writes such a key, and to drop it would hide a misspelt one.
         unlisted = [
             Violation(loc=path, msg="the schema has no such key", type="extra") for path in written.unlisted
@@ -95,10 +95,10 @@ class AnswerWriter:
         return written.text
 
 
-class _Layout:
+class _AnswerLayout:
     """Writes one answer."""
 
-    def __init__(self, outline: Outline, source: Source) -> None:
+    def __init__(self, outline: SchemaOutline, source: Source) -> None:
         self._outline = outline
         self._source = source
         self._memo: dict[tuple[int, Path], _Written] = {}

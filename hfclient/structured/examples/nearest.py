@@ -1,5 +1,6 @@
 """Find the texts that are most like a query, by the cosine of TF-IDF vectors over an inverted index."""
 
+import bisect
 import heapq
 import itertools
 import math
@@ -19,7 +20,6 @@ class LexicalIndex:
     """Its features are words, their beginnings, and pairs of words. In CJK, a word is a character."""
 
     def __init__(self, texts: list[str]) -> None:
-        self._texts = texts
         features = [_features(text) for text in texts]
         postings = defaultdict(list)
         for index, found in enumerate(features):
@@ -36,7 +36,9 @@ class LexicalIndex:
         """
         weights = {one: self._weights[one] for one in _features(text) if one in self._weights}
         ranked = self._ranked(weights, max(count, _MAX_RERANKED))
-        shared = {index: weights.keys() & _features(self._texts[index]) for index in ranked[:_MAX_RERANKED]}
+        shared = {
+            index: [one for one in weights if self._has(index, one)] for index in ranked[:_MAX_RERANKED]
+        }
         chosen: list[int] = []
         while shared and len(chosen) < count:
             scores = {
@@ -46,8 +48,12 @@ class LexicalIndex:
             for feature in shared.pop(best):
                 weights[feature] *= _COVERED
         taken = set(ranked)
-        unrelated = (index for index in range(len(self._texts)) if index not in taken)
+        unrelated = (index for index in range(len(self._norms)) if index not in taken)
         return list(itertools.islice(itertools.chain(chosen, ranked[_MAX_RERANKED:], unrelated), count))
+
+    def _has(self, index: int, feature: str) -> bool:
+        postings = self._postings[feature]
+        return postings[bisect.bisect_right(postings, index) - 1] == index
 
     def _ranked(self, weights: dict[str, float], count: int) -> list[int]:
         scores: defaultdict[int, float] = defaultdict(float)

@@ -44,7 +44,7 @@ def compile_schema(schema: Schema, *, close_objects: bool = True, slots: Slots =
     return run_bounded(_compile, schema, close_objects, slots, subject="The schema")
 
 
-def _compile(schema: Schema, close_objects: bool, slots: Slots) -> SchemaGrammar:
+def _compile(schema: Schema, close_objects: bool, slots: Slots = NO_SLOTS) -> SchemaGrammar:
     def emit(analysis: Analysis) -> SchemaGrammar:
         return _GrammarEmitter(analysis, close_objects, slots.variants).emit()
 

@@ -64,7 +64,7 @@ class ObjectShape:
 Shape: TypeAlias = ir.EnumVariant | ir.StringVariant | ir.NumberVariant | ArrayShape | ObjectShape
 
 
-class Outline(list[tuple[Shape, ...]]):
+class SchemaOutline(list[tuple[Shape, ...]]):
     """Each rule's alternatives."""
 
     @functools.cached_property
@@ -90,19 +90,19 @@ class Outline(list[tuple[Shape, ...]]):
 @cached(4_000_000)
 def outline_of(
     schema: str, *, close_objects: bool = True, unavailable: frozenset[ir.Variant] = frozenset()
-) -> Outline:
+) -> SchemaOutline:
     """`schema` is JSON. The result is shared, so nobody may change it."""
     return run_bounded(_outline, schema, close_objects, unavailable, subject="The schema")
 
 
-def _outline(schema: str, close_objects: bool, unavailable: frozenset[ir.Variant]) -> Outline:
-    def emit(analysis: Analysis) -> Outline:
+def _outline(schema: str, close_objects: bool, unavailable: frozenset[ir.Variant]) -> SchemaOutline:
+    def emit(analysis: Analysis) -> SchemaOutline:
         return _emit(analysis, close_objects)
 
     return emit_from(json.loads(schema), terminals.is_empty_string, emit, unavailable)
 
 
-def _emit(analysis: Analysis, close_objects: bool) -> Outline:
+def _emit(analysis: Analysis, close_objects: bool) -> SchemaOutline:
     numbers, pending = {analysis.root: 0}, [analysis.root]
 
     def rule(ref: ir.Ref) -> int:
@@ -130,7 +130,7 @@ def _emit(analysis: Analysis, close_objects: bool) -> Outline:
         assert isinstance(variant, ir.EnumVariant | ir.StringVariant | ir.NumberVariant)
         return variant
 
-    return Outline(tuple(map(shape, analysis.variants(ref))) for ref in pending)  # which grows
+    return SchemaOutline(tuple(map(shape, analysis.variants(ref))) for ref in pending)  # which grows
 
 
 def is_optional_quote(shapes: tuple[Shape, ...]) -> bool:

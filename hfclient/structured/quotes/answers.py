@@ -11,7 +11,7 @@ from hfclient.errors import Violation
 from hfclient.isolation import check_time
 from hfclient.structured import conversion
 from hfclient.structured.grammar.ir import EnumVariant, NumberVariant, StringVariant
-from hfclient.structured.grammar.outline import ArrayShape, ObjectShape, Outline, Shape, read_scalar
+from hfclient.structured.grammar.outline import ArrayShape, ObjectShape, SchemaOutline, Shape, read_scalar
 from hfclient.structured.quotes import values
 from hfclient.structured.quotes.source import Source, Span
 from hfclient.structured.quotes.values import Leaf
@@ -52,7 +52,7 @@ class Converted(NamedTuple):
     """Violations too, if validation has nothing better to say. Pydantic takes more than a schema does."""
 
 
-def convert(outline: Outline, text: str, source: Source, *, is_typed: bool) -> Converted:
+def convert(outline: SchemaOutline, text: str, source: Source, *, is_typed: bool) -> Converted:
     """With `is_typed`, Pydantic reads the result, and keeps a `Decimal`'s digits only from a string."""
     try:
         data = json.loads(text, parse_int=str, parse_float=str)  # scalars are read from `text`
@@ -77,7 +77,7 @@ class _Matcher:
     """Matches one answer to an outline."""
 
     def __init__(
-        self, outline: Outline, text: str, places: dict[Path, Span], source: Source, is_typed: bool
+        self, outline: SchemaOutline, text: str, places: dict[Path, Span], source: Source, is_typed: bool
     ) -> None:
         self._outline = outline
         self._text = text

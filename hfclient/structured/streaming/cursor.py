@@ -14,7 +14,7 @@ from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.outline import (
     ArrayShape,
     ObjectShape,
-    Outline,
+    SchemaOutline,
     Shape,
     read_scalar,
     write_scalar,
@@ -66,7 +66,7 @@ class Place(NamedTuple):
 class JsonCursor:
     """Reads one document."""
 
-    def __init__(self, outline: Outline, spelled: Container[Shape] = ()) -> None:
+    def __init__(self, outline: SchemaOutline, spelled: Container[Shape] = ()) -> None:
         """A value may be written in another way than the `spelled` leaves say, so none rules them out."""
         self._spelled = spelled
         self._outline = outline

@@ -19,7 +19,7 @@ _TAIL = 6_000  # characters
 _DIGIT_CYCLE = re.compile(r"(\d{1,12}?)\1{3,}$")
 
 
-class Loop(NamedTuple):
+class Repetition(NamedTuple):
     """Offsets in the text. The first cycle is `text[start:repeats]`, and the repeats go on to its end."""
 
     start: int
@@ -58,14 +58,14 @@ class LoopDetector:
         longest = max(self._runs.values(), default=0)
         return self._starts[-longest] if longest else self._length - len(self._digits)
 
-    def loop(self) -> Loop | None:
+    def loop(self) -> Repetition | None:
         if len(self._digits) >= _MIN_DIGITS and (found := self._digit_loop()):
             return found
         periods = [(-run, period) for period, run in self._runs.items() if run >= _MIN_REPEATS * period]
         if not periods:
             return None
         run, period = min(periods)
-        loop = Loop(self._starts[run - period], self._starts[run])
+        loop = Repetition(self._starts[run - period], self._starts[run])
         return loop if self._length - loop.repeats >= _MIN_CHARACTERS else None
 
     def _add(self, unit: str, start: int) -> None:
@@ -82,16 +82,16 @@ class LoopDetector:
         earlier.append(index)
         self._starts.append(start)
 
-    def _digit_loop(self) -> Loop | None:
+    def _digit_loop(self) -> Repetition | None:
         digits = self._digits[-_MAX_DIGITS:]
         offset = self._length - len(digits)
         cycle = _DIGIT_CYCLE.search(digits)
         if cycle and len(digits) - cycle.end(1) >= _MIN_DIGITS:
-            return Loop(offset + cycle.start(), offset + cycle.end(1), in_digits=True)
+            return Repetition(offset + cycle.start(), offset + cycle.end(1), in_digits=True)
         for start in range(len(digits) - _MIN_DIGITS):
             for end in range(start + 1, start + 5):
                 if len(digits) - end >= _MIN_DIGITS and _counts_on(digits[start:end], digits[end:]):
-                    return Loop(offset + start, offset + end, in_digits=True)
+                    return Repetition(offset + start, offset + end, in_digits=True)
         return None
 
 

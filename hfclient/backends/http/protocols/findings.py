@@ -13,7 +13,7 @@ from typing import Any
 
 from hfclient.backends.http.protocols.base import FindingsReader
 from hfclient.backends.http.protocols.unwrap import KEY
-from hfclient.structured.grammar.outline import Outline, outline_of
+from hfclient.structured.grammar.outline import SchemaOutline, outline_of
 from hfclient.structured.schema.traversal import wrap_in_object
 from hfclient.structured.streaming.cursor import MAX_OPTIONS, JsonCursor, options_of
 from hfclient.structured.streaming.json_text import extract_json, is_complete_json, pointer_to
@@ -47,7 +47,7 @@ class LogprobFindings:
     def __init__(
         self,
         params: Mapping[str, Any],
-        outline: Outline | None,
+        outline: SchemaOutline | None,
         labels: dict[str, str] | None,
         is_wrapped: bool,
     ) -> None:
