@@ -39,10 +39,10 @@ PUBLIC = {
     "hfclient": """
         APIError AsyncChatStream AsyncClient AsyncTextStream AuthError BadRequest BatchItem ChatCompletion
         ChatCompletionChunk ChatStream Choice Client ColdStartTimeout ConnectionFailed ContextOverflow
-        EndpointPaused Evidence Generate Grammar Guide HFClientError LocalOptions ModelLoading NotFound OutputError
-        OutputInvalid OutputTruncated PaymentRequired ProtocolError RateLimited Regex RequestTimeout
-        SchemaReport ServerError ServerInfo Status StreamInterrupted TextGeneration TextStream Token
-        Quoted Unsupported UsageError Write check_schema map_dataset
+        EndpointPaused Evidence Generate Grammar Guide HFClientError LocalOptions ModelLoading NotFound
+        OutputError OutputInvalid OutputTruncated PaymentRequired ProtocolError Quoted RateLimited Regex
+        RequestTimeout SchemaReport ServerError ServerInfo Status StreamInterrupted TextGeneration
+        TextStream Token Unsupported UsageError Write check_schema map_dataset
     """,
     "hfclient.testing": "CheckResult ContractReport Failure FakeEndpoint RecordedRequest Reply run_contract",
 }

@@ -118,7 +118,11 @@ def split_call(method: str, source: Any, response_format: Any, keywords: Params)
             code="needs_chat",
             hint="For a list of messages, use chat().",
         )
-    for name, value in (("chat_template_kwargs", params.get("chat_template_kwargs")), ("tools", tools), ("examples", examples)):
+    for name, value in (
+        ("chat_template_kwargs", params.get("chat_template_kwargs")),
+        ("tools", tools),
+        ("examples", examples),
+    ):
         if not is_chat and value:
             raise UsageError(
                 f"{method}() applies no chat template.",
@@ -242,4 +246,6 @@ def with_turns(request: Request, messages: list[dict[str, Any]], *, continues: b
 
 
 def with_prompt(request: Request, prompt: str) -> Request:
-    return dataclasses.replace(request, prompt=prompt, source=request.source if request.has_own_source else prompt)
+    return dataclasses.replace(
+        request, prompt=prompt, source=request.source if request.has_own_source else prompt
+    )

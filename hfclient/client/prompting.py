@@ -49,7 +49,9 @@ class Prompting(NamedTuple):
         turns: list[Json] = []
         for text, answer in self.examples.nearest(last_user_text(request.messages), self.max_examples):
             turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
-        system = list(itertools.takewhile(lambda turn: turn["role"] in instructions.SYSTEM_ROLES, request.messages))
+        system = list(
+            itertools.takewhile(lambda turn: turn["role"] in instructions.SYSTEM_ROLES, request.messages)
+        )
         return dataclasses.replace(request, messages=[*system, *turns, *request.messages[len(system) :]])
 
 

@@ -17,9 +17,11 @@ from hfclient.types.results import ChatCompletion, Result, TextChoice, TextGener
 from hfclient.types.wire import ChatChoice
 
 if TYPE_CHECKING:
-    from hfclient.structured.quotes.source import Source, Span
+    from hfclient.structured.quotes.source import Source
 
-_LOOP_HINT = 'Locally, on_limit="close" ends a loop. Or bound the lengths of strings and lists, or give examples=.'
+_LOOP_HINT = (
+    'Locally, on_limit="close" ends a loop. Or bound the lengths of strings and lists, or give examples=.'
+)
 
 
 def validate_result(
