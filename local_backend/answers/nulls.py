@@ -17,10 +17,11 @@ from hfclient.types.request import Request
 from local_backend.answers.plan import AnswerPlan, words_of
 from local_backend.engine.outputs import TokenOutput
 
-# After examples with this share of nulls, a model overrates null. Then a passage is kept at a twentieth of
-# null's probability, unless it repeats an earlier value. Both figures come from benchmarks/accuracy.py.
-_MANY_NULLS = 0.25
+# Null has one spelling, while a value's weight is spread over passages that differ by a word. So a passage is
+# kept at a twentieth of null's probability. It needs even odds if it repeats an earlier value, or if examples
+# with few nulls have taught the model to avoid null. Both figures come from benchmarks/accuracy.py.
 _LOW_ODDS = math.log(1 / 20)
+_FEW_NULLS = 0.25
 
 
 class Rewrite(NamedTuple):
@@ -43,7 +44,7 @@ class NullJudge:
         self._cursor.feed("".join(output.delta.content for output in earlier))
         self.held: list[TokenOutput] = []
         self._odds = odds
-        self._least_odds = _LOW_ODDS if _share_of_nulls(plan.request) >= _MANY_NULLS else 0.0
+        self._least_odds = 0.0 if _shows_few_nulls(plan.request) else _LOW_ODDS
         self._lead = ""
         """What the first held token has before the quotation mark."""
 
@@ -108,7 +109,7 @@ class NullJudge:
         return any(own in other or other in own for other in words.values())
 
 
-def _share_of_nulls(request: Request) -> float:
+def _shows_few_nulls(request: Request) -> bool:
     """Among the members of the answers that the conversation already holds."""
     answers = "".join(text_of(turn) for turn in request.messages or () if turn["role"] == "assistant")
-    return answers.count('": null') / max(1, answers.count('": '))
+    return answers.count('": null') < _FEW_NULLS * answers.count('": ')

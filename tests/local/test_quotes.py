@@ -307,3 +307,23 @@ def test_null_wins_over_a_passage_that_the_model_never_meant(smol, settings):
     assert "".join(smol.chat_stream("I am Ana, from Oslo.", **settings).iter_text()) == result.text
     # Sampling compares nothing, and here it is all but greedy.
     assert smol.chat("I am Ana, from Oslo.", temperature=0.01, seed=0, **settings).parsed.email is not None
+
+
+def test_a_passage_is_kept_where_null_is_only_a_little_likelier(smol, monkeypatch):
+    class Song(BaseModel):
+        artist: Quoted[str] | None
+        playlist: Quoted[str] | None
+
+    nothing = Song(artist=None, playlist=None)
+    examples = [("Play something.", nothing), ("Make it louder.", nothing)]
+    examples.append(("Add Bo Li to Road Trip.", Song(artist="Bo Li", playlist="Road Trip")))
+
+    def ask():
+        taught = smol.chat("add some eva berg to evening jazz", response_format=Song, examples=examples)
+        return taught.parsed, smol.chat("Save this song to Quiet Mornings.", response_format=Song).parsed
+
+    taught, untaught = ask()
+    assert taught == Song(artist="eva berg", playlist="evening jazz")
+    assert "Mornings" in untaught.playlist
+    monkeypatch.setattr("local_backend.answers.nulls._LOW_ODDS", 0.0)
+    assert ask() == (nothing, nothing)
