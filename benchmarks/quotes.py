@@ -1,4 +1,4 @@
-"""How well dates and amounts are read in their common spellings, and what quoting costs in speed.
+"""How well dates and amounts are read in their common spellings, and what quotes and examples cost.
 
 Every spelling here has one reading, so no `locale` is given. As a `str`, an answer is right if it is a copy.
 """
@@ -19,6 +19,7 @@ from pydantic import create_model
 from speed import workloads
 
 from hfclient import Client
+from hfclient.testing import FakeEndpoint, Reply
 
 DAYS = [date(2025, 3, 4), date(2024, 11, 21), date(2026, 1, 2), date(2023, 8, 30), date(2025, 12, 13)]
 # For spellings in which a day up to 12 could be taken for the month.
@@ -166,6 +167,21 @@ def extract_tickets(client: Client, quoted: bool, callers: int, count: int, tag:
     return len(items) / seconds, statistics.mean(scores)
 
 
+def call_with_examples() -> list[float]:
+    """Seconds of seven calls to a server that answers at once: one without examples, then with 10,000."""
+    rng = random.Random(0)
+    lines = [line for document in documents.read("documents") for line in document.text.splitlines()]
+    examples = [(f"No. {n}: {' '.join(rng.choices(lines, k=3))}", n) for n in range(10_000)]
+    seconds = []
+    with FakeEndpoint() as fake, Client(base_url=fake.url) as client:
+        for shown in [], *[examples] * 6:
+            fake.script(Reply("7"))
+            text, started = f"No. 7: {' '.join(rng.choices(lines, k=3))}", time.perf_counter()
+            client.chat(text, response_format=wrapper(True)[int], examples=shown)
+            seconds.append(time.perf_counter() - started)
+    return seconds
+
+
 def speed(client: Client, arguments: argparse.Namespace) -> None:
     sides = [column == "quoted" for column in arguments.only if column != "str"]
     print_header("Seconds to the first token", "First call", "Median of five more")
@@ -173,6 +189,9 @@ def speed(client: Client, arguments: argparse.Namespace) -> None:
         first, *others = (first_token(client, quoted, seed) for seed in range(6))
         title = "Quoted from 50,000 characters" if quoted else "Plain"
         print_row(title, f"{first:.2f}", f"{statistics.median(others):.2f}")
+    if True in sides:
+        _, first, *others = call_with_examples()
+        print_row("With 10,000 examples, and no model", f"{first:.2f}", f"{statistics.median(others):.2f}")
     print_header("Tickets", "Callers", "Objects per second", "Field accuracy", "Speed ÷ the first row's")
     for callers, count, tag in (1, 8, "mail"), (32, 32, "web"):
         runs = {quoted: [] for quoted in sides}

@@ -63,7 +63,7 @@ class NullJudge:
                 return self._try_passage(output) or [output]
             ended = [one for one in ended if one.start >= start]
         self.held.append(output)
-        return self._judge(ended[0]) if ended else []
+        return self._judge(ended[0] if ended else None)
 
     def _is_judged(self, scalar: Scalar, output: TokenOutput) -> bool:
         is_item = scalar.frame is not None and scalar.frame.is_array
@@ -83,12 +83,14 @@ class NullJudge:
                 return Rewrite([token], logprob - output.sampled.logprob)
         return None
 
-    def _judge(self, scalar: Scalar) -> list[TokenOutput] | Rewrite:
-        """Forced tokens have no figure, and count as certain."""
-        held, self.held = self.held, []
-        odds, self._odds = self._opening_odds(held[0]) if self._odds is None else self._odds, None
-        odds += sum(output.sampled.raw_logprob for output in held[1:] if output.sampled)
-        if odds >= (0.0 if self._repeats(scalar) else self._least_odds):
+    def _judge(self, ended: Scalar | None) -> list[TokenOutput] | Rewrite:
+        """Forced tokens have no figure, and count as certain. Odds only fall, so a passage can lose early."""
+        odds = self._opening_odds(self.held[0]) if self._odds is None else self._odds
+        odds += sum(output.sampled.raw_logprob for output in self.held[1:] if output.sampled)
+        if ended is None and odds >= self._least_odds:
+            return []
+        held, self.held, self._odds = self.held, [], None
+        if ended is not None and odds >= (0.0 if self._repeats(ended) else self._least_odds):
             return held
         return Rewrite(self._plan.encode(f"{self._lead}null"))
 
