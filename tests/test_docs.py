@@ -36,8 +36,9 @@ def blocks(page):
     return [(language, textwrap.dedent(text)) for language, text in found]
 
 
-def only_block(name, language):
-    (text,) = [text for found, text in blocks(ROOT / "docs" / name) if found == language]
+def only_block(name, language, start=""):
+    found = blocks(ROOT / "docs" / name)
+    (text,) = [text for kind, text in found if kind == language and text.startswith(start)]
     return text
 
 
@@ -129,7 +130,7 @@ def test_wrong_or_unchecked_output_fails(code):
 
 
 def test_no_other_block_shows_output():
-    """A new block of text or JSON needs a test like the two below, unless it is a diagram."""
+    """A new block of text or JSON needs a test like those below, unless it is a diagram."""
     found = {(page.name, language) for page in PAGES for language, _ in blocks(page)}
     diagrams = {("architecture.md", "text"), ("errors.md", "text")}
     compared = {("checking.md", "text"), ("command-line.md", "json")}
@@ -151,9 +152,23 @@ def test_the_marked_sources(monkeypatch):
     bill = {"vendor": (0, 8), "total = 1542.24": (19, 27), "issued = 2025-03-04": (31, 43)}
     for shown, spans in (
         (only_block("../README.md", "text"), demo),
-        (only_block("command-line.md", "text"), bill),
+        (only_block("command-line.md", "text", "Acme"), bill),
     ):
         assert mark_source(shown.splitlines()[0], spans).strip() == shown.strip()
+
+
+def test_the_accuracy_table(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    right = {"vendor": "Acme", "total": 5}
+    labels = [right] * 34 + [right | {"vendor": "Bo"}] + [right | {"total": 6}] * 4 + [None] * 2
+    rows = [{"prompt": json.dumps(right), "label": label} for label in labels]
+    rows.append({"prompt": "No JSON", "label": right})
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "bill.json").write_text('{"type": "object", "properties": {"vendor": {}, "total": {}}}')
+    server.script(lambda seen: says(seen.body["messages"][-1]["content"]))
+    options = ["--model", "m", "--base-url", server.url, "--schema", "bill.json", "--labels", "label"]
+    result = CliRunner().invoke(main, ["batch", "in.jsonl", "-o", "out.jsonl", *options])
+    assert only_block("command-line.md", "text", "Accuracy") in result.stderr
 
 
 def test_the_report_of_hfclient_check():
