@@ -7,6 +7,7 @@ from hfclient import Evidence
 from hfclient.cli.marks import mark_source
 from hfclient.cli.terminal import note, note_table
 from hfclient.cli.text import to_text
+from hfclient.structured.schema.traversal import pointer_steps
 
 _MAX_OPTIONS = 5
 
@@ -43,10 +44,6 @@ def note_closed(pointers: Sequence[str]) -> None:
         note(f"Closed at a loop or the token limit: {names}. The answer is valid, but may be incomplete.")
 
 
-def _keys(pointer: str) -> list[str]:
-    return [key.replace("~1", "/").replace("~0", "~") for key in pointer.split("/")[1:]]
-
-
 def _name(pointer: str) -> str:
     return pointer.removeprefix("/") or "answer"
 
@@ -54,7 +51,7 @@ def _name(pointer: str) -> str:
 def _value_at(answer: Any, pointer: str) -> Any:
     """`None` where a type's own serializer has moved the value."""
     try:
-        for key in _keys(pointer):
+        for key in pointer_steps(pointer):
             answer = answer[int(key) if isinstance(answer, list) else key]
     except (LookupError, TypeError, ValueError):
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -48,14 +49,12 @@ def validate_result(
 
 def source_of(request: Request) -> Callable[[], Source]:
     """Made on first need: few calls have quotes."""
-    made: list[Source] = []
 
+    @functools.cache
     def source() -> Source:
         from hfclient.structured.quotes.source import Source
 
-        if not made:
-            made.append(Source(request.source, request.locale))
-        return made[0]
+        return Source(request.source, request.locale)
 
     return source
 

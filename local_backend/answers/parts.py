@@ -26,7 +26,6 @@ class Spot(NamedTuple):
 class ReplyPart:
     """Free text, which may end anywhere."""
 
-    is_free = True
     is_costly = False
     """Whether `ending` is too slow to ask at every token."""
 
@@ -49,7 +48,6 @@ class ReplyPart:
 class PatternPart(ReplyPart):
     """Text under a `Choice`, a `Regex` or a `Grammar`."""
 
-    is_free = False
     is_costly = True
 
     def __init__(self, find_ending: Callable[[str], str | None]) -> None:
@@ -63,8 +61,6 @@ class PatternPart(ReplyPart):
 
 class JsonPart(ReplyPart):
     """An answer under a schema, or a tool call's arguments."""
-
-    is_free = False
 
     def __init__(self, schema: BoundSchema, endings: Endings) -> None:
         super().__init__()

@@ -98,13 +98,17 @@ def check_nesting(schema: Schema) -> None:
         level, parts = below, parts + len(below)
 
 
+def pointer_steps(pointer: str) -> list[str]:
+    """The keys and indices of a JSON Pointer."""
+    return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
+
+
 def resolve(schema: Schema, reference: str) -> Any:
     """What a `#/...` pointer names, or `None`."""
     if not re.match(r"#(/|$)", reference):
         return None
     node: Any = schema
-    for step in unquote(reference).split("/")[1:]:
-        step = step.replace("~1", "/").replace("~0", "~")
+    for step in pointer_steps(unquote(reference)):
         if isinstance(node, list) and step.isdecimal() and len(step) < 10 and int(step) < len(node):
             node = node[int(step)]
         elif isinstance(node, dict) and step in node:
