@@ -6,7 +6,7 @@ HFClientError
 ├─ ConnectionFailed
 ├─ RequestTimeout
 ├─ APIError
-│  ├─ BadRequest ─ ContextOverflow
+│  ├─ BadRequest ─ ContextOverflow, EndpointFailed
 │  ├─ AuthError, PaymentRequired, NotFound, EndpointPaused
 │  ├─ RateLimited
 │  ├─ ModelLoading ─ ColdStartTimeout
@@ -41,6 +41,8 @@ class HFClientError(Exception):
     """The text that had arrived, if any."""
     _summary: str | None = None
     _free_retry = False  # set by a wrapper inside the retries, so that this failure spends none of them
+    _retry_elsewhere = False  # another replica is healthy, so a retry need not back off
+    _is_skip = False  # the backend gave way to a fallback before its own waits and retries were spent
 
     def __init__(self, *args: object, code: str | None = None, hint: str | None = None) -> None:
         if code is not None:
@@ -112,6 +114,11 @@ class APIError(HFClientError):
         self.retry_after = retry_after
 
 
+def facts_of(error: APIError) -> dict[str, Any]:
+    """What the server said, as the keywords of another error about the same reply."""
+    return {key: getattr(error, key) for key in ("status", "message", "body", "request_id", "retry_after")}
+
+
 class BadRequest(APIError):
     """The server refused the request as it was written."""
 
@@ -124,6 +131,12 @@ class ContextOverflow(BadRequest):
     code = "context_overflow"
     prompt_tokens: int | None = None
     context_length: int | None = None
+
+
+class EndpointFailed(BadRequest):
+    """A dedicated endpoint could not start. `message` is its own account of why."""
+
+    code = "endpoint_failed"
 
 
 class AuthError(APIError):

@@ -142,8 +142,9 @@ class LocalBackend(Backend):
                 raise context.timeout_error()
             delay = max(0.0, min(_STATUS_SECONDS, limit - context.elapsed, context.remaining))
             context.announce("cold", delay, message, logging.INFO)  # INFO, since a progress bar is showing
+            began = context.elapsed
             await context.runtime.wait(thread.loaded, delay)
-            context.stats.waited = context.elapsed
+            context.stats.waited += context.elapsed - began
         if (model := thread.model) is None:
             assert thread.failure is not None
             raise copy.copy(thread.failure) from thread.failure.__cause__  # each caller gets its own

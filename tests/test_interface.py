@@ -39,14 +39,17 @@ PUBLIC = {
     "hfclient": """
         APIError AsyncChatStream AsyncClient AsyncTextStream AuthError BadRequest BatchItem ChatCompletion
         ChatCompletionChunk ChatStream Choice Client ColdStartTimeout ConnectionFailed ContextOverflow
-        EndpointPaused Evidence Generate Grammar Guide HFClientError LocalOptions ModelLoading NotFound
+        EndpointFailed EndpointPaused Evidence
+        Generate Grammar Guide HFClientError LocalOptions ModelLoading NotFound
         OutputError OutputInvalid OutputTruncated PaymentRequired ProtocolError Quoted RateLimited Regex
         RequestTimeout SchemaReport ServerError ServerInfo Status StreamInterrupted TextGeneration
         TextStream Token Unsupported UsageError Write check_schema map_dataset
     """,
     "hfclient.testing": "CheckResult ContractReport Failure FakeEndpoint RecordedRequest Reply run_contract",
 }
-METHODS = "batch chat chat_stream text_generation text_generation_stream wait_until_ready with_options"
+METHODS = """
+    batch chat chat_stream from_env text_generation text_generation_stream wait_until_ready with_options
+"""
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -100,7 +103,7 @@ assert not hfclient.ChatCompletion.__pydantic_complete__  # building validators 
 hfclient.Client("org/m")
 assert "asyncio" not in sys.modules
 hfclient.AsyncClient("org/m"), hfclient.Client("org/m", backend="local")
-assert not {"torch", "transformers", "jsonschema", "starlette", "ray"} & set(sys.modules)
+assert not {"torch", "transformers", "jsonschema", "starlette", "ray", "opentelemetry"} & set(sys.modules)
 assert threading.active_count() == 1
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,12 +9,13 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from hfclient.errors import BadRequest, RequestTimeout
+from hfclient.errors import BadRequest, RequestTimeout, UsageError
 from hfclient.types.evidence import Findings
 from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo, Status, StatusKind, Token
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from hfclient.backends.http.transport.transports import Transport
 
 _T = TypeVar("_T")
+Errand = Callable[["Runtime"], Coroutine[Any, Any, None]]
 
 
 class Runtime(Protocol):
@@ -38,12 +40,15 @@ class Runtime(Protocol):
     async def compute(self, work: Callable[[], _T]) -> _T:
         """Do slow work without holding up an event loop."""
 
+    async def detach(self, errand: Errand) -> None:
+        """Start work that outlives the call, on a runtime of its own. It must not raise."""
+
 
 class Stopwatch:
     """The clock that a call's limits are measured on. A wrapper may move `started`, or replace `now`."""
 
-    def __init__(self) -> None:
-        self.now: Callable[[], float] = time.monotonic
+    def __init__(self, now: Callable[[], float] | None = None) -> None:
+        self.now = now or time.monotonic
         self.started = self.now()
 
 
@@ -53,6 +58,9 @@ class CallStats:
 
     attempts: int = 0
     waited: float = 0.0
+    failures: "Counter[object] | None" = None
+    """By replica."""
+    is_fallback: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +79,10 @@ class CallContext:
     proxy_hold: float = 0.0
     """Seconds for which a proxy may hold this attempt while its endpoint wakes."""
     is_last_retry: bool = False
+    has_fallback: bool = False
+    """Another backend is next in line, so this one may give way before its waits and retries are spent."""
+    is_queued: bool = False
+    """The call is a batch's row, whose deadline runs only from its first attempt."""
     closed: Future[None] = field(default_factory=Future)
     """Completes if the call is closed, by another thread or task, before its answer has begun."""
 
@@ -82,6 +94,9 @@ class CallContext:
     def remaining(self) -> float:
         """Seconds until the deadline."""
         return math.inf if self.settings.deadline is None else self.settings.deadline - self.elapsed
+
+    def without_hold(self) -> "CallContext":
+        return replace(self, proxy_hold=0.0) if self.proxy_hold else self
 
     def next_timeout(self, idle: float = 0.0) -> float:
         """How long the next wait may last, after `idle` seconds without progress. Raises if not at all."""
@@ -164,6 +179,23 @@ class BackendReply(Protocol):
         """Stop generating, and free what the reply holds. May be repeated."""
 
 
+class WrapperReply:
+    """Passes everything to `inner`, for a wrapper that follows an answer to its end."""
+
+    def __init__(self, inner: BackendReply) -> None:
+        self.inner = inner
+
+    @property
+    def meta(self) -> Meta:
+        return self.inner.meta
+
+    def read(self) -> Coroutine[Any, Any, Event | None]:
+        return self.inner.read()
+
+    async def close(self) -> None:
+        await self.inner.close()
+
+
 class BackendInfo(NamedTuple):
     """What the layers above may know of a backend without sending anything."""
 
@@ -174,6 +206,10 @@ class BackendInfo(NamedTuple):
     local_options: LocalOptions | None = None
     context_length: int | None = None
     """Known only for a local model that has loaded."""
+    provider: str = "hfclient"
+    """OpenTelemetry's `gen_ai.provider.name`."""
+    address: tuple[str, int] | None = None
+    """The host and port, if there is one server and they are known."""
 
     @property
     def is_local(self) -> bool:
@@ -197,6 +233,18 @@ class Backend(ABC):
 
     @abstractmethod
     async def close(self, runtime: Runtime) -> None: ...
+
+    async def warm_up(self, context: CallContext) -> None:
+        """One try at waking the model, with no retry. Raises `ModelLoading` while it is cold."""
+        await self.ready(context)
+
+    def with_model(self, model: str | None) -> "Backend":
+        """A chain that asks the same servers, over the same connections, for another model."""
+        raise UsageError(
+            "A local client keeps the model that it was made with.",
+            code="needs_server",
+            hint="Make another client for the other model.",
+        )
 
     def wrap_attempts(self, wrap: "Callable[[Backend], Backend]") -> "Backend":
         """A copy of this chain with `wrap` round its innermost backend, where it sees every attempt."""
@@ -225,6 +273,12 @@ class WrapperBackend(Backend):
 
     async def close(self, runtime: Runtime) -> None:
         await self.inner.close(runtime)
+
+    async def warm_up(self, context: CallContext) -> None:
+        await self.inner.warm_up(context)
+
+    def with_model(self, model: str | None) -> Backend:
+        return self._with_inner(self.inner.with_model(model))
 
     def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
         return self._with_inner(self.inner.wrap_attempts(wrap))

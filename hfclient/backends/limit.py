@@ -129,7 +129,7 @@ class LimiterSlot:
             error._free_retry = self.limiter.in_use > 1  # our own probing for capacity caused it
 
     def on_status(self, status: Status) -> None:
-        if status.kind == "fallback":
+        if status.delay == 0:  # it moves on to a fallback or a replica, which has not refused
             self._refusal = None
         elif self._failed:
             self.release(0.0 if status.kind == "cold" else status.delay)

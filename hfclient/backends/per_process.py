@@ -18,42 +18,56 @@ if TYPE_CHECKING:
 class PerProcessBackend(Backend):
     """Passes everything to the chain that `build` made in this process."""
 
-    def __init__(self, build: Callable[[], Backend], original: PerProcessBackend | None = None) -> None:
-        """A wrapped variant of `original` is closed when that is."""
-        self._chains = PerProcess(build)
+    def __init__(
+        self,
+        build: Callable[[str | None], Backend],
+        model: str | None,
+        original: PerProcessBackend | None = None,
+    ) -> None:
+        """`build` makes the chain for a model. A variant of `original` is closed when that is."""
+        self._build = build
+        self._model = model
+        self._chains = PerProcess(dict[str | None, Backend])
         self._original = original
         self._closed = False
-        self._info = original.info if original else self._chains.get().info
+        self._info = original.info if original and original._model == model else self._chain(model).info
 
     @property
     def info(self) -> BackendInfo:
         return self._info
 
     async def ready(self, context: CallContext) -> ServerInfo:
-        return await self._chain().ready(context)
+        return await self._chain(self._model).ready(context)
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
-        reply = await self._chain().run(request, context)
+        reply = await self._chain(self._model).run(request, context)
         # Any other reply is read at once by its caller, whose thread or task a child does not have.
         return _ProcessBoundReply(reply) if request.stream else reply
 
     async def close(self, runtime: Runtime) -> None:
         self._closed = True
-        if (chain := self._chains.peek()) is not None:
-            await chain.close(runtime)
+        if chains := self._chains.peek():
+            await next(iter(chains.values())).close(runtime)  # all models share what there is to close
         if self._original is not None:
             await self._original.close(runtime)
 
+    async def warm_up(self, context: CallContext) -> None:
+        await self._chain(self._model).warm_up(context)
+
+    def with_model(self, model: str | None) -> Backend:
+        return PerProcessBackend(self._chain, model, self)
+
     def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
-        return PerProcessBackend(lambda: self._chain().wrap_attempts(wrap), self)
+        return PerProcessBackend(lambda model: self._chain(model).wrap_attempts(wrap), self._model, self)
 
     def wrap_transport(self, wrap: Callable[[Transport], Transport]) -> Backend:
-        return PerProcessBackend(lambda: self._chain().wrap_transport(wrap), self)
+        return PerProcessBackend(lambda model: self._chain(model).wrap_transport(wrap), self._model, self)
 
-    def _chain(self) -> Backend:
+    def _chain(self, model: str | None) -> Backend:
         if self._closed:
             raise UsageError("This client is closed.", code="client_closed", hint="Make a new one.")
-        return self._chains.get()
+        chains = self._chains.get()
+        return chains.get(model) or chains.setdefault(model, self._build(model))
 
 
 class _ProcessBoundReply:

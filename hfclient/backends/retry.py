@@ -38,16 +38,15 @@ _HEADLINES = {
 class RetryBackend(WrapperBackend):
     """Retries transient failures with backoff, and waits out cold starts."""
 
-    def __init__(self, inner: Backend, send_warmup: _Step[None]) -> None:
+    def __init__(self, inner: Backend) -> None:
         super().__init__(inner)
-        self._send_warmup = send_warmup
         self._gate = ColdStartGate()
 
     async def ready(self, context: CallContext) -> ServerInfo:
-        return await _RetryLoop(context, self._gate, self._send_warmup).run(self.inner.ready)
+        return await _RetryLoop(context, self._gate, self.inner.warm_up).run(self.inner.ready)
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
-        loop = _RetryLoop(context, self._gate, self._send_warmup)
+        loop = _RetryLoop(context, self._gate, self.inner.warm_up)
         return await loop.run(lambda attempt_context: self.inner.run(request, attempt_context))
 
 
@@ -133,6 +132,8 @@ class _RetryLoop:
         should_retry = error._should_retry if isinstance(error, errors.APIError) else None
         if should_retry is False or self._context.closed.done():
             return None
+        if error._retry_elsewhere:
+            return "passing"
         if isinstance(error, errors.ModelLoading):
             return "cold" if self._context.settings.wait_for_model else None
         if isinstance(error, errors.RateLimited):
@@ -153,6 +154,8 @@ class _RetryLoop:
         """Seconds until the next attempt. Raises the error if there is to be none."""
         max_retries = self._context.settings.max_retries
         delay = _backoff(self._failures + 1, MAX_DELAY, self._retry_after)
+        if self._error._retry_elsewhere:
+            delay = 0.0
         if not self._error._free_retry:
             self._failures += 1
         spent = self._failures > max_retries or not max_retries
@@ -185,9 +188,7 @@ class _RetryLoop:
         last, facts = str(error), {}
         if isinstance(error, errors.APIError):
             last = f"last status {error.status}: {error.message[:200]!r}"
-            facts = {
-                key: getattr(error, key) for key in ("status", "message", "body", "request_id", "retry_after")
-            }
+            facts = errors.facts_of(error)
         return errors.ColdStartTimeout(
             f"The endpoint was still not ready after {waited:.1f} s "
             f"({self._context.stats.attempts} tries; {last}).",

@@ -14,7 +14,7 @@ import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
-from hfclient.backends.base import CallContext, Runtime
+from hfclient.backends.base import CallContext, Errand, Runtime
 from hfclient.isolation import NotBrief, briefly, until
 
 _T = TypeVar("_T")
@@ -49,6 +49,9 @@ class SyncRuntime:
 
     async def compute(self, work: Callable[[], _T]) -> _T:
         return work()
+
+    async def detach(self, errand: Errand) -> None:
+        threading.Thread(target=lambda: run_sync(errand(self)), name="hfclient-errand", daemon=True).start()
 
 
 # asyncio holds its tasks only weakly.
@@ -103,6 +106,9 @@ class AsyncRuntime:
 
     async def compute(self, work: Callable[[], _T]) -> _T:
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+
+    async def detach(self, errand: Errand) -> None:
+        EventLoop().spawn_soon(lambda: errand(self))
 
 
 async def offload(runtime: Runtime, work: Callable[[], _T], context: CallContext | None = None) -> _T:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from hfclient.backends.base import Runtime
+from hfclient.backends.base import Errand, Runtime
 from hfclient.backends.runtimes import POLL_SECONDS, EventLoop, run_sync
 
 _T = TypeVar("_T")
@@ -51,6 +51,9 @@ class ThreadExecutor:
     async def compute(self, work: Callable[[], _T]) -> _T:
         self._check()
         return await self._inner.compute(work)
+
+    async def detach(self, errand: Errand) -> None:
+        await self._inner.detach(errand)
 
     def _check(self) -> None:
         if self._stopped:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, 
 from dataclasses import dataclass
 from typing import Any, TypeGuard, cast
 
+from hfclient.client.defaults import with_defaults
 from hfclient.client.handle import ClientHandle
 from hfclient.client.keywords import check_keywords
 from hfclient.client.messages import list_messages
@@ -47,12 +48,15 @@ class BatchJob:
         checkpoint: str | os.PathLike[str] | None,
         progress: bool,
     ) -> None:
+        if handle.settings.defaults:
+            response_format, params = with_defaults(handle.settings.defaults, "chat", response_format, params)
         if isinstance(examples := params.get("examples"), Iterator):  # rows with settings read them again
             params = {**params, "examples": check_examples(examples)}
         self.sample = check_shared_settings(response_format, params)
         self._shared = {**params, "response_format": response_format}
         # Logged warnings would break up the progress bar.
-        self.handle = handle.replace(max_log_level=logging.INFO) if progress else handle
+        level = logging.INFO if progress else handle.max_log_level
+        self.handle = handle.replace(max_log_level=level, is_queued=True)
         self.response_format = params.get("grammar") if response_format is None else response_format
         local = handle.info.local_options
         # Twice the engine's batch, so that a request is waiting whenever a step frees a slot.

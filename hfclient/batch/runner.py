@@ -34,7 +34,13 @@ _WINDOW = 64  # how far the others may run ahead of a slow row
 _READING_SECONDS = 0.02  # the longest that reading ahead may delay a finished row
 _GRACE_SECONDS = 1.0  # for answers that are on their way, and paid for, after a fatal error
 _REDRAW_SECONDS = 0.25
-_FATAL = (errors.AuthError, errors.PaymentRequired, errors.EndpointPaused, errors.NotFound)
+_FATAL = (
+    errors.AuthError,
+    errors.PaymentRequired,
+    errors.EndpointPaused,
+    errors.EndpointFailed,
+    errors.NotFound,
+)
 
 
 @dataclass(slots=True)

@@ -11,9 +11,10 @@ import click
 
 from hfclient import Client, HFClientError, UsageError
 from hfclient.cli.answer_format import AnswerFormat
+from hfclient.cli.connection import client_options, connect, fallback_options
 from hfclient.cli.errors import FAILED, CommandError, exit_code_for, format_error
 from hfclient.cli.files import temporary_file
-from hfclient.cli.options import client_options, connect, examples_option, generation_options, number_option
+from hfclient.cli.options import examples_option, generation_options, number_option
 from hfclient.cli.refusals import RefusalWatch
 from hfclient.cli.rows.accuracy import Accuracy
 from hfclient.cli.rows.examples import Examples
@@ -46,6 +47,7 @@ _RETRY_HINT = (
 @click.option("--encoding", metavar="NAME", help="That of IN.  [default: detected]")
 @generation_options
 @client_options
+@fallback_options
 def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, **options: Any) -> None:
     """Answer each row of IN: JSON, JSON Lines, CSV, TSV, Parquet, xlsx, or text with a prompt on each line.
 

@@ -10,10 +10,11 @@ import click
 
 from hfclient import ChatCompletion, ChatStream, HFClientError, TextGeneration, TextStream
 from hfclient.cli.answer_format import AnswerFormat
+from hfclient.cli.connection import client_options, connect, fallback_options
 from hfclient.cli.errors import BAD_ANSWER, CommandError, format_error
 from hfclient.cli.evidence import note_closed, note_confidence, show_quotes
 from hfclient.cli.files import naming
-from hfclient.cli.options import client_options, connect, examples_option, generation_options
+from hfclient.cli.options import examples_option, generation_options
 from hfclient.cli.rows.examples import Examples
 from hfclient.cli.terminal import StatusLine, escape_controls, note
 from hfclient.cli.text import decode, dump_json
@@ -27,6 +28,7 @@ _MAX_PROMPT_SIZE = 64 << 20
 @examples_option
 @generation_options
 @client_options
+@fallback_options
 def chat(
     message: Sequence[str],
     system: str | None,
@@ -65,6 +67,7 @@ def chat(
 @click.argument("prompt", nargs=-1)
 @generation_options
 @client_options
+@fallback_options
 def generate(
     prompt: Sequence[str], answer_format: AnswerFormat, params: Any, settings: dict[str, Any]
 ) -> None:

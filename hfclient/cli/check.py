@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from hfclient.cli.connection import client_options, connect
 from hfclient.cli.errors import FAILED
-from hfclient.cli.options import client_options, connect
 from hfclient.testing import ContractReport, run_contract
 from hfclient.testing.contract.run import CHECKS, MAX_TOKENS
 

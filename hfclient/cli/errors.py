@@ -22,7 +22,8 @@ _EXIT_CODES: list[tuple[Any, int]] = [
     (DiskError, FAILED),
     (errors.UsageError, USAGE),
     (errors.OutputError, BAD_ANSWER),
-    ((errors.ModelLoading, errors.EndpointPaused, errors.RateLimited, errors.ServerError), UNAVAILABLE),
+    ((errors.EndpointPaused, errors.EndpointFailed), UNAVAILABLE),
+    ((errors.ModelLoading, errors.RateLimited, errors.ServerError), UNAVAILABLE),
     (errors.APIError, REFUSED),
     (errors.HFClientError, UNAVAILABLE),
 ]
@@ -30,6 +31,8 @@ _CONNECTION_CODES = ("disconnected", "tls_failed", "unreachable")
 # These codes have a hint for each cause, and only those that name a keyword are replaced.
 _KEYWORD_OF = {
     **dict.fromkeys((*_CONNECTION_CODES, "protocol_error"), "base_url"),
+    **dict.fromkeys(("cannot_manage", "invalid_endpoint"), "base_url"),
+    "endpoint_paused": "resume_paused",
     "context_overflow": "max_tokens",
 }
 # By error code, replacements for the hints that name Python keywords or methods.
@@ -38,19 +41,25 @@ HINTS = {
     **dict.fromkeys(("interrupted", "invalid_message", "output_invalid"), ""),  # about attributes
     "ambiguous_quote": "Say how the text writes them, as in --locale en_GB.",
     "cannot_close": "Use --local, or drop --on-limit.",
+    "cannot_manage": "Use a token that may read Inference Endpoints there, or give the URL as --base-url.",
     "cold_start_timeout": "Raise --cold-start-timeout, or keep one replica running.",
     "constraint_failed": "Servers can fail on a grammar. Try a simpler one, another server, or --local.",
     "context_overflow": "Shorten the prompt, or lower --max-tokens.",
     "deadline": "Raise --deadline, or ask for fewer tokens.",
     "deadline_while_loading": "Raise --deadline, or run `hfclient wait` first.",
+    "deadline_while_queued": "Raise --deadline, or the rate limit.",
+    "endpoint_paused": "Resume it in its settings, or pass --resume-paused, which starts its billing.",
+    "invalid_endpoint": "Pass a URL as --base-url.",
     "invalid_environment": "Check SSL_CERT_FILE and the *_PROXY variables (SOCKS needs httpx[socks]).",
     "invalid_key": "Check that {key_flag} or HFCLIENT_API_KEY was copied whole and alone.",
     "invalid_token": "Log in again, or pass {key_flag}.",
     "invalid_url": "Give --base-url as in http://localhost:8080.",
     "limit_too_small": "Raise --max-tokens.",
+    "management_unreachable": "Give the endpoint's URL as --base-url too.",
     "model_changed": "If these are one model, pass its name as --model.",
     "model_loading": "Try again soon, or run `hfclient wait`.",
     "needs_chat": "Use `hfclient chat`.",
+    "needs_endpoint": "Pass --endpoint too.",
     "needs_local": "Use --local.",
     "needs_model": "Name one as --model.",
     "needs_text_generation": "Use `hfclient generate`.",

@@ -1,7 +1,9 @@
 """`hfclient serve`."""
 
 import asyncio
+import contextlib
 import functools
+import json
 import logging
 import signal
 from typing import Any
@@ -9,8 +11,8 @@ from typing import Any
 import click
 
 from hfclient import AsyncClient, HFClientError
+from hfclient.cli.connection import client_options, fallback_options, make_clients
 from hfclient.cli.errors import CommandError, with_hint
-from hfclient.cli.options import client_options
 from hfclient.cli.terminal import escape_controls
 from hfclient.server.config import MIB, Config
 
@@ -18,8 +20,22 @@ _logger = logging.getLogger("hfclient.server")
 _POSITIVE = click.IntRange(1)
 
 
+def _json_object(context: click.Context, option: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        if text is None or isinstance(value := json.loads(text), dict):
+            return None if text is None else value
+    raise click.BadParameter("""It must be a JSON object, such as '{"max_tokens": 512}'.""")
+
+
 @click.command(context_settings={"show_default": True})
 @functools.partial(client_options, key_flag="--upstream-key")
+@fallback_options
+@click.option(
+    "--defaults",
+    metavar="JSON",
+    callback=_json_object,
+    help="""Generation settings for requests that leave them unset, as in '{"max_tokens": 512}'.""",
+)
 @click.option("--host", default=Config.host, metavar="ADDRESS", help="Where to listen.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=Config.port, metavar="N", help="0 picks a free one."
@@ -56,7 +72,7 @@ _POSITIVE = click.IntRange(1)
     metavar="SECONDS",
     help="How long unfinished answers may take after SIGTERM or Ctrl-C.",
 )
-def serve(settings: dict[str, Any], max_body: int, **config: Any) -> None:
+def serve(settings: dict[str, Any], max_body: int, defaults: dict[str, Any] | None, **config: Any) -> None:
     """Answer OpenAI's and TGI's routes over any backend.
 
     With --local this is a small inference server. Otherwise it is a gateway, which waits out cold starts and
@@ -65,12 +81,15 @@ def serve(settings: dict[str, Any], max_body: int, **config: Any) -> None:
     try:
         from hfclient.server.running import Server
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("starlette", "uvicorn"):
+        if (error.name or "").partition(".")[0] not in ("prometheus_client", "starlette", "uvicorn"):
             raise
         raise CommandError('serve needs an extra. Install it with: pip install "hfclient[serve]"') from None
 
-    client = AsyncClient(**settings)
-    server = Server(client, Config(max_body=max_body * MIB, **config))
+    try:
+        clients = make_clients(AsyncClient, settings | {"defaults": defaults})
+    except TypeError as error:
+        raise CommandError(f"--defaults: {str(error).removeprefix('defaults() got ')}") from None
+    server = Server(clients[0], Config(max_body=max_body * MIB, **config))
     received: list[int] = []
 
     def stop(number: int, frame: object) -> None:
@@ -78,7 +97,9 @@ def serve(settings: dict[str, Any], max_body: int, **config: Any) -> None:
         server.stop()
 
     async def run() -> None:
-        async with client:
+        async with contextlib.AsyncExitStack() as stack:
+            for client in clients:
+                await stack.enter_async_context(client)
             await server.serve()
 
     # uvicorn installs its own handlers while it runs, and raises the signal again once it has drained.

@@ -1,13 +1,12 @@
 """`hfclient wait`."""
 
-import contextlib
 import sys
 from typing import Any
 
 import click
 
-from hfclient import BadRequest, NotFound
-from hfclient.cli.options import client_options, connect
+from hfclient import BadRequest, Client, EndpointFailed, NotFound
+from hfclient.cli.connection import client_options, connect
 from hfclient.cli.terminal import one_line
 
 
@@ -29,11 +28,18 @@ def wait(settings: dict[str, Any]) -> None:
     with connect(defaults | settings, quiet_period=0) as (client, status):
         info = client.wait_until_ready()
         if info.dialect not in ("local", "router") and (settings["model"] or not info.model):
-            # A server that is awake may still lack this route or this model, which only a request shows.
-            with contextlib.suppress(BadRequest):
-                try:
-                    client.chat("Hi", max_tokens=1)
-                except NotFound:
-                    client.text_generation("Hi", max_tokens=1)
+            _ask_for_a_token(client)
     server = " ".join(filter(None, [info.dialect, info.version]))
     click.echo(one_line(f"Ready after {status.elapsed:.1f} s: {info.model or 'an unnamed model'} ({server})"))
+
+
+def _ask_for_a_token(client: Client) -> None:
+    """A server that is awake may still lack this route or this model, which only a request shows."""
+    try:
+        try:
+            client.chat("Hi", max_tokens=1)
+        except NotFound:
+            client.text_generation("Hi", max_tokens=1)
+    except BadRequest as error:
+        if isinstance(error, EndpointFailed):
+            raise

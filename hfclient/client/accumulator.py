@@ -110,15 +110,15 @@ class ChunkAccumulator:
         self._choices = [_PartialChoice() for _ in range(choices)]
         self._envelope = Envelope(id="", created=0, model="")
         self._lacks_model = True
-        self._usage: Usage | None = None
+        self.usage: Usage | None = None
         self.findings: dict[int, Findings] = {}
 
     def add(self, chunk: ChatCompletionChunk) -> None:
         if self._lacks_model:
             self._envelope, self._lacks_model = chunk, not chunk.model
         # Servers that report usage more than once send running totals, or zeros.
-        if chunk.usage is not None and (chunk.usage.total_tokens or self._usage is None):
-            self._usage = chunk.usage
+        if chunk.usage is not None and (chunk.usage.total_tokens or self.usage is None):
+            self.usage = chunk.usage
         for choice in chunk.choices:
             self._choices[choice.index].add(choice)
 
@@ -151,7 +151,7 @@ class ChunkAccumulator:
         result: ChatCompletion[Any] = ChatCompletion(
             object="chat.completion", choices=choices, **self._header()
         )
-        result.usage = self._usage
+        result.usage = self.usage
         result._meta = meta
         attach_findings(result, self.findings)
         return result

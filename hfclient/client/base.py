@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
@@ -13,15 +14,17 @@ from hfclient.backends.base import Backend, Runtime
 from hfclient.backends.fallback import Route
 from hfclient.backends.runtimes import AsyncRuntime
 from hfclient.client.call import Call
-from hfclient.client.handle import ClientHandle
+from hfclient.client.defaults import check_defaults, with_defaults
+from hfclient.client.environment import read_environment
+from hfclient.client.handle import ClientHandle, load_tracing
 from hfclient.client.keywords import check_keywords
-from hfclient.client.parameters import check_settings, only_one, split_call
-from hfclient.client.target import Target
+from hfclient.client.parameters import check_flag, check_settings, only_one, split_call
+from hfclient.client.target import Target, check_base_url
 from hfclient.errors import UsageError
 from hfclient.isolation import unless_costly
 from hfclient.types.request import Params
 from hfclient.types.results import ServerInfo, Status
-from hfclient.types.settings import DialectName, LocalOptions, Options, Settings
+from hfclient.types.settings import DialectName, LocalOptions, Options, Settings, check_range
 
 if TYPE_CHECKING:
     import httpx
@@ -47,7 +50,9 @@ class BaseClient:
         self,
         model: str | os.PathLike[str] | None = None,
         *,
-        base_url: str | None = None,
+        base_url: str | Sequence[str] | None = None,
+        endpoint: str | None = None,
+        resume_paused: bool = False,
         api_key: str | None = None,
         token: str | None = None,
         backend: Literal["remote", "local"] = "remote",
@@ -60,6 +65,11 @@ class BaseClient:
         repair: bool = True,
         resume: bool = False,
         fallbacks: Sequence[Self] = (),
+        fallback_after: float | None = None,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        instrument: bool = False,
         on_status: Callable[[Status], object] | None = None,
         headers: Mapping[str, str] | None = None,
         http_client: httpx.Client | httpx.AsyncClient | None = None,
@@ -78,6 +88,9 @@ class BaseClient:
                 resume=resume,
                 on_status=on_status,
                 headers=headers,
+                fallback_after=fallback_after,
+                defaults=check_defaults(defaults),
+                instrument=check_flag("instrument", instrument),
             )
         )
         if not isinstance(model, str | os.PathLike | None):
@@ -89,7 +102,21 @@ class BaseClient:
             isinstance(other, BaseClient) and other._runtime is self._runtime for other in fallbacks
         ):
             raise UsageError(f"fallbacks must be a list of other {type(self).__name__} objects.")
-        target = Target(backend, name, base_url, dialect, http_client, local)
+        _check_has_fallback(settings, bool(fallbacks))
+        if instrument:
+            load_tracing()
+        target = Target(
+            backend,
+            name,
+            check_base_url(base_url),
+            dialect,
+            http_client,
+            local,
+            endpoint=endpoint,
+            resume_paused=check_flag("resume_paused", resume_paused),
+            requests_per_minute=_rate("requests_per_minute", requests_per_minute),
+            tokens_per_minute=_rate("tokens_per_minute", tokens_per_minute),
+        )
         routes: list[Route] = []
         self._targets = [target]
         for other in fallbacks:
@@ -98,18 +125,33 @@ class BaseClient:
         self._handle = ClientHandle(self._build(target), settings, self._runtime, tuple(routes))
         self._owns_backend = True
 
-    def with_options(self, **settings: Unpack[Options]) -> Self:
-        """A client with other settings that shares this one's connections and model.
+    @classmethod
+    def from_env(cls, **overrides: Any) -> Self:
+        """A client from HFCLIENT_MODEL, HFCLIENT_BASE_URL, HFCLIENT_API_KEY and HFCLIENT_BACKEND.
 
-        Its `headers` add to this one's. Closing it leaves this one open.
+        It takes any of the constructor's arguments, which win unless they are `None`.
+        """
+        return cls(**read_environment(overrides))
+
+    def with_options(self, **settings: Unpack[Options]) -> Self:
+        """A client with other settings that shares this one's connections, rate limits and local model.
+
+        Its `headers` and `defaults` add to this one's. Closing it leaves this one open.
         """
         check_keywords("with_options", settings, Options.__annotations__)
         before = self._handle.settings
-        changed = check_settings(dataclasses.replace(before, **settings))
+        changes: dict[str, Any] = {name: value for name, value in settings.items() if name != "model"}
+        if "defaults" in changes:
+            changes["defaults"] = check_defaults(changes["defaults"], before.defaults)
+        changed = check_settings(dataclasses.replace(before, **changes))
+        _check_has_fallback(changed, bool(self._handle.fallbacks))
         headers = {**(before.headers or {}), **(changed.headers or {})}
         other = copy.copy(self)
         other._handle = self._handle.replace(settings=dataclasses.replace(changed, headers=headers))
         other._owns_backend = False
+        if "model" in settings:
+            other._targets = [self._targets[0].with_model(settings["model"]), *self._targets[1:]]
+            other._handle = other._handle.replace(backend=self._handle.backend.with_model(settings["model"]))
         return other
 
     def __repr__(self) -> str:
@@ -153,6 +195,8 @@ class BaseClient:
         return target.build(is_async=isinstance(self._runtime, AsyncRuntime))
 
     def _call(self, method: str, source: object, response_format: object, params: Params) -> Call:
+        if defaults := self._handle.settings.defaults:
+            response_format, params = with_defaults(defaults, method, response_format, params)
         finish = split_call(method, source, response_format, params)
         if not method.endswith("_stream"):
             return self._handle.call(finish)
@@ -167,6 +211,19 @@ class BaseClient:
     async def _close(self) -> None:
         if self._owns_backend:
             await self._handle.backend.close(self._runtime)
+
+
+def _rate(name: str, value: object) -> float | None:
+    return None if value in (None, math.inf) else float(check_range(name, value))
+
+
+def _check_has_fallback(settings: Settings, has_fallback: bool) -> None:
+    if settings.fallback_after is not None and not has_fallback:
+        raise UsageError(
+            "fallback_after has no effect without a fallback.",
+            code="needs_fallback",
+            hint="Pass fallbacks=[...] too. To give up on a cold start, use cold_start_timeout=.",
+        )
 
 
 def _check_picklable(target: Target, settings: Settings) -> None:

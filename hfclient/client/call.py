@@ -47,6 +47,11 @@ class Call:
         self._result: Result | None = None
         self._error: BaseException | None = None
 
+    @property
+    def is_fallback(self) -> bool:
+        """Whether the call has gone to one of its client's fallbacks."""
+        return self._context is not None and self._context.stats.is_fallback
+
     async def open(self) -> None:
         """Send the request, unless that has been done. The deadline runs from here."""
         if self._error is not None:

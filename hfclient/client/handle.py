@@ -11,6 +11,7 @@ from hfclient.backends.base import Backend, BackendInfo, CallContext, Runtime
 from hfclient.backends.fallback import FallbackBackend, Route
 from hfclient.client.call import Call
 from hfclient.client.parameters import Arguments
+from hfclient.errors import Unsupported
 from hfclient.types.results import ServerInfo, Status
 from hfclient.types.settings import Settings
 
@@ -26,6 +27,8 @@ class ClientHandle:
     observer: Callable[[Status], object] | None = None
     """Told of every wait, on any of the backends, before the user's `on_status`."""
     max_log_level: int = logging.WARNING
+    is_queued: bool = False
+    """Its calls are a batch's rows, whose deadlines run from their first attempts."""
 
     @property
     def info(self) -> BackendInfo:
@@ -38,12 +41,17 @@ class ClientHandle:
 
     def call(self, arguments: Arguments | Callable[[], Arguments]) -> Call:
         """A call that is sent when it is first opened or read."""
-        backend = FallbackBackend(self.backend, self.fallbacks) if self.fallbacks else self.backend
-        return Call(backend, self._new_context, arguments)
+        if self.settings.instrument:
+            return load_tracing()(self, arguments)
+        return Call(self.chain(), self.new_context, arguments)
+
+    def chain(self) -> Backend:
+        """For one call."""
+        return FallbackBackend(self.routes) if self.fallbacks else self.backend
 
     async def ready(self, connect_grace: float = math.inf) -> ServerInfo:
         """A failed connection counts as a cold start for `connect_grace` seconds."""
-        return await self.backend.ready(dataclasses.replace(self._new_context(), connect_grace=connect_grace))
+        return await self.backend.ready(dataclasses.replace(self.new_context(), connect_grace=connect_grace))
 
     def replace(self, **fields: Any) -> Self:
         return dataclasses.replace(self, **fields)
@@ -60,7 +68,26 @@ class ClientHandle:
         (backend, settings), *fallbacks = map(change, self.routes)
         return self.replace(backend=backend, settings=settings, fallbacks=tuple(fallbacks))
 
-    def _new_context(self) -> CallContext:
+    def new_context(self) -> CallContext:
         return CallContext(
-            self.settings, self.runtime, observer=self.observer, max_log_level=self.max_log_level
+            self.settings,
+            self.runtime,
+            observer=self.observer,
+            max_log_level=self.max_log_level,
+            is_queued=self.is_queued,
         )
+
+
+def load_tracing() -> Callable[[ClientHandle, Arguments | Callable[[], Arguments]], Call]:
+    """Nothing of OpenTelemetry is imported, or run, without `instrument=True`."""
+    try:
+        from hfclient.client.telemetry import TracedCall
+    except ImportError as error:
+        if not (error.name or "").startswith("opentelemetry"):
+            raise
+        raise Unsupported(
+            "Tracing needs opentelemetry-api.",
+            code="otel_extra_missing",
+            hint='In a clone, install the extra: pip install ".[otel]".',
+        ) from None
+    return TracedCall

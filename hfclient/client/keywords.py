@@ -17,7 +17,9 @@ _RENAMED = {
     name: ours
     for ours, names in {
         "headers": "extra_headers default_headers",
-        "base_url": "api_base base_path host url endpoint endpoint_url azure_endpoint",
+        "base_url": "api_base base_path host url endpoint_url azure_endpoint",
+        "requests_per_minute": "rpm",
+        "tokens_per_minute": "tpm",
         "api_key": "token hf_token use_auth_token auth_token",
         "model": "model_id model_name repo_id engine deployment_id adapter_id",
         "max_retries": "num_retries retries",
@@ -41,7 +43,10 @@ _SERVER_FIELDS = """
     best_of echo suffix typical_p truncate watermark min_tokens ignore_eos stop_token_ids length_penalty
     skip_special_tokens keep_alive
 """
-_CONSTRUCTOR_ONLY = {"model", "base_url", "backend", "dialect", "local", "fallbacks", "http_client"}
+_CONSTRUCTOR_ONLY = {
+    *("base_url", "endpoint", "resume_paused", "backend", "dialect", "local", "fallbacks", "http_client"),
+    *("requests_per_minute", "tokens_per_minute", "instrument"),
+}
 _CALL_ADVICE = {
     "stream_options": "Drop it: a stream's usage is always asked for, and is in .final().usage.",
     "details": "Drop it: every result has .finish_reason and .usage. For tokens, pass logprobs=True.",
@@ -90,7 +95,7 @@ def _advice(method: str, name: str, known: Collection[str]) -> str:
     if is_call and name in _CALL_ADVICE:
         return _CALL_ADVICE[name]
     if not is_call and ours in Params.__annotations__.keys() | {"response_format"}:
-        return f"It is a setting of each call: pass {ours}= to chat() or text_generation()."
+        return f"It is a setting of each call: pass {ours}= to chat() or text_generation(), or in defaults=."
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(known)}."
 

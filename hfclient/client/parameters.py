@@ -52,9 +52,16 @@ def only_one(**names: Any) -> Any:
     return names[given[0]] if given else None
 
 
+def check_flag(name: str, value: object) -> bool:
+    """The text "false", as from a variable, must not switch anything on."""
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be True or False, not {abridge(value)}.")
+    return value
+
+
 def check_settings(settings: Settings) -> Settings:
     check_range("max_retries", settings.max_retries)
-    for name in ("cold_start_timeout", "timeout", "deadline"):
+    for name in ("cold_start_timeout", "timeout", "deadline", "fallback_after"):
         if getattr(settings, name) not in (None, math.inf):
             check_range(name, getattr(settings, name))
     if settings.on_status is not None and not callable(settings.on_status):
@@ -101,7 +108,7 @@ def split_call(method: str, source: Any, response_format: Any, keywords: Params)
     max_examples = given.pop("max_examples", DEFAULT_EXAMPLES)
     if max_examples is not None:
         max_examples = check_range("max_examples", max_examples)
-    params = {name: _param(name, value) for name, value in given.items() if value is not None}
+    params = {name: check_param(name, value) for name, value in given.items() if value is not None}
     if "top_logprobs" in params and not params.setdefault("logprobs", True):
         raise UsageError("top_logprobs needs logprobs=True.")
     retries = params.pop("validation_retries", 0)
@@ -159,8 +166,8 @@ def _answer_settings(given: dict[str, Any]) -> dict[str, Any]:
     source, locale, on_limit = (given.pop(name, None) for name in ("source", "locale", "on_limit"))
     flags = {name: given.pop(name, None) for name in ("show_schema", "confidence")}
     for name, value in flags.items():
-        if not isinstance(value, bool | None):
-            raise UsageError(f"{name} must be True or False, not {abridge(value)}.")
+        if value is not None:
+            check_flag(name, value)
     if not (on_limit is None or (isinstance(on_limit, str) and on_limit in ("raise", "close"))):
         raise UsageError(f'on_limit must be "raise" or "close", not {abridge(on_limit)}.')
     if not isinstance(source, str | None):
@@ -187,7 +194,7 @@ def _sized_tools(tools: object) -> object:
     return listed
 
 
-def _param(name: str, value: Any) -> Any:
+def check_param(name: str, value: Any) -> Any:
     if name in NumericSettings.model_fields:
         return check_range(name, value)
     if name == "stop":

@@ -23,6 +23,7 @@ from hfclient.backends.http.protocols.tgi import ERROR_PREFIXES
 from hfclient.server import openai_routes, tgi_routes
 from hfclient.server.config import Config
 from hfclient.server.errors import HTTPError, retry_later
+from hfclient.server.metrics import MetricsMiddleware
 from hfclient.server.model import ServedModel
 from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest, GenerateRequest, RequestModel
 from hfclient.server.responses import ErrorMiddleware, json_response
@@ -47,10 +48,18 @@ def create_app(model: ServedModel, config: Config, in_flight: set[anyio.CancelSc
         Route("/health", partial(_health, model)),
         Route("/v1/models", partial(openai_routes.list_models, model)),
         Route("/info", partial(tgi_routes.info, model, config)),
+        Route("/metrics", partial(_metrics, model, in_flight)),
     ]
+    middleware = [
+        Middleware(MetricsMiddleware, model.metrics, {route.path for route in routes}),
+        Middleware(ErrorMiddleware, config.stall_timeout, model.metrics.record_error),
+        Middleware(AccessMiddleware, config),
+    ]
+    if model.handle.settings.instrument:
+        middleware.append(Middleware(_continue_traces))
     return Starlette(
         routes=routes,
-        middleware=[Middleware(ErrorMiddleware, config.stall_timeout), Middleware(AccessMiddleware, config)],
+        middleware=middleware,
         exception_handlers={404: _not_found, 405: _method_not_allowed},
     )
 
@@ -58,6 +67,29 @@ def create_app(model: ServedModel, config: Config, in_flight: set[anyio.CancelSc
 async def _health(model: ServedModel, request: Request) -> Response:
     model.check_ready()
     return json_response({"status": "ok"})
+
+
+async def _metrics(model: ServedModel, in_flight: set[anyio.CancelScope], request: Request) -> Response:
+    try:
+        model.check_ready()
+    except HTTPError:
+        return model.metrics.render(len(in_flight), is_ready=False)
+    return model.metrics.render(len(in_flight), is_ready=True)
+
+
+def _continue_traces(app: ASGIApp) -> ASGIApp:
+    """Put each call's span under the one that its request's `traceparent` names."""
+    from opentelemetry import context, propagate, trace
+
+    async def traced(scope: Scope, receive: Receive, send: Send) -> None:
+        has_span = trace.get_current_span().get_span_context().is_valid  # from Starlette's instrumentation
+        token = context.attach(context.get_current() if has_span else propagate.extract(Headers(scope=scope)))
+        try:
+            await app(scope, receive, send)
+        finally:
+            context.detach(token)
+
+    return traced
 
 
 async def _not_found(request: Request, error: Exception) -> Response:

@@ -23,6 +23,7 @@ PERMANENT_ERRORS: dict[type[Exception], tuple[str, str]] = {
         "The upstream's credit is spent. Tell the server's operator.",
     ),
     errors.EndpointPaused: ("upstream_paused", "The upstream endpoint is paused. Its owner must resume it."),
+    errors.EndpointFailed: ("upstream_failed", "The upstream endpoint failed to start. Tell its owner."),
     errors.NotFound: ("upstream_not_found", "The upstream lacks the model or the route for this."),
 }
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

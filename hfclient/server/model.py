@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from hfclient import errors
 from hfclient.backends.base import AnswerRejected, Event
+from hfclient.backends.fallback import Route
 from hfclient.backends.runtimes import offload
 from hfclient.client.call import Call
 from hfclient.client.handle import ClientHandle
@@ -15,6 +16,7 @@ from hfclient.client.parameters import Arguments
 from hfclient.client.validation import validate_result
 from hfclient.limits import Limit
 from hfclient.server.errors import PERMANENT_ERRORS, logger, model_loading, to_http_error
+from hfclient.server.metrics import ServerMetrics
 from hfclient.types.results import ChatCompletion, Result, Status
 
 # Each takes some 600 bytes until the answer ends. `max_tokens` is too loose a bound to refuse by in advance.
@@ -25,43 +27,70 @@ _MAX_RETRY_DELAY = 30.0
 
 
 class ServedModel:
-    """Loads or wakes a client's model, tracks its readiness, and starts generations."""
+    """Loads or wakes a client's model and its fallbacks, tracks their readiness, and starts generations."""
 
     def __init__(self, handle: ClientHandle) -> None:
         self.handle = handle
+        self.defaults = handle.settings.defaults
+        if "n" in self.defaults:
+            raise errors.UsageError(
+                "n cannot be a default of the server.", hint="Let each request ask for it."
+            )
         self.created = int(time.time())
+        self.metrics = ServerMetrics()
         self._name: str | None = None
+        self._fallback_name: str | None = None
         self._permanent_error: errors.HFClientError | None = None
         self._waiting_for_cold_start: set[Call] = set()
 
     @property
     def name(self) -> str:
-        """Raises until the model has been ready once."""
-        if self._name is None:
+        """Raises until the model, or a fallback, has been ready once."""
+        if self._name is None and self._fallback_name is None:
             raise to_http_error(self._permanent_error) if self._permanent_error else model_loading()
-        return self._name
+        return self._name or self.handle.info.model or self._fallback_name or "default"
 
     def check_ready(self) -> None:
-        """Raises as `name` does, and also while a request waits for a cold start."""
-        if self.name and self._waiting_for_cold_start:
+        """Raises as `name` does, and also while a request waits for a cold start that it cannot leave."""
+        can_leave = self._fallback_name is not None and self.handle.settings.fallback_after is not None
+        if self.name and self._waiting_for_cold_start and not can_leave:
             raise model_loading()
 
     async def load(self) -> None:
         """Raises on bad options or a local model that cannot load. A failing upstream is retried."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._load_own())
+                for route in self.handle.fallbacks:
+                    tasks.create_task(self._load_fallback(route))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _load_own(self) -> None:
         delay = 1.0
         while self._name is None:
             try:
                 info = await self.handle.with_settings(wait_for_model=True).ready()
                 self._name = info.model or self._name or "default"
             except errors.HFClientError as error:
-                is_slow = isinstance(error, errors.ModelLoading | errors.RequestTimeout)
-                if isinstance(error, errors.UsageError) or (self.handle.info.is_local and not is_slow):
-                    raise
+                _raise_if_hopeless(error, self.handle)
                 self._permanent_error = error if isinstance(error, tuple(PERMANENT_ERRORS)) else None
                 logger.warning("The model is not ready. %s", error)
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _MAX_RETRY_DELAY)
         logger.info("%s is ready.", self._name)
+
+    async def _load_fallback(self, route: Route) -> None:
+        """One try. After that, a request that it answers shows that it is ready."""
+        handle = self.handle.replace(backend=route.backend, settings=route.settings, fallbacks=())
+        try:
+            info = await handle.with_settings(wait_for_model=True).ready()
+        except errors.HFClientError as error:
+            _raise_if_hopeless(error, handle)
+            logger.warning("The fallback is not ready. %s", error)
+        else:
+            self._fallback_name = self._fallback_name or info.model or "default"
+            logger.info("The fallback, %s, is ready.", info.model or "default")
 
     async def offload(self, work: Callable[[], _T]) -> _T:
         """For pure work whose cost the request controls."""
@@ -72,27 +101,47 @@ class ServedModel:
         """Make the call. The block is entered at the first event; leaving cancels the call."""
 
         def on_status(status: Status) -> None:
+            self.metrics.record_wait(status)
             if status.kind == "cold":
                 self._waiting_for_cold_start.add(call)
+            elif status.kind == "fallback":
+                self._waiting_for_cold_start.discard(call)
 
-        call = self.handle.replace(observer=on_status).call(arguments)
+        call, began = self.handle.replace(observer=on_status).call(arguments), time.monotonic()
         try:
             await call.open()
             self._waiting_for_cold_start.discard(call)
+            if arguments.request.stream:
+                self.metrics.first_token.observe(time.monotonic() - began)
             stream = GenerationStream(call, self)
             first = stream.first_event = await stream.read()
-            # An upstream may answer requests although it failed the readiness probe.
-            self._name = self._name or (first and first.chunk.model) or "default"
+            stream.model_name = self._record_answer(call, (first and first.chunk.model) or "default")
             yield stream
         finally:
             self._waiting_for_cold_start.discard(call)
+            self.metrics.record_usage(call.accumulator.usage)
             await call.close()
+
+    def _record_answer(self, call: Call, reported: str) -> str:
+        """The name for the reply. An upstream may answer requests although it failed the readiness probe."""
+        if call.is_fallback:
+            self._fallback_name = self._fallback_name or reported
+            return reported
+        self._name = self._name or reported
+        return self._name
+
+
+def _raise_if_hopeless(error: errors.HFClientError, handle: ClientHandle) -> None:
+    is_slow = isinstance(error, errors.ModelLoading | errors.RequestTimeout)
+    if isinstance(error, errors.UsageError) or (handle.info.is_local and not is_slow):
+        raise error
 
 
 class GenerationStream:
     """One answer's events. When they end without an error, `result` holds the validated answer."""
 
     first_event: Event | None
+    model_name: str
     result: ChatCompletion[Any]
 
     def __init__(self, call: Call, model: ServedModel) -> None:

@@ -35,7 +35,7 @@ async def list_models(model: ServedModel, request: Request) -> Response:
 
 async def complete(model: ServedModel, request: _Request) -> ASGIApp:
     """Several prompts run one after another, since they share one of the `max_requests` slots."""
-    calls = await model.offload(request.calls)
+    calls = await model.offload(lambda: request.calls(model.defaults))
     if request.stream:
         return EventStreamResponse(_chunks(model, request, calls))
     choices: list[str] = []
@@ -48,7 +48,7 @@ async def complete(model: ServedModel, request: _Request) -> ASGIApp:
             whole = _encoder(request, arguments, len(choices)).whole(choice)
             choices.append(await encode_in_slices(whole | _findings(arguments, choice)))
             await asyncio.sleep(0)  # 128 long texts take a while too
-    body = _envelope(model, request)
+    body = _envelope(stream.model_name, request)
     if usage is not None:
         body["usage"] = usage.to_dict()
     text = f'{encode_json(body).removesuffix("}")},"choices":[{",".join(choices)}]}}'
@@ -61,7 +61,7 @@ async def _chunks(model: ServedModel, request: _Request, calls: list[Arguments])
     n, usage = request.n or 1, None
     for number, arguments in enumerate(calls):
         async with model.generate(arguments) as stream:
-            envelope = envelope or _envelope(model, request)
+            envelope = envelope or _envelope(stream.model_name, request)
             encoders = [_encoder(request, arguments, number * n + index) for index in range(n)]
             async for event in stream:
                 for delta in event.chunk.choices:
@@ -86,12 +86,12 @@ def _findings(arguments: Arguments, choice: ChatChoice) -> Json:
     return Findings(choice.evidence, tuple(choice.closed)).to_dict()
 
 
-def _envelope(model: ServedModel, request: _Request) -> Json:
+def _envelope(model_name: str, request: _Request) -> Json:
     prefix, kind = "cmpl", "text_completion"
     if isinstance(request, ChatCompletionRequest):
         prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
     response_id = f"{prefix}-{uuid.uuid4().hex}"
-    return {"id": response_id, "object": kind, "created": int(time.time()), "model": model.name}
+    return {"id": response_id, "object": kind, "created": int(time.time()), "model": model_name}
 
 
 def _encoder(

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 import pydantic
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
+from hfclient.client.defaults import with_defaults
 from hfclient.client.parameters import Arguments, check_call, only_one, with_prompt, with_turns
 from hfclient.client.plain_json import plain_json
 from hfclient.limits import Limit
@@ -200,8 +201,8 @@ class ChatCompletionRequest(OpenAIRequest):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    def calls(self) -> list[Arguments]:
-        shared = _check_params("chat_stream" if self.stream else "chat", self.params())
+    def calls(self, defaults: Mapping[str, Any]) -> list[Arguments]:
+        shared = _check_params("chat_stream" if self.stream else "chat", self.params(), defaults)
         return [_for_input(shared, with_turns(shared.request, self.messages, continues=self._continues))]
 
     def params(self) -> Json:
@@ -251,9 +252,10 @@ class CompletionRequest(OpenAIRequest):
     echo: bool = False
     return_full_text: bool = False
 
-    def calls(self) -> list[Arguments]:
+    def calls(self, defaults: Mapping[str, Any]) -> list[Arguments]:
         """One for each prompt. All are checked before the first is sent."""
-        shared = _check_params("text_generation_stream" if self.stream else "text_generation", self.params())
+        method = "text_generation_stream" if self.stream else "text_generation"
+        shared = _check_params(method, self.params(), defaults)
         if self.echo or self.return_full_text:
             copies = (shared.request.n - 1) * sum(map(len, self.prompt))
             ECHO_COPIES.check(copies, "The prompt's echo in the further choices")
@@ -293,9 +295,9 @@ class GenerateRequest(RequestModel):
     parameters: GenerateParameters = GenerateParameters()
     stream: bool = False
 
-    def call(self, *, logprobs: bool) -> Arguments:
+    def call(self, defaults: Mapping[str, Any], *, logprobs: bool) -> Arguments:
         params = self.parameters.params() | {"logprobs": logprobs or None}
-        shared = _check_params("text_generation_stream", params)
+        shared = _check_params("text_generation_stream", params, defaults)
         return _for_prompt(shared, self.inputs)
 
 
@@ -307,13 +309,20 @@ def _for_input(shared: Arguments, request: Request) -> Arguments:
     return shared._replace(request=shared.prompting.apply(request))
 
 
-def _check_params(method: str, params: Json) -> Arguments:
+def _check_params(method: str, params: Json, defaults: Mapping[str, Any]) -> Arguments:
     """Run the client's checks with an empty prompt, and refuse what an upstream's grammar engine might load.
 
     Engines differ on where a reference may stand and how `$id` rebases it, so the whole schema is searched.
     """
     keywords = {name: value for name, value in params.items() if name != "reasoning_effort"}
-    arguments = check_call(method, "", None, cast(Params, keywords))
+    response_format = None
+    if defaults:
+        given = {
+            name: value for name, value in keywords.items() if name == "grammar" or value not in ([], {})
+        }
+        response_format, merged = with_defaults(defaults, method, None, cast(Params, given))
+        keywords = dict(merged)
+    arguments = check_call(method, "", response_format, cast(Params, keywords))
     checked = dict(arguments.request.params)
     if effort := params.get("reasoning_effort"):
         checked["reasoning_effort"] = effort

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hfclient.server.errors import report_error
+from hfclient.server.errors import HTTPError, report_error
 
 _HEADERS = {"X-Content-Type-Options": "nosniff"}
 _STREAM_HEADERS = _HEADERS | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx buffers
@@ -72,6 +72,7 @@ class ErrorMiddleware:
 
     app: ASGIApp
     stall_timeout: float
+    on_error: Callable[[HTTPError], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -91,6 +92,7 @@ class ErrorMiddleware:
             pass
         except Exception as exception:
             error = report_error(exception)
+            self.on_error(error)
             status, body = error.render(scope["path"])
             with contextlib.suppress(ClientDisconnect):
                 if started:  # with no finish reason or [DONE], the stream cannot be taken for complete

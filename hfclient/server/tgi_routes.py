@@ -69,7 +69,7 @@ async def _events(
     parameters = request.parameters
     # Only logprobs show the stop string, which the local engine keeps out of the text.
     needs_logprobs = bool(model.handle.info.is_local and parameters.details and parameters.stop)
-    arguments = await model.offload(lambda: request.call(logprobs=needs_logprobs))
+    arguments = await model.offload(lambda: request.call(model.defaults, logprobs=needs_logprobs))
     count, last = 0, None
     async with model.generate(arguments) as stream:
         async for event in stream:

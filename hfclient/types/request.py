@@ -12,6 +12,11 @@ Messages: TypeAlias = str | Sequence[Mapping[str, Any] | Message]
 Task = Literal["chat", "completion"]
 PREFIX_KEYS = ("prefix", "partial")
 """How providers mark a last assistant message that is to be continued."""
+SAMPLING_KEYS = (
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+"""The settings that change what a model writes, and not the shape of the result."""
 
 
 class Params(TypedDict, total=False):

@@ -48,6 +48,9 @@ class NumericSettings(BaseModel):
     cold_start_timeout: _Float = Field(ge=0)
     timeout: _Float = Field(gt=0)
     deadline: _Float = Field(gt=0)
+    fallback_after: _Float = Field(ge=0)
+    requests_per_minute: _Float = Field(gt=0)
+    tokens_per_minute: _Float = Field(gt=0)
     # Batches.
     concurrency: _Int = Field(ge=1)
     batch_size: _Int = Field(ge=1)
@@ -104,8 +107,12 @@ class Options(TypedDict, total=False):
     resume: bool
     on_status: Callable[[Status], object] | None
     headers: Mapping[str, str] | None
+    fallback_after: float | None
+    defaults: Mapping[str, Any] | None
+    model: str | None
 
 
+@unpickles_with_defaults
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     """A client's options, all of them set and checked."""
@@ -120,6 +127,10 @@ class Settings:
     resume: bool
     on_status: Callable[[Status], object] | None
     headers: Mapping[str, str] | None = field(repr=False)
+    fallback_after: float | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Keywords of a call, each under its first name, with those that a backend is sent in checked form."""
+    instrument: bool = False
 
 
 @unpickles_with_defaults

@@ -201,7 +201,7 @@ def test_an_endpoints_key_does_not_go_to_the_hub(hfclient, monkeypatch):
     keys = []
     monkeypatch.setenv("HFCLIENT_API_KEY", "mine")
     monkeypatch.setattr(
-        "hfclient.cli.options.Client", lambda **given: sys.exit(keys.append(given.get("api_key")))
+        "hfclient.cli.connection.Client", lambda **given: sys.exit(keys.append(given.get("api_key")))
     )
     for options in (["--local"], ["--local", "--api-key", "hub"], []):
         hfclient("wait", "-m", "org/m", *options)

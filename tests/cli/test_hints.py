@@ -17,7 +17,10 @@ PYTHON = re.compile(r"\b[a-z_]+=|\w\(\)|(?<= )\.[a-z_]+\b|\b(max_tokens|base_url
 LOCAL_OPTIONS = re.compile(r"LocalOptions\(.*?\)")
 # Only Python callers can meet these files' errors, or these codes.
 PYTHON_ONLY_FILES = ("hfclient/batch/datasets.py", "hfclient/testing/", "hfclient/backends/http/transport/")
-PYTHON_ONLY_CODES = {"batch_cancelled", "invalid_tool", "needs_format", "needs_repair", "tool_called"}
+PYTHON_ONLY_CODES = {
+    *("batch_cancelled", "invalid_tool", "needs_fallback"),
+    *("needs_format", "needs_repair", "tool_called"),
+}
 RESEND = "Send a result's .message back as it is."  # it has no code of its own
 
 

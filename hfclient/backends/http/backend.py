@@ -35,7 +35,10 @@ class HttpBackend(Backend):
         # Azure's reasoning models refuse max_tokens, and its old API versions the newer name.
         self._memory = ConcessionMemory({"max_tokens"} if endpoint.is_azure_openai else ())
         self._info = BackendInfo(
-            f"{endpoint.model} at {endpoint}" if endpoint.model else str(endpoint), endpoint.model
+            f"{endpoint.model} at {endpoint}" if endpoint.model else str(endpoint),
+            endpoint.model,
+            provider=endpoint.provider or dialect or "openai_compatible",
+            address=endpoint.address,
         )
 
     @property
@@ -46,7 +49,7 @@ class HttpBackend(Backend):
         server = await self._detector.ready(context)
         return ServerInfo(server.dialect.name, server.model, server.version)
 
-    async def send_warmup(self, context: CallContext) -> None:
+    async def warm_up(self, context: CallContext) -> None:
         await self._detector.send_warmup(context)
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
@@ -84,7 +87,7 @@ class HttpBackend(Backend):
                 reply = await self._open(prepared, request, context)
                 break
             except errors.BadRequest as error:
-                if resends == _MAX_RESENDS or isinstance(error, AnswerRejected):
+                if resends == _MAX_RESENDS or isinstance(error, AnswerRejected | errors.EndpointFailed):
                     raise
                 limit = request.params.get("max_tokens", DEFAULT_MAX_TOKENS)
                 if is_own_limit and (smaller := smaller_limit(limit, error)):

@@ -15,9 +15,7 @@ from hfclient.backends.base import CallContext, Runtime
 from hfclient.backends.http.urls import Endpoint
 from hfclient.errors import UsageError
 
-# Not hf.space: anyone can run a server there.
-_OWN_DOMAINS = (".huggingface.co", ".endpoints.huggingface.cloud", ".hf.co")
-_SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig|password", re.IGNORECASE)
+SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|sig|password", re.IGNORECASE)
 _ESCAPE = re.compile(r"[\\%&]")
 _MIN_SECRET_LENGTH = 6  # placeholders such as "x" or "EMPTY" would garble every message
 _REFRESH_MARGIN = 24 * 3600  # how long before its expiry huggingface_hub refreshes a login
@@ -28,7 +26,7 @@ async def request_headers(endpoint: Endpoint, context: CallContext) -> httpx.Hea
     headers = httpx.Headers({"User-Agent": "hfclient"})
     key = settings.api_key
     has_own_header = any(name.lower() == "authorization" for name in settings.headers or ())
-    if key is None and not has_own_header and url.scheme == "https" and f".{url.host}".endswith(_OWN_DOMAINS):
+    if key is None and not has_own_header and url.scheme == "https" and endpoint.is_hugging_face:
         key = await _implicit_token(context.runtime)
     if not has_own_header and (key := (key or "").strip()):
         headers["Authorization"] = f"Bearer {key}"
@@ -43,7 +41,7 @@ async def request_headers(endpoint: Endpoint, context: CallContext) -> httpx.Hea
 def redactor(request: httpx.Request) -> Callable[[str], str]:
     """A function that blanks this request's secrets, since servers sometimes echo them."""
     pairs = [*request.headers.items(), *request.url.params.items(), ("password", request.url.password)]
-    secrets = [value.rpartition(" ")[2] for name, value in pairs if _SECRET_NAME.search(name)]
+    secrets = [value.rpartition(" ")[2] for name, value in pairs if SECRET_NAME.search(name)]
     if request.url.password:  # httpx sends it as a Basic header
         secrets.append(base64.b64encode(f"{request.url.username}:{request.url.password}".encode()).decode())
     secrets = [secret for secret in secrets if len(secret) >= _MIN_SECRET_LENGTH]

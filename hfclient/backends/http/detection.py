@@ -20,6 +20,11 @@ from hfclient.types.request import Request
 # Every server reads these alike in a chat. Even `temperature` is not one: `transformers serve` needs more to
 # sample, and old TGI refuses 0. Nor are `seed`, `logprobs` and the penalties, which some servers ignore.
 _PORTABLE = {"max_tokens"}
+_ONE_TOKEN: dict[str, Json] = {
+    "chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "completions": {"prompt": "Hi", "max_tokens": 1},
+    "/generate": {"inputs": "Hi", "parameters": {"max_new_tokens": 1}},
+}
 
 
 class ServerDetector:
@@ -61,7 +66,10 @@ class ServerDetector:
             await self.send_warmup(context, raise_refusal=True)
             return DetectedServer(self._named, self._model)
         try:
-            return await self._probe(context, check_key=True)
+            server = await self._probe(context, check_key=True)
+            if self._learnt_nothing and not self._key_refused:
+                await self._check_generates(context)
+            return server
         finally:
             self.invalidate()
 
@@ -72,20 +80,36 @@ class ServerDetector:
 
     async def send_warmup(self, context: CallContext, *, raise_refusal: bool = False) -> None:
         """Ask for one token: only a real request is known to wake an endpoint that has scaled to zero."""
-        body: Json = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-        if self._model is not None:
-            body["model"] = self._model
         try:
-            await (await send(self._transport, self._endpoint, context, "chat/completions", body)).close()
-        except (errors.BadRequest, errors.NotFound):  # a server that refuses is awake
-            if raise_refusal:
-                raise
+            await self._ask_one_token(context, "chat/completions")
         except errors.ModelLoading:
             raise
-        except errors.HFClientError:
+        except errors.HFClientError as error:
             self._asleep = None
-            raise
+            if raise_refusal or not _is_refusal(error):  # a server that refuses is awake
+                raise
         self._asleep = None
+
+    async def _check_generates(self, context: CallContext) -> None:
+        """A server that describes nothing may be a proxy with nothing behind it, or the wrong URL."""
+        for path in _ONE_TOKEN:
+            try:
+                return await self._ask_one_token(context, path)
+            except errors.NotFound as error:
+                missing = error
+            except errors.BadRequest as error:
+                if _is_refusal(error):
+                    return None
+                raise
+        raise errors.NotFound(
+            f"{self._endpoint} lists no model, and has no route that generates. {errors.summary(missing)}",
+            hint=missing.hint,
+            **errors.facts_of(missing),
+        )
+
+    async def _ask_one_token(self, context: CallContext, path: str) -> None:
+        body = _ONE_TOKEN[path] | ({} if self._model is None else {"model": self._model})
+        await (await send(self._transport, self._endpoint, context, path, body)).close()
 
     async def _probe_once(self, context: CallContext) -> DetectedServer:
         """The cached result, or that of one probe, however many callers ask at once."""
@@ -179,6 +203,12 @@ def _is_portable(request: Request) -> bool:
         return False
     # Of a past turn with both text and calls, TGI loses the calls and `transformers serve` the text.
     return not any("tool_calls" in message for message in request.messages or ())
+
+
+def _is_refusal(error: errors.HFClientError) -> bool:
+    """Whether the server objects to the request. A failed endpoint's 400 comes from its proxy."""
+    objects = isinstance(error, errors.BadRequest | errors.NotFound)
+    return objects and not isinstance(error, errors.EndpointFailed)
 
 
 def _string(value: Any) -> str | None:

@@ -112,11 +112,12 @@ async def send(
     path: str,
     json: Json | None = None,
     constrained: bool = False,
+    method: str | None = None,
 ) -> Exchange:
-    """GET `path`, or POST `json` to it. Any status but success raises."""
+    """By default GET `path`, or POST `json` to it. Any status but success raises."""
     url = endpoint.route(path)
     headers = await request_headers(endpoint, context)
-    request = transport.build("GET" if json is None else "POST", url, headers, json)
+    request = transport.build(method or ("GET" if json is None else "POST"), url, headers, json)
     request.headers["Accept-Encoding"] = ACCEPTED
     request.extensions[CLOSED_EXTENSION] = context.closed
     if context.proxy_hold >= 1 and not endpoint.is_hosted:

@@ -12,6 +12,18 @@ from hfclient.backends.http.servers.router import HOST as ROUTER_HOST
 from hfclient.errors import UsageError
 
 _RETIRED_HOST = "api-inference.huggingface.co"
+# Not hf.space: anyone can run a server there.
+_OWN_DOMAINS = (".huggingface.co", ".endpoints.huggingface.cloud", ".hf.co")
+_PROVIDERS = {
+    "api.anthropic.com": "anthropic",
+    "api.deepseek.com": "deepseek",
+    "api.groq.com": "groq",
+    "api.mistral.ai": "mistral_ai",
+    "api.openai.com": "openai",
+    "api.perplexity.ai": "perplexity",
+    "api.x.ai": "x_ai",
+    "generativelanguage.googleapis.com": "gcp.gemini",
+}
 _ROUTE = re.compile(r"/(chat/completions|completions)$")
 _AZURE_DEPLOYMENT = r"/openai/deployments/[^/]+$"
 # The ends of a host and path under which OpenAI's routes stand without a further /v1.
@@ -54,18 +66,33 @@ class Endpoint:
         is_azure = self.url.host.endswith((".openai.azure.com", ".cognitiveservices.azure.com"))
         return is_azure or re.search(_AZURE_DEPLOYMENT, self.prefix) is not None
 
+    @property
+    def is_hugging_face(self) -> bool:
+        return f".{self.url.host}".endswith(_OWN_DOMAINS)
+
+    @property
+    def provider(self) -> str | None:
+        """Its name in OpenTelemetry's conventions, if the address tells."""
+        if self.is_hugging_face:
+            return "huggingface"
+        return "azure.ai.openai" if self.is_azure_openai else _PROVIDERS.get(self.url.host)
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return self.url.host, self.url.port or {"http": 80, "https": 443}[self.url.scheme]
+
     def __str__(self) -> str:
         # Without the user name and the query, which may hold keys.
         return f"{self.url.scheme}://{self.url.netloc.decode()}{self.prefix.removesuffix('/v1')}"
 
 
-def resolve_endpoint(model: str | None, base_url: str | httpx.URL | None) -> Endpoint:
-    if model is not None and "://" in model:
-        if base_url is not None:
-            raise UsageError("Both model and base_url are URLs.", hint="Pass the URL once.")
-        model, base_url = None, model
+def check_model(model: str | None) -> None:
     if model is not None and not model.strip():
         raise UsageError("model is empty.", hint="Pass a model id, or leave it out.")
+
+
+def resolve_endpoint(model: str | None, base_url: str | httpx.URL | None) -> Endpoint:
+    check_model(model)
     try:
         url = httpx.URL(f"https://{ROUTER_HOST}" if base_url is None else str(base_url).strip())
     except httpx.InvalidURL:

@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from hfclient.backends.base import Backend, BackendReply, CallContext, Runtime, Stopwatch, WrapperBackend
+from hfclient.backends.base import (
+    Backend,
+    BackendReply,
+    CallContext,
+    Errand,
+    Runtime,
+    Stopwatch,
+    WrapperBackend,
+)
 from hfclient.backends.resume import ResumeBackend
 from hfclient.errors import RequestTimeout
 from hfclient.forks import after_fork
@@ -33,12 +41,17 @@ class VirtualClock:
         self._calls = 0
         self._timers: dict[Future[None], float] = {}
         self._real_at_last_call = 0.0
+        self._idle, self._idle_since = 0.0, self._created
         self.last_call_began = 0.0
         """When the latest call began, by `wall`."""
         after_fork(self, VirtualClock._forget_calls)
 
     def now(self) -> float:
         return self._now
+
+    def for_clients(self) -> float:
+        """Virtual time, and the real time in which no call was under way: a cooldown passes between calls."""
+        return self._now + self._idle + (0.0 if self._calls else time.monotonic() - self._idle_since)
 
     def wall(self) -> float:
         """Virtual and real time together: the clock of a client that really sleeps."""
@@ -52,6 +65,8 @@ class VirtualClock:
     def call(self) -> Iterator[None]:
         """Count a call as busy, except while it is in `wait`."""
         with self._lock:
+            if not self._calls:
+                self._idle += time.monotonic() - self._idle_since
             self._calls += 1
             self.last_call_began = self.wall()
             self._real_at_last_call = self.last_call_began - self._now
@@ -59,6 +74,7 @@ class VirtualClock:
             yield
         finally:
             with self._lock:
+                self._idle_since = time.monotonic()
                 self._calls -= 1
                 self._jump_if_idle()
 
@@ -110,6 +126,9 @@ class _VirtualRuntime:
     async def compute(self, work: Callable[[], _T]) -> _T:
         return await self._real.compute(work)
 
+    async def detach(self, errand: Errand) -> None:
+        await errand(self)  # it takes no virtual time, and a test should not have to wait for it
+
 
 class Outage:
     """A cold start or a rate limit, which lasts `seconds` from now on each caller's own clock."""
@@ -157,7 +176,9 @@ class _VirtualTimeBackend(WrapperBackend):
                 context,
                 settings=dataclasses.replace(context.settings, headers=headers, resume=False),
                 runtime=_VirtualRuntime(context.runtime, self._clock),
-                stopwatch=_stopwatch(self._clock.now, context.elapsed if context.stats.attempts else 0.0),
+                stopwatch=_stopwatch(
+                    self._clock.for_clients, context.elapsed if context.stats.attempts else 0.0
+                ),
             )
             try:
                 yield virtual
@@ -199,6 +220,6 @@ class _RealTimeBackend(WrapperBackend):
 
 
 def _stopwatch(now: Callable[[], float], elapsed: float) -> Stopwatch:
-    stopwatch = Stopwatch()
-    stopwatch.now, stopwatch.started = now, now() - elapsed
+    stopwatch = Stopwatch(now)
+    stopwatch.started -= elapsed
     return stopwatch

@@ -12,7 +12,8 @@ from hfclient.client.clients import AsyncClient, Client
 from hfclient.errors import UsageError
 from hfclient.forks import fork_safe_lock
 from hfclient.testing.fake.clock import CLOCK_HEADER, Outage, VirtualClock, with_virtual_time
-from hfclient.testing.fake.raw import RawResponse
+from hfclient.testing.fake.management import HEALTH_ROUTE, PROXY_REFUSALS, FakeManagement, Lifecycle
+from hfclient.testing.fake.raw import RawResponse, document
 from hfclient.testing.fake.script import Failure, RecordedRequest, Reply, Script, ScriptItem, check_seconds
 from hfclient.testing.fake.servers import ServerName, create_server
 from hfclient.testing.fake.transport import InProcessTransport, LoopbackServer
@@ -33,8 +34,12 @@ class FakeEndpoint:
         version: str | None = None,
         api_key: str | None = None,
         context_length: int | None = None,
+        endpoint: str | None = None,
     ) -> None:
-        """Without `model` it answers to any name, and without `api_key` to anyone."""
+        """Without `model` it answers to any name, and without `api_key` to anyone.
+
+        With `endpoint="namespace/name"` it also plays the management API for that endpoint.
+        """
         self.requests: list[RecordedRequest] = []
         """Every POST so far, whatever its answer."""
         self.transport = InProcessTransport(self._receive)
@@ -45,8 +50,11 @@ class FakeEndpoint:
         self._clock = VirtualClock()
         self._lock = fork_safe_lock()
         self._loopback: LoopbackServer | None = None
-        self._wakes_in: float | None = None
-        self._cold_start = self._rate_limit = Outage(self._clock, 0)
+        self._rate_limit = Outage(self._clock, 0)
+        self._lifecycle = Lifecycle(self._clock)
+        self._management = None
+        if endpoint is not None:
+            self._management = FakeManagement(endpoint, self._server.model, self._lifecycle)
 
     def script(self, *replies: object, repeat: bool = False) -> Self:
         """Set the next answers. After them the last one repeats, or else whatever fits a request is sent.
@@ -60,8 +68,26 @@ class FakeEndpoint:
     def cold_start(self, seconds: float) -> Self:
         """Scale to zero, and be ready `seconds` after the next request."""
         check_seconds("A cold start", seconds, endless=True)
-        self._wakes_in = seconds
+        self._lifecycle.scale_to_zero(seconds)
         self._server.restart()
+        return self
+
+    def pause(self) -> Self:
+        """Refuse every request until it is resumed. A cold start that is set then runs from the resume."""
+        self._lifecycle.is_paused = True
+        return self
+
+    def fail(self, message: str = "Endpoint failed to start") -> Self:
+        """Be in error: at once, or at the end of a cold start. The management API gives `message`."""
+        if not isinstance(message, str):
+            raise UsageError(f"message must be a string, not {type(message).__name__}.")
+        self._lifecycle.failure = message
+        return self
+
+    def resume(self) -> Self:
+        """End a pause or a failure, as its owner would."""
+        self._lifecycle.failure = None
+        self._lifecycle.resume()
         return self
 
     def rate_limit(self, seconds: float) -> Self:
@@ -105,11 +131,17 @@ class FakeEndpoint:
         if options.get("backend", "remote") != "remote":
             hint = 'Drop backend=, or use Client(backend="local").'
             raise UsageError("A FakeEndpoint plays a server.", hint=hint)
-        if options.get("base_url") is None:
-            options["base_url"] = _IN_PROCESS_URL
+        if self._management is not None:
+            options.setdefault("endpoint", self._management.name)
+        # The management API has a fixed host, which only the transport stands in for.
+        is_managed = options.get("endpoint") is not None
+        if is_managed or options.get("base_url") is None:
+            if not is_managed:
+                options["base_url"] = _IN_PROCESS_URL
             options["http_client"] = options.get("http_client") or http(transport=self.transport)
         if "token" not in options:
-            options.setdefault("api_key", self._api_key)
+            # The management API's host would get the user's own login.
+            options.setdefault("api_key", self._api_key or ("" if is_managed else None))
         if self._server.name == "router":  # a client detects the real one by its host, and must name a model
             model = model or self._server.model
             options.setdefault("dialect", "router")
@@ -120,7 +152,7 @@ class FakeEndpoint:
         return client
 
     def _is_down(self) -> bool:
-        return bool(self._wakes_in) or max(self._cold_start.remaining(), self._rate_limit.remaining()) > 0
+        return self._lifecycle.is_cold or self._rate_limit.remaining() > 0
 
     def _receive(
         self, method: str, path: str, headers: Mapping[str, str], data: bytes, port: int | None
@@ -137,14 +169,19 @@ class FakeEndpoint:
         return self._refuse(request, None if virtual else request.at) or self._answer(request)
 
     def _refuse(self, request: RecordedRequest, wall: float | None) -> RawResponse | None:
-        """The response to a wrong key, or during a cold start or a rate limit."""
+        """The response that comes from in front of the server: the proxy's, or the management API's."""
         if self._api_key and request.headers.get("authorization") != f"Bearer {self._api_key}":
             return self._server.fail(Failure(401, "Invalid API Key"))
-        with self._lock:
-            if self._wakes_in is not None:
-                self._cold_start, self._wakes_in = Outage(self._clock, self._wakes_in), None
-        if self._cold_start.remaining(wall) > 0 and (cold := self._server.loading(request.method)):
+        if self._management is not None and request.path.startswith("/v2/"):
+            url = _IN_PROCESS_URL if request.port is None else self.url
+            return self._management.handle(request, url, wall)
+        state = self._lifecycle.receive(wall)
+        if state in PROXY_REFUSALS:
+            return document({"error": PROXY_REFUSALS[state], "code": "BAD_REQUEST"}, 400)
+        if state == "initializing" and (cold := self._server.loading(request.method)):
             return cold
+        if self._management is not None and request.path == HEALTH_ROUTE:
+            return document({})
         if request.method == "POST" and (wait := self._rate_limit.remaining(wall)) > 0:
             return self._server.fail(Failure(429, "Rate limit reached.", retry_after=math.ceil(wait)))
         return None

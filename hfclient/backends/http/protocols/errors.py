@@ -35,7 +35,12 @@ _NO_CREDIT = re.compile(r"credit balance is too low|insufficient (balance|credit
 _LOADING = re.compile(
     r"model_pending_deploy|estimated_time|is currently loading|(^|\x22)loading model", re.IGNORECASE
 )
-_BUSY = re.compile(r"overloaded|queue is full|server busy|waiting timeout", re.IGNORECASE)
+_BUSY = re.compile(
+    r"overloaded|queue is full|server (is )?(too )?busy|waiting timeout|too many (concurrent )?requests"
+    r"|(high|heavy) (demand|traffic|load)|(over|at) capacity|capacity (is )?(exceeded|exhausted)",
+    re.IGNORECASE,
+)
+_FAILED = re.compile(r"endpoint is in error", re.IGNORECASE)
 _PAUSED = re.compile(r"endpoint is paused|Bad Request: Invalid state", re.IGNORECASE)
 
 _NEEDS_TLS = re.compile(r"HTTP request (was sent )?to (an )?HTTPS|plain HTTP to an SSL", re.IGNORECASE)
@@ -43,7 +48,9 @@ _GATEWAY_TIMEOUTS = (504, 524)  # the second is Cloudflare's
 SLOW_SECONDS = 1.0  # a gateway that gives up sooner was not waiting for the model
 
 SHORTEN_PROMPT = "Shorten the prompt, or lower max_tokens."
+READ_LOGS = "Read the endpoint's logs, mend its settings, and start it again."
 _HINTS: dict[type[errors.APIError], str] = {
+    errors.EndpointFailed: READ_LOGS,
     errors.AuthError: (
         "Pass a valid api_key=. For Hugging Face's hosts, you can also set HF_TOKEN, or log in again."
     ),
@@ -74,6 +81,11 @@ def is_error(payload: Any) -> bool:
     if isinstance(groq := payload.get("x_groq"), dict) and groq.get("error"):  # why it stopped a stream
         return True
     return bool(payload.get("error")) or "error" in (payload.get("object"), payload.get("type"))
+
+
+def says_loading(error: errors.APIError) -> bool:
+    """Whether a cold start was told in words, and not inferred from a bare status."""
+    return _LOADING.search(str(error.body)[:4000]) is not None
 
 
 def decode_error(
@@ -186,6 +198,8 @@ def _classify(status: int, text: str, body: ErrorBody, *, can_sleep: bool) -> ty
     text = text[:4000]
     if _PAUSED.search(said):
         return errors.EndpointPaused
+    if status >= 400 and _FAILED.search(said):
+        return errors.EndpointFailed
     if fields.get("code") == "model_pending_deploy" or (status >= 500 and _LOADING.search(text)):
         return errors.ModelLoading
     if status in (400, 422) and (words & _NO_MODEL_CODES or _NO_MODEL.search(said)):

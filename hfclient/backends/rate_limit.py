@@ -1,0 +1,287 @@
+"""`requests_per_minute` and `tokens_per_minute`, kept by all of a client's callers together.
+
+Servers enforce a minute's limit by a bucket, a sliding or fixed window, or a share for each second.
+Only an even pace satisfies them all, so attempts leave one by one, in order, and never in a burst.
+"""
+
+import logging
+import math
+import threading
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from hfclient import errors
+from hfclient.backends.base import (
+    AnswerRejected,
+    Backend,
+    BackendReply,
+    CallContext,
+    Event,
+    Runtime,
+    WrapperBackend,
+    WrapperReply,
+)
+from hfclient.types.request import Request
+from hfclient.types.wire import Usage
+
+_PACE = 0.96  # of the limit: requests that leave evenly do not arrive evenly
+_CATCH_UP = 0.02  # seconds of a late timer that are made good
+_WINDOW = 60.5
+_EARLY = 1e-4  # a timer may fire this much too soon
+
+# The first guesses at a request's tokens. Real usage replaces the first two.
+_TOKENS_PER_BYTE = 0.25
+_ANSWER_TOKENS = 256
+_TURN_BYTES, _MEDIA_BYTES = 32, 4000  # what a chat template adds to a turn, and what a picture counts as
+_LEARNING_RATE = 0.1
+
+
+@dataclass(slots=True)
+class _Charge:
+    """What one attempt counts for in a budget."""
+
+    at: float
+    amount: float
+
+
+class _Budget:
+    """One limit. An attempt may go when the earlier ones are paid off, and the last minute has room."""
+
+    def __init__(self, per_minute: float) -> None:
+        self._limit = per_minute
+        self.rate = per_minute * _PACE / 60
+        self.min_credit = 0.0
+        """How much unused budget may be kept in any case, so that refunds can offset surcharges."""
+        self._balance = 0.0
+        self._updated: float | None = None
+        self._window: deque[_Charge] = deque()
+        self._in_window = 0.0
+
+    def delay(self, amount: float, now: float) -> float:
+        self._advance(now)
+        delay, excess = -self._balance / self.rate, self._in_window + amount - self._limit
+        for charge in self._window:  # what is more than the whole limit goes once the window is empty
+            if excess <= 0:
+                break
+            if charge.amount:
+                excess -= charge.amount
+                delay = max(delay, charge.at + _WINDOW - now)
+        return delay
+
+    def charge(self, amount: float, now: float) -> _Charge:
+        self._window.append(charge := _Charge(now, 0.0))
+        self.correct(charge, amount, now)
+        return charge
+
+    def correct(self, charge: _Charge, amount: float, now: float) -> None:
+        self._advance(now)
+        self._balance -= amount - charge.amount
+        if charge.at + _WINDOW > now:
+            self._in_window += amount - charge.amount
+        charge.amount = amount
+
+    def _advance(self, now: float) -> None:
+        earned = 0.0 if self._updated is None else (now - self._updated) * self.rate
+        self._balance = min(self._balance + earned, max(_CATCH_UP * self.rate, self.min_credit))
+        self._updated = now
+        while self._window and self._window[0].at + _WINDOW <= now:
+            self._in_window -= self._window.popleft().amount
+
+
+class _TokenEstimator:
+    """Predicts a request's usage from that of recent ones. `max_tokens` alone would waste the budget."""
+
+    def __init__(self) -> None:
+        self._means: tuple[float, ...] | None = None
+        """Of a prompt's bytes, its tokens, and one choice's tokens."""
+
+    @property
+    def typical(self) -> float:
+        return sum(self._means[1:]) if self._means else 0.0
+
+    def estimate(self, request: Request, size: int) -> float:
+        per_byte, answer = _TOKENS_PER_BYTE, request.params.get("max_tokens", _ANSWER_TOKENS)
+        if self._means is not None:
+            mean_size, prompt, answer = self._means
+            per_byte, answer = prompt / mean_size, min(answer, request.params.get("max_tokens", math.inf))
+        return float(size * per_byte + answer * request.n)
+
+    def learn(self, request: Request, size: int, usage: Usage) -> None:
+        seen = (size, usage.prompt_tokens, usage.completion_tokens / request.n)
+        pairs = zip(self._means or seen, seen, strict=True)
+        self._means = tuple(mean + _LEARNING_RATE * (value - mean) for mean, value in pairs)
+
+
+@dataclass(eq=False, slots=True)
+class _Ticket:
+    """One attempt, in the queue and then in flight."""
+
+    request: Request
+    size: int
+    wake: Future[None] = field(default_factory=Future)
+    tokens: _Charge | None = None
+
+
+class RateLimiter:
+    """A first-come queue. Only its head keeps time, so a stalled process does not end in a burst."""
+
+    def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
+        self._lock = threading.RLock()
+        self._requests = _Budget(requests_per_minute) if requests_per_minute else None
+        self._tokens = _Budget(tokens_per_minute) if tokens_per_minute else None
+        self._estimator = _TokenEstimator()
+        self._queue: deque[_Ticket] = deque()
+        self._is_closed = False
+
+    async def acquire(self, request: Request, context: CallContext) -> _Ticket:
+        ticket = _Ticket(request, _prompt_bytes(request) if self._tokens else 0)
+        # A batch's row that has not been sent yet is only queueing.
+        is_timed, has_waited = not context.is_queued or context.stats.attempts > 1, False
+        try:
+            with self._lock:
+                self._queue.append(ticket)
+            while (delay := self._take(ticket, context)) > 0:
+                remaining, began = context.remaining if is_timed else math.inf, context.elapsed
+                # A refund may shorten a wait for tokens, but nothing shortens one for requests.
+                if remaining <= (delay if delay < math.inf and not self._tokens else 0):
+                    raise errors.RequestTimeout(
+                        f"The client's own rate limit left no turn for the call within its deadline of "
+                        f"{context.settings.deadline:g} s.",
+                        code="deadline_while_queued",
+                        hint="Raise deadline=, or make fewer calls at once.",
+                    )
+                if not has_waited:
+                    self._announce(context)
+                await context.runtime.wait(ticket.wake, min(delay, remaining))
+                waited, has_waited = context.elapsed - began, True
+                context.stats.waited += waited
+                if not is_timed:
+                    context.stopwatch.started += waited
+        finally:
+            with self._lock:
+                self._queue.remove(ticket)
+                self._wake_head()
+        return ticket
+
+    def settle(self, ticket: _Ticket, usage: Usage | None, context: CallContext) -> None:
+        """Replace the estimate by the real usage, or by nothing for an attempt that was refused."""
+        if self._tokens is None or ticket.tokens is None:
+            return
+        with self._lock:
+            if usage is not None:
+                self._estimator.learn(ticket.request, ticket.size, usage)
+                self._tokens.min_credit = 2 * self._estimator.typical
+            used = usage.prompt_tokens + usage.completion_tokens if usage else 0
+            self._tokens.correct(ticket.tokens, used, context.stopwatch.now())
+            self._wake_head()
+
+    def close(self) -> None:
+        """Let the queue through, for the closed backend to refuse."""
+        with self._lock:
+            self._is_closed = True
+            self._wake_head()
+
+    def _take(self, ticket: _Ticket, context: CallContext) -> float:
+        """Charge for the attempt and return 0, or return how long to wait unless it is woken."""
+        with self._lock:
+            if self._is_closed:
+                return 0.0
+            if ticket.wake.done():
+                ticket.wake = Future()
+            if self._queue[0] is not ticket:
+                return math.inf
+            now, costs = context.stopwatch.now(), self._costs(ticket)
+            if (delay := max(budget.delay(cost, now) for budget, cost in costs.items())) > _EARLY:
+                return delay
+            charges = {budget: budget.charge(cost, now) for budget, cost in costs.items()}
+            ticket.tokens = charges[self._tokens] if self._tokens else None
+            return 0.0
+
+    def _costs(self, ticket: _Ticket) -> dict[_Budget, float]:
+        costs = {self._requests: 1.0} if self._requests else {}
+        if self._tokens:
+            costs[self._tokens] = self._estimator.estimate(ticket.request, ticket.size)
+        return costs
+
+    def _announce(self, context: CallContext) -> None:
+        with self._lock:
+            now, ahead = context.stopwatch.now(), len(self._queue) - 1
+            costs = self._costs(self._queue[0]).items()
+            delay = max(
+                max(0.0, budget.delay(cost, now)) + ahead * cost / budget.rate for budget, cost in costs
+            )
+        message = f"Keeping to the client's own rate limit. The call's turn comes in about {delay:.1f} s."
+        context.announce("rate_limited", delay, message, logging.DEBUG)
+
+    def _wake_head(self) -> None:
+        if self._queue and not self._queue[0].wake.done():
+            self._queue[0].wake.set_result(None)
+
+
+class RateLimitBackend(WrapperBackend):
+    """Makes each attempt wait for its turn, and reports its usage."""
+
+    def __init__(self, inner: Backend, limiter: RateLimiter) -> None:
+        super().__init__(inner)
+        self._limiter = limiter
+
+    async def run(self, request: Request, context: CallContext) -> BackendReply:
+        ticket = await self._limiter.acquire(request, context)
+        try:
+            reply = await self.inner.run(request, context)
+        except errors.HFClientError as error:
+            if not _may_have_generated(error):
+                self._limiter.settle(ticket, None, context)
+            raise
+        return _MeteredReply(reply, self._limiter, ticket, context) if ticket.tokens else reply
+
+    async def close(self, runtime: Runtime) -> None:
+        try:
+            await self.inner.close(runtime)
+        finally:
+            self._limiter.close()
+
+
+class _MeteredReply(WrapperReply):
+    """Settles at the end of the answer. Without usage, or if it is left early, the estimate stands."""
+
+    def __init__(
+        self, inner: BackendReply, limiter: RateLimiter, ticket: _Ticket, context: CallContext
+    ) -> None:
+        super().__init__(inner)
+        self._limiter = limiter
+        self._ticket = ticket
+        self._context = context
+        self._usage: Usage | None = None
+
+    async def read(self) -> Event | None:
+        event = await self.inner.read()
+        if event is None:
+            usage, self._usage = self._usage, None
+            if usage is not None:
+                self._limiter.settle(self._ticket, usage, self._context)
+        elif (usage := event.chunk.usage) and usage.prompt_tokens + usage.completion_tokens > 0:
+            self._usage = usage  # servers send running totals, or zeros
+        return event
+
+
+def _may_have_generated(error: errors.HFClientError) -> bool:
+    lost = errors.RequestTimeout | errors.StreamInterrupted | errors.ProtocolError | AnswerRejected
+    return isinstance(error, lost) or error.code in ("disconnected", "gateway_timeout")
+
+
+def _prompt_bytes(request: Request) -> int:
+    turns = request.messages or [{"content": request.prompt}]
+    return _TURN_BYTES * len(turns) + _text_bytes(turns) + _text_bytes(request.params.get("tools"))
+
+
+def _text_bytes(value: Any) -> int:
+    if isinstance(value, str):
+        return (
+            _MEDIA_BYTES if value.startswith("data:") and ";base64," in value[:100] else len(value.encode())
+        )
+    if isinstance(value, dict):
+        value = list(value.values())
+    return sum(map(_text_bytes, value)) if isinstance(value, list) else 0
