@@ -36,6 +36,7 @@ _TOKENS_PER_BYTE = 0.25
 _ANSWER_TOKENS = 256
 _TURN_BYTES, _MEDIA_BYTES = 32, 4000  # what a chat template adds to a turn, and what a picture counts as
 _LEARNING_RATE = 0.1
+_ERROR_MARGIN = 3  # mean errors
 
 
 @dataclass(slots=True)
@@ -46,14 +47,14 @@ class _Charge:
     amount: float
 
 
-class _Budget:
+class _RateBudget:
     """One limit. An attempt may go when the earlier ones are paid off, and the last minute has room."""
 
     def __init__(self, per_minute: float) -> None:
         self._limit = per_minute
         self.rate = per_minute * _PACE / 60
-        self.min_credit = 0.0
-        """How much unused budget may be kept in any case, so that refunds can offset surcharges."""
+        self.error = 0.0
+        """How far an estimate may be off. The window keeps this much room, and a refund this much credit."""
         self._balance = 0.0
         self._updated: float | None = None
         self._window: deque[_Charge] = deque()
@@ -61,7 +62,7 @@ class _Budget:
 
     def delay(self, amount: float, now: float) -> float:
         self._advance(now)
-        delay, excess = -self._balance / self.rate, self._in_window + amount - self._limit
+        delay, excess = -self._balance / self.rate, self._in_window + amount + self.error - self._limit
         for charge in self._window:  # what is more than the whole limit goes once the window is empty
             if excess <= 0:
                 break
@@ -84,7 +85,7 @@ class _Budget:
 
     def _advance(self, now: float) -> None:
         earned = 0.0 if self._updated is None else (now - self._updated) * self.rate
-        self._balance = min(self._balance + earned, max(_CATCH_UP * self.rate, self.min_credit))
+        self._balance = min(self._balance + earned, max(_CATCH_UP * self.rate, self.error))
         self._updated = now
         while self._window and self._window[0].at + _WINDOW <= now:
             self._in_window -= self._window.popleft().amount
@@ -96,10 +97,7 @@ class _TokenEstimator:
     def __init__(self) -> None:
         self._means: tuple[float, ...] | None = None
         """Of a prompt's bytes, its tokens, and one choice's tokens."""
-
-    @property
-    def typical(self) -> float:
-        return sum(self._means[1:]) if self._means else 0.0
+        self.mean_error = 0.0
 
     def estimate(self, request: Request, size: int) -> float:
         per_byte, answer = _TOKENS_PER_BYTE, request.params.get("max_tokens", _ANSWER_TOKENS)
@@ -109,6 +107,9 @@ class _TokenEstimator:
         return float(size * per_byte + answer * request.n)
 
     def learn(self, request: Request, size: int, usage: Usage) -> None:
+        if self._means is not None:
+            error = abs(usage.prompt_tokens + usage.completion_tokens - self.estimate(request, size))
+            self.mean_error += _LEARNING_RATE * (error - self.mean_error)
         seen = (size, usage.prompt_tokens, usage.completion_tokens / request.n)
         pairs = zip(self._means or seen, seen, strict=True)
         self._means = tuple(mean + _LEARNING_RATE * (value - mean) for mean, value in pairs)
@@ -129,8 +130,8 @@ class RateLimiter:
 
     def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
         self._lock = threading.RLock()
-        self._requests = _Budget(requests_per_minute) if requests_per_minute else None
-        self._tokens = _Budget(tokens_per_minute) if tokens_per_minute else None
+        self._requests = _RateBudget(requests_per_minute) if requests_per_minute else None
+        self._tokens = _RateBudget(tokens_per_minute) if tokens_per_minute else None
         self._estimator = _TokenEstimator()
         self._queue: deque[_Ticket] = deque()
         self._is_closed = False
@@ -172,7 +173,7 @@ class RateLimiter:
         with self._lock:
             if usage is not None:
                 self._estimator.learn(ticket.request, ticket.size, usage)
-                self._tokens.min_credit = 2 * self._estimator.typical
+                self._tokens.error = _ERROR_MARGIN * self._estimator.mean_error
             used = usage.prompt_tokens + usage.completion_tokens if usage else 0
             self._tokens.correct(ticket.tokens, used, context.stopwatch.now())
             self._wake_head()
@@ -199,7 +200,7 @@ class RateLimiter:
             ticket.tokens = charges[self._tokens] if self._tokens else None
             return 0.0
 
-    def _costs(self, ticket: _Ticket) -> dict[_Budget, float]:
+    def _costs(self, ticket: _Ticket) -> dict[_RateBudget, float]:
         costs = {self._requests: 1.0} if self._requests else {}
         if self._tokens:
             costs[self._tokens] = self._estimator.estimate(ticket.request, ticket.size)
@@ -232,7 +233,8 @@ class RateLimitBackend(WrapperBackend):
         try:
             reply = await self.inner.run(request, context)
         except errors.HFClientError as error:
-            if not _may_have_generated(error):
+            # A refund for a 429 would send the next in line straight into another.
+            if not (_may_have_generated(error) or isinstance(error, errors.RateLimited)):
                 self._limiter.settle(ticket, None, context)
             raise
         return _MeteredReply(reply, self._limiter, ticket, context) if ticket.tokens else reply

@@ -16,7 +16,7 @@ from hfclient.types.settings import LocalOptions
 
 def check_base_url(given: Any) -> Any:
     """One URL as it is, and several as a tuple, which the caller cannot change later."""
-    if isinstance(given, str) or not isinstance(given, Sequence | set | frozenset):
+    if isinstance(given, str | bytes) or not isinstance(given, Sequence | set | frozenset):
         return given
     if not given or None in given:
         raise UsageError(

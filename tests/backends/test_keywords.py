@@ -17,7 +17,7 @@ from hfclient.types.settings import Options
         ("chat_stream", "stream", "Drop it: chat_stream() always streams"),
         ("chat_stream", "extra_headers", "with_options(headers=...)"),
         ("chat_stream", "timeout", "with_options(timeout=...)"),
-        ("chat_stream", "model", "pass model= to its constructor"),
+        ("chat_stream", "model", "with_options(model="),
         ("chat_stream", "extra_query", "base_url"),
         ("chat_stream", "response_model", "'response_format'"),
         ("chat_stream", "guided_choice", "response_format=Choice(...)"),

@@ -28,7 +28,12 @@ CLOCK_HEADER = "x-hfclient-fake-clock"
 """Tells the endpoint that a request comes from a caller on its clock. It is not recorded."""
 
 _T = TypeVar("_T")
-_TICK = 1e-9  # added to each wait, so that rounding cannot leave a time limit just short of its end
+_TICK = 2.0**-30
+
+
+def _in_ticks(seconds: float) -> float:
+    """Whole ticks add up exactly. Rounding is up, so that no time limit is left just short of its end."""
+    return seconds if seconds == math.inf else (seconds // _TICK + 2) * _TICK
 
 
 class VirtualClock:
@@ -66,7 +71,7 @@ class VirtualClock:
         """Count a call as busy, except while it is in `wait`."""
         with self._lock:
             if not self._calls:
-                self._idle += time.monotonic() - self._idle_since
+                self._idle += _in_ticks(time.monotonic() - self._idle_since)
             self._calls += 1
             self.last_call_began = self.wall()
             self._real_at_last_call = self.last_call_began - self._now
@@ -81,7 +86,7 @@ class VirtualClock:
     async def wait(self, real: Runtime, future: Future[Any], seconds: float) -> bool:
         timer: Future[None] = Future()
         with self._lock:
-            self._timers[timer] = due = self._now + seconds + _TICK
+            self._timers[timer] = due = self._now + _in_ticks(seconds)
         try:
             future.add_done_callback(lambda _: self._fire(timer))
             self._jump_if_idle()
