@@ -8,6 +8,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
@@ -33,7 +34,7 @@ def _event(text: str | None, reason: str | None = None) -> bytes:
     return _framed(f"data: {json.dumps({**ENVELOPE, 'choices': [choice]})}\n\n".encode())
 
 
-async def _serve(sleep: float) -> None:
+async def _serve(sleep: float, logs: bool) -> None:
     awake_at: float | None = None
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -45,8 +46,8 @@ async def _serve(sleep: float) -> None:
                     await reader.readexactly(int(headers.split(b"content-length:")[1].split()[0]))
                 )
                 awake_at = awake_at or time.time() + sleep
-                if sleep:
-                    print(json.dumps(time.time() - awake_at), flush=True)
+                if logs:
+                    print(json.dumps([time.time(), body["max_tokens"]]), flush=True)
                 if time.time() < awake_at:
                     writer.write(b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n")
                     continue
@@ -71,19 +72,24 @@ async def _serve(sleep: float) -> None:
 
 
 @contextlib.contextmanager
-def running(sleep: float = 0) -> Iterator[tuple[str, list[float]]]:
-    """Its URL, and a list that ends up with each request's time from the waking, if it sleeps."""
-    times: list[float] = []
-    with subprocess.Popen(
-        [sys.executable, __file__, str(sleep)], stdout=subprocess.PIPE, text=True
-    ) as process:
+def running(sleep: float = 0, *, logs: bool = False) -> Iterator[tuple[str, list[tuple[float, int]]]]:
+    """Its URL, and a list that under `logs` gets each request's Unix time and `max_tokens`.
+
+    It sleeps from its first request.
+    """
+    requests: list[tuple[float, int]] = []
+    command = [sys.executable, __file__, json.dumps([sleep, logs])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
+        url = f"http://127.0.0.1:{int(process.stdout.readline())}/v1"
+        reader = threading.Thread(target=requests.extend, args=(map(json.loads, process.stdout),))
+        reader.start()  # a full pipe would stop the endpoint
         try:
-            yield f"http://127.0.0.1:{int(process.stdout.readline())}/v1", times
+            yield url, requests
         finally:
             process.kill()
-        times += map(float, process.stdout)
+            reader.join()
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(float(sys.argv[1])))
+    asyncio.run(_serve(*json.loads(sys.argv[1])))

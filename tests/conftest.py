@@ -14,6 +14,8 @@ from tests.support.parts import MODEL, save_small, save_with_tokenizer
 
 # The tests are of the CPU, and Triton's kernels run in its interpreter. scripts/gpu-check is for a GPU.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+for variable in ("MODEL", "BASE_URL", "API_KEY", "BACKEND", "FALLBACK_KEY"):  # the developer's own servers
+    os.environ.pop(f"HFCLIENT_{variable}", None)
 # Read when torch is imported. Threads that spin make small models a hundred times slower on a busy machine.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.

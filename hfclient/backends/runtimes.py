@@ -77,6 +77,8 @@ class EventLoop:
         return self.call_soon(lambda: None)
 
     def spawn_soon(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        context = contextvars.copy_context()  # asyncio passes it on by itself
+
         def spawn() -> None:
             if self._is_asyncio:
                 task = self.native.create_task(work())
@@ -86,7 +88,7 @@ class EventLoop:
                 import trio
 
                 with contextlib.suppress(RuntimeError):  # the run is shutting down
-                    trio.lowlevel.spawn_system_task(work)
+                    trio.lowlevel.spawn_system_task(work, context=context)
 
         self.call_soon(spawn)
 

@@ -131,7 +131,14 @@ class BaseClient:
 
         It takes any of the constructor's arguments, which win unless they are `None`.
         """
-        return cls(**read_environment(overrides))
+        arguments = read_environment(overrides)
+        if all(arguments.get(name) is None for name in ("model", "base_url", "endpoint")):
+            raise UsageError(
+                "The environment names neither a model nor a server.",
+                code="needs_model",
+                hint="Set HFCLIENT_MODEL or HFCLIENT_BASE_URL.",
+            )
+        return cls(**arguments)
 
     def with_options(self, **settings: Unpack[Options]) -> Self:
         """A client with other settings that shares this one's connections, rate limits and local model.

@@ -11,7 +11,6 @@ def hfclient(tmp_path, monkeypatch):
     """Runs the command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)  # so that what --schema adds to the path is undone
-    monkeypatch.delenv("HFCLIENT_API_KEY", raising=False)
     # On a slow machine, progress lines would otherwise join the output.
     monkeypatch.setattr(terminal, "time", types.SimpleNamespace(monotonic=lambda: 0.0))
 
