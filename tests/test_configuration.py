@@ -143,6 +143,13 @@ def test_another_model_is_detected_once_and_survives_pickling(connect, server):
     assert (server.posts[-1].body["model"], server.posts[-1].body["seed"]) == ("n", 4)
 
 
+def test_switching_again_and_again_builds_no_tower(fake):
+    client = fake.client("m")
+    for number in range(1200):
+        client = client.with_options(model=str(number % 2))
+    assert client.chat("Hi").model == "1"
+
+
 def test_one_models_cold_start_diverts_no_other(fake):
     fake.script(lambda request: Failure(503) if request.body["model"] == "a" else "own", repeat=True)
     client = fake.client("a", fallbacks=[FakeEndpoint().script("spare").client()], fallback_after=0)

@@ -181,12 +181,12 @@ def test_a_cancelled_call_ends_its_spans(otel, server, backend):
     server.script(Answer([HOLD], None))
 
     async def main():
-        async with hf.AsyncClient("m", base_url=server.url, instrument=True) as client:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(client.chat, "Hi")
-                while not server.posts:
-                    await anyio.sleep(0.01)
-                tasks.cancel_scope.cancel()
+        client = hf.AsyncClient("m", base_url=server.url, instrument=True)
+        async with client, anyio.create_task_group() as tasks:
+            tasks.start_soon(client.chat, "Hi")
+            while not server.posts:
+                await anyio.sleep(0.01)
+            tasks.cancel_scope.cancel()
 
     anyio.run(main, backend=backend)
     assert [span.attributes["error.type"][:9] for span in otel.spans] == ["Cancelled"] * 2

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hfclient.backends.http.transport.transports import Transport
 
 _T = TypeVar("_T")
+_PATIENCE_STEP = 0.2
 Errand = Callable[["Runtime"], Coroutine[Any, Any, None]]
 
 
@@ -81,6 +82,8 @@ class CallContext:
     is_last_retry: bool = False
     has_fallback: bool = False
     """Another backend is next in line, so this one may give way before its waits and retries are spent."""
+    check_patience: Callable[[], None] | None = None
+    """Raises once the call should give way to that backend, wherever it is waiting."""
     is_queued: bool = False
     """The call is a batch's row, whose deadline runs only from its first attempt."""
     closed: Future[None] = field(default_factory=Future)
@@ -94,6 +97,22 @@ class CallContext:
     def remaining(self) -> float:
         """Seconds until the deadline."""
         return math.inf if self.settings.deadline is None else self.settings.deadline - self.elapsed
+
+    async def wait(self, future: Future[Any], seconds: float) -> bool:
+        """As `Runtime.wait`, for a wait that `fallback_after` may cut short."""
+        while self.check_patience is not None and seconds > _PATIENCE_STEP:
+            if await self.runtime.wait(future, _PATIENCE_STEP):
+                return True
+            self.check_patience()
+            seconds -= _PATIENCE_STEP
+        return await self.runtime.wait(future, seconds)
+
+    def for_errand(self, runtime: Runtime, deadline: float) -> "CallContext":
+        """With this call's key and clock, and none of its limits or callbacks."""
+        settings = replace(
+            self.settings, timeout=None, deadline=deadline, on_status=None, wait_for_model=False
+        )
+        return CallContext(settings, runtime, Stopwatch(self.stopwatch.now), max_log_level=self.max_log_level)
 
     def without_hold(self) -> "CallContext":
         return replace(self, proxy_hold=0.0) if self.proxy_hold else self
@@ -246,8 +265,11 @@ class Backend(ABC):
             hint="Make another client for the other model.",
         )
 
-    def wrap_attempts(self, wrap: "Callable[[Backend], Backend]") -> "Backend":
-        """A copy of this chain with `wrap` round its innermost backend, where it sees every attempt."""
+    def wrap_attempts(self, wrap: "Callable[[Backend], Backend]", *, whole: bool = False) -> "Backend":
+        """A copy of this chain with `wrap` round each innermost backend, where it sees every attempt.
+
+        With `whole` it comes before the attempt's turn under a rate limit, and its choice of a replica.
+        """
         return wrap(self)
 
     def wrap_transport(self, wrap: "Callable[[Transport], Transport]") -> "Backend":
@@ -280,8 +302,8 @@ class WrapperBackend(Backend):
     def with_model(self, model: str | None) -> Backend:
         return self._with_inner(self.inner.with_model(model))
 
-    def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
-        return self._with_inner(self.inner.wrap_attempts(wrap))
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend], *, whole: bool = False) -> Backend:
+        return self._with_inner(self.inner.wrap_attempts(wrap, whole=whole))
 
     def wrap_transport(self, wrap: "Callable[[Transport], Transport]") -> Backend:
         return self._with_inner(self.inner.wrap_transport(wrap))

@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from hfclient import errors
-from hfclient.backends.base import Backend, BackendReply, CallContext, WrapperBackend
+from hfclient.backends.base import Backend, BackendReply, CallContext, Event, WrapperBackend, WrapperReply
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
 
@@ -23,10 +23,10 @@ def is_down(error: errors.HFClientError) -> bool:
 
 
 def strikes_for(error: errors.HFClientError) -> int:
-    """How much a failure says against the server. A caller's own mistake or deadline says nothing."""
+    """How much a failure says against the server. A caller's mistake, deadline or quota says nothing."""
     if is_down(error):
         return _STRIKES
-    failing = errors.ServerError | errors.RateLimited | errors.StreamInterrupted | errors.ProtocolError
+    failing = errors.ServerError | errors.StreamInterrupted | errors.ProtocolError
     is_failure = isinstance(error, failing) and error.code != "stream_closed"
     return int(is_failure or error.code in ("disconnected", "timeout"))
 
@@ -41,6 +41,8 @@ class Health:
         self._is_on_trial = False
         self.last_failure: str | None = None
         """The error's class, until a success. Its text might quote another caller's prompt."""
+        self.last_timeout = math.inf
+        """If that was a timeout, its length. A caller who allows more may well be answered."""
 
     def is_available(self, now: float) -> bool:
         return self._strikes < _STRIKES or (now >= self._cool_until and not self._is_on_trial)
@@ -62,15 +64,40 @@ class Health:
         with self._lock:
             self._strikes, self.last_failure = 0, None
 
-    def record_failure(self, error: errors.HFClientError, now: float, *, is_certain: bool = False) -> None:
+    def record_failure(
+        self, error: errors.HFClientError, context: CallContext, *, is_certain: bool = False
+    ) -> None:
         if strikes := _STRIKES if is_certain else strikes_for(error):
             with self._lock:
                 self._strikes += strikes
-                self._cool_until, self.last_failure = now + COOLDOWN, type(error).__name__
-        elif isinstance(
-            error, errors.APIError
-        ):  # it answers again, if only to refuse or to say that it loads
+                self._cool_until, self.last_failure = context.stopwatch.now() + COOLDOWN, type(error).__name__
+                self.last_timeout = _timeout(context) if error.code == "timeout" else math.inf
+        elif isinstance(error, errors.APIError):  # it answers again, if only to refuse
             self.record_success()
+
+
+class WatchedReply(WrapperReply):
+    """Tells a server's `Health` how its answer ends: one that begins well may still break every time."""
+
+    def __init__(self, inner: BackendReply, health: Health, context: CallContext) -> None:
+        super().__init__(inner)
+        self._health: Health | None = health
+        self._context = context
+
+    async def read(self) -> Event | None:
+        try:
+            return await self.inner.read()
+        except errors.HFClientError as error:
+            health, self._health = self._health, None
+            if health is not None:
+                health.record_failure(error, self._context)
+            raise
+
+    async def close(self) -> None:
+        health, self._health = self._health, None
+        if health is not None:
+            health.record_success()
+        await self.inner.close()
 
 
 class CooldownBackend(WrapperBackend):
@@ -86,25 +113,32 @@ class CooldownBackend(WrapperBackend):
         return info
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
-        now, failure = context.stopwatch.now, self._health.last_failure
-        if failure is None or not context.has_fallback:
-            return await self._record(request, context, now)
-        with self._health.admit(now()) as is_admitted:
+        health, failure = self._health, self._health.last_failure
+        if failure is None or not context.has_fallback or _timeout(context) > health.last_timeout:
+            return await self._run_watched(request, context)
+        with health.admit(context.stopwatch.now()) as is_admitted:
             try:
                 if not is_admitted:
                     raise errors.ServerError(f"It is cooling down after {failure}.", status=503)
                 once = dataclasses.replace(context.settings, max_retries=0)
-                return await self._record(request, dataclasses.replace(context, settings=once), now)
+                return await self._run_watched(request, dataclasses.replace(context, settings=once))
             except errors.HFClientError as error:
-                error._is_skip |= strikes_for(error) > 0 and error.code != "timeout"
+                had_retries = strikes_for(error) > 0 or isinstance(error, errors.RateLimited)
+                error._is_skip |= had_retries and error.code != "timeout"
                 raise
 
-    async def _record(self, request: Request, context: CallContext, now: Callable[[], float]) -> BackendReply:
+    async def _run_watched(self, request: Request, context: CallContext) -> BackendReply:
         try:
             reply = await self.inner.run(request, context)
         except errors.HFClientError as error:
-            self._health.record_failure(error, now())
+            self._health.record_failure(error, context)
             raise
+        if context.has_fallback:
+            return WatchedReply(reply, self._health, context)
         if self._health.last_failure is not None:
             self._health.record_success()
         return reply
+
+
+def _timeout(context: CallContext) -> float:
+    return context.settings.timeout or math.inf

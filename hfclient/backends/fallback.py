@@ -44,16 +44,13 @@ class FallbackBackend(WrapperBackend):
         self._route, *self._untried = routes
         self._first = self._route
         self._skipped: list[Route] = []
-        self._is_second_visit = False
         self._fallback_context: CallContext | None = None
         self._failures: list[str] = []
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
         while True:
             attempts, has_next = context.stats.attempts, bool(self._untried or self._skipped)
-            own = dataclasses.replace(
-                self._fallback_context or context, has_fallback=has_next and not self._is_second_visit
-            )
+            own = dataclasses.replace(self._fallback_context or context, has_fallback=bool(self._untried))
             try:
                 reply = await self.inner.run(_with_own_defaults(request, own.settings, context.settings), own)
                 # An unstreamed call delivers nothing until its end, so it can fall back until then.
@@ -76,8 +73,10 @@ class FallbackBackend(WrapperBackend):
     def _advance(self, error: errors.HFClientError, context: CallContext, *, was_asked: bool) -> None:
         self._failures.append(f"{self.info.name} failed with {type(error).__name__}: {error}")
         if error._is_skip:
-            self._skipped.append(self._route)
-        self._is_second_visit = not self._untried
+            # One that is cold goes last, since its wait is the longest.
+            self._skipped.insert(
+                len(self._skipped) if isinstance(error, errors.ModelLoading) else 0, self._route
+            )
         self._route = (self._untried or self._skipped).pop(0)
         self.inner, settings = self._route
         context.stats.is_fallback = self._route is not self._first

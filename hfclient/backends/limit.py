@@ -34,7 +34,8 @@ class AdaptiveLimiter:
         self._pause = 0.0
         self.in_use = 0
         self.successes = 0
-        self.paused_until: dict[Backend, float] = {}
+        self.paused_until: dict[str, float] = {}
+        """By the backend's name."""
 
     @property
     def limit(self) -> int:
@@ -95,7 +96,7 @@ class LimiterSlot:
         self._check_stopped = check_stopped
         self._held = self._failed = False
         self._refusals = 0
-        self._refusal: tuple[Backend, float, float] | None = None
+        self._refusal: tuple[str, float, float] | None = None
         """Who refused the last attempt, when, and with what Retry-After."""
         self._successes_at_start: int | None = None
 
@@ -104,7 +105,7 @@ class LimiterSlot:
         """Whether any other call has been answered since this one's first attempt."""
         return self.limiter.successes > (self._successes_at_start or 0)
 
-    async def acquire(self, backend: Backend, context: CallContext) -> None:
+    async def acquire(self, backend: str, context: CallContext) -> None:
         began, self._failed = context.elapsed, False
         if not self._held and (granted := self.limiter.acquire()) is not None:
             await context.runtime.wait(granted, math.inf)
@@ -117,7 +118,7 @@ class LimiterSlot:
             self._successes_at_start = self.limiter.successes
             context.stopwatch.started += context.elapsed - began  # the deadline runs from the first attempt
 
-    def record_failure(self, backend: Backend, error: errors.HFClientError, now: float) -> None:
+    def record_failure(self, backend: str, error: errors.HFClientError, now: float) -> None:
         self._failed, is_cold = True, isinstance(error, errors.ModelLoading)
         if not isinstance(error, errors.APIError) or not (is_cold or error.status in (429, 503, 529)):
             return
@@ -129,7 +130,7 @@ class LimiterSlot:
             error._free_retry = self.limiter.in_use > 1  # our own probing for capacity caused it
 
     def on_status(self, status: Status) -> None:
-        if status.delay == 0:  # it moves on to a fallback or a replica, which has not refused
+        if status.kind == "fallback":
             self._refusal = None
         elif self._failed:
             self.release(0.0 if status.kind == "cold" else status.delay)
@@ -152,9 +153,9 @@ class LimitBackend(WrapperBackend):
         self._slot = slot
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
-        await self._slot.acquire(self.inner, context)
+        await self._slot.acquire(self.info.name, context)
         try:
             return await self.inner.run(request, context)
         except errors.HFClientError as error:
-            self._slot.record_failure(self.inner, error, context.stopwatch.now())
+            self._slot.record_failure(self.info.name, error, context.stopwatch.now())
             raise

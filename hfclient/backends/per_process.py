@@ -29,6 +29,8 @@ class PerProcessBackend(Backend):
         self._model = model
         self._chains = PerProcess(dict[str | None, Backend])
         self._original = original
+        self._source: PerProcessBackend | None = None
+        """Whose chains it borrows, if it differs only in its model."""
         self._closed = False
         self._info = original.info if original and original._model == model else self._chain(model).info
 
@@ -55,10 +57,15 @@ class PerProcessBackend(Backend):
         await self._chain(self._model).warm_up(context)
 
     def with_model(self, model: str | None) -> Backend:
-        return PerProcessBackend(self._chain, model, self)
+        source = self._source or self
+        other = PerProcessBackend(source._chain, model, source)
+        other._source = source
+        return other
 
-    def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
-        return PerProcessBackend(lambda model: self._chain(model).wrap_attempts(wrap), self._model, self)
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend], *, whole: bool = False) -> Backend:
+        return PerProcessBackend(
+            lambda model: self._chain(model).wrap_attempts(wrap, whole=whole), self._model, self
+        )
 
     def wrap_transport(self, wrap: Callable[[Transport], Transport]) -> Backend:
         return PerProcessBackend(lambda model: self._chain(model).wrap_transport(wrap), self._model, self)

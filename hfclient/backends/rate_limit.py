@@ -8,9 +8,9 @@ import logging
 import math
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
 from hfclient import errors
 from hfclient.backends.base import (
@@ -23,6 +23,8 @@ from hfclient.backends.base import (
     WrapperBackend,
     WrapperReply,
 )
+from hfclient.backends.token_estimates import TokenEstimator, answer_tokens, prompt_bytes
+from hfclient.forks import after_fork
 from hfclient.types.request import Request
 from hfclient.types.wire import Usage
 
@@ -31,12 +33,7 @@ _CATCH_UP = 0.02  # seconds of a late timer that are made good
 _WINDOW = 60.5
 _EARLY = 1e-4  # a timer may fire this much too soon
 
-# The first guesses at a request's tokens. Real usage replaces the first two.
-_TOKENS_PER_BYTE = 0.25
-_ANSWER_TOKENS = 256
-_TURN_BYTES, _MEDIA_BYTES = 32, 4000  # what a chat template adds to a turn, and what a picture counts as
-_LEARNING_RATE = 0.1
-_ERROR_MARGIN = 3  # mean errors
+_ERROR_MARGIN = 3  # mean errors of the estimate
 
 
 @dataclass(slots=True)
@@ -45,6 +42,7 @@ class _Charge:
 
     at: float
     amount: float
+    is_in_window: bool = True
 
 
 class _RateBudget:
@@ -61,7 +59,10 @@ class _RateBudget:
         self._in_window = 0.0
 
     def delay(self, amount: float, now: float) -> float:
-        self._advance(now)
+        self._earn(now)
+        while self._window and self._window[0].at + _WINDOW <= now:
+            expired = self._window.popleft()
+            self._in_window, expired.is_in_window = self._in_window - expired.amount, False
         delay, excess = -self._balance / self.rate, self._in_window + amount + self.error - self._limit
         for charge in self._window:  # what is more than the whole limit goes once the window is empty
             if excess <= 0:
@@ -77,42 +78,19 @@ class _RateBudget:
         return charge
 
     def correct(self, charge: _Charge, amount: float, now: float) -> None:
-        self._advance(now)
-        self._balance -= amount - charge.amount
-        if charge.at + _WINDOW > now:
-            self._in_window += amount - charge.amount
+        self._earn(now)
+        refund = charge.amount - amount
+        # Once others have followed it, its time has passed unused, and to make that good would be a burst.
+        is_latest = bool(self._window) and self._window[-1] is charge
+        self._balance += refund if is_latest else min(refund, self.error)
+        if charge.is_in_window:
+            self._in_window -= refund
         charge.amount = amount
 
-    def _advance(self, now: float) -> None:
+    def _earn(self, now: float) -> None:
         earned = 0.0 if self._updated is None else (now - self._updated) * self.rate
         self._balance = min(self._balance + earned, max(_CATCH_UP * self.rate, self.error))
         self._updated = now
-        while self._window and self._window[0].at + _WINDOW <= now:
-            self._in_window -= self._window.popleft().amount
-
-
-class _TokenEstimator:
-    """Predicts a request's usage from that of recent ones. `max_tokens` alone would waste the budget."""
-
-    def __init__(self) -> None:
-        self._means: tuple[float, ...] | None = None
-        """Of a prompt's bytes, its tokens, and one choice's tokens."""
-        self.mean_error = 0.0
-
-    def estimate(self, request: Request, size: int) -> float:
-        per_byte, answer = _TOKENS_PER_BYTE, request.params.get("max_tokens", _ANSWER_TOKENS)
-        if self._means is not None:
-            mean_size, prompt, answer = self._means
-            per_byte, answer = prompt / mean_size, min(answer, request.params.get("max_tokens", math.inf))
-        return float(size * per_byte + answer * request.n)
-
-    def learn(self, request: Request, size: int, usage: Usage) -> None:
-        if self._means is not None:
-            error = abs(usage.prompt_tokens + usage.completion_tokens - self.estimate(request, size))
-            self.mean_error += _LEARNING_RATE * (error - self.mean_error)
-        seen = (size, usage.prompt_tokens, usage.completion_tokens / request.n)
-        pairs = zip(self._means or seen, seen, strict=True)
-        self._means = tuple(mean + _LEARNING_RATE * (value - mean) for mean, value in pairs)
 
 
 @dataclass(eq=False, slots=True)
@@ -129,15 +107,16 @@ class RateLimiter:
     """A first-come queue. Only its head keeps time, so a stalled process does not end in a burst."""
 
     def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # a stream's finalizer may settle at any time
         self._requests = _RateBudget(requests_per_minute) if requests_per_minute else None
         self._tokens = _RateBudget(tokens_per_minute) if tokens_per_minute else None
-        self._estimator = _TokenEstimator()
+        self._estimator = TokenEstimator()
         self._queue: deque[_Ticket] = deque()
         self._is_closed = False
+        after_fork(self, RateLimiter._forget_queue)
 
     async def acquire(self, request: Request, context: CallContext) -> _Ticket:
-        ticket = _Ticket(request, _prompt_bytes(request) if self._tokens else 0)
+        ticket = _Ticket(request, prompt_bytes(request) if self._tokens else 0)
         # A batch's row that has not been sent yet is only queueing.
         is_timed, has_waited = not context.is_queued or context.stats.attempts > 1, False
         try:
@@ -155,7 +134,8 @@ class RateLimiter:
                     )
                 if not has_waited:
                     self._announce(context)
-                await context.runtime.wait(ticket.wake, min(delay, remaining))
+                    context.closed.add_done_callback(lambda _: self._wake(ticket))
+                await context.wait(ticket.wake, min(delay, remaining))
                 waited, has_waited = context.elapsed - began, True
                 context.stats.waited += waited
                 if not is_timed:
@@ -166,17 +146,22 @@ class RateLimiter:
                 self._wake_head()
         return ticket
 
-    def settle(self, ticket: _Ticket, usage: Usage | None, context: CallContext) -> None:
-        """Replace the estimate by the real usage, or by nothing for an attempt that was refused."""
-        if self._tokens is None or ticket.tokens is None:
-            return
-        with self._lock:
-            if usage is not None:
-                self._estimator.learn(ticket.request, ticket.size, usage)
+    def settle(self, ticket: _Ticket, tokens: float, context: CallContext) -> None:
+        """Replace the attempt's estimate."""
+        if self._tokens is not None and ticket.tokens is not None:
+            with self._lock:
                 self._tokens.error = _ERROR_MARGIN * self._estimator.mean_error
-            used = usage.prompt_tokens + usage.completion_tokens if usage else 0
-            self._tokens.correct(ticket.tokens, used, context.stopwatch.now())
-            self._wake_head()
+                self._tokens.correct(ticket.tokens, tokens, context.stopwatch.now())
+                self._wake_head()
+
+    def measure(self, ticket: _Ticket, usage: Usage | None, seen: float, *, is_whole: bool) -> float:
+        """An attempt's tokens, by its usage or else by those `seen`. A whole answer is learnt from."""
+        with self._lock:
+            prompt = usage.prompt_tokens if usage else self._estimator.prompt_tokens(ticket.size)
+            answer = usage.completion_tokens if usage else seen
+            if is_whole:
+                self._estimator.learn(ticket.request, ticket.size, prompt, answer)
+            return prompt + answer
 
     def close(self) -> None:
         """Let the queue through, for the closed backend to refuse."""
@@ -184,9 +169,14 @@ class RateLimiter:
             self._is_closed = True
             self._wake_head()
 
+    def _forget_queue(self) -> None:
+        self._lock, self._queue = threading.RLock(), deque()
+
     def _take(self, ticket: _Ticket, context: CallContext) -> float:
         """Charge for the attempt and return 0, or return how long to wait unless it is woken."""
         with self._lock:
+            if context.closed.done():
+                raise errors.StreamInterrupted("The stream was closed before its turn.", code="stream_closed")
             if self._is_closed:
                 return 0.0
             if ticket.wake.done():
@@ -217,8 +207,13 @@ class RateLimiter:
         context.announce("rate_limited", delay, message, logging.DEBUG)
 
     def _wake_head(self) -> None:
-        if self._queue and not self._queue[0].wake.done():
-            self._queue[0].wake.set_result(None)
+        if self._queue:
+            self._wake(self._queue[0])
+
+    def _wake(self, ticket: _Ticket) -> None:
+        with self._lock:
+            if not ticket.wake.done():
+                ticket.wake.set_result(None)
 
 
 class RateLimitBackend(WrapperBackend):
@@ -235,9 +230,12 @@ class RateLimitBackend(WrapperBackend):
         except errors.HFClientError as error:
             # A refund for a 429 would send the next in line straight into another.
             if not (_may_have_generated(error) or isinstance(error, errors.RateLimited)):
-                self._limiter.settle(ticket, None, context)
+                self._limiter.settle(ticket, 0, context)
             raise
         return _MeteredReply(reply, self._limiter, ticket, context) if ticket.tokens else reply
+
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend], *, whole: bool = False) -> Backend:
+        return wrap(self) if whole else super().wrap_attempts(wrap)
 
     async def close(self, runtime: Runtime) -> None:
         try:
@@ -247,7 +245,7 @@ class RateLimitBackend(WrapperBackend):
 
 
 class _MeteredReply(WrapperReply):
-    """Settles at the end of the answer. Without usage, or if it is left early, the estimate stands."""
+    """Settles when it is closed, whether or not the answer is whole."""
 
     def __init__(
         self, inner: BackendReply, limiter: RateLimiter, ticket: _Ticket, context: CallContext
@@ -257,33 +255,26 @@ class _MeteredReply(WrapperReply):
         self._ticket = ticket
         self._context = context
         self._usage: Usage | None = None
+        self._seen = 0.0
+        self._is_whole = self._is_settled = False
 
     async def read(self) -> Event | None:
-        event = await self.inner.read()
-        if event is None:
-            usage, self._usage = self._usage, None
-            if usage is not None:
-                self._limiter.settle(self._ticket, usage, self._context)
-        elif (usage := event.chunk.usage) and usage.prompt_tokens + usage.completion_tokens > 0:
+        if (event := await self.inner.read()) is None:
+            self._is_whole = True
+            return None
+        self._seen += answer_tokens(event)
+        if (usage := event.chunk.usage) and usage.prompt_tokens + usage.completion_tokens > 0:
             self._usage = usage  # servers send running totals, or zeros
         return event
+
+    async def close(self) -> None:
+        if not self._is_settled:
+            self._is_settled = True
+            used = self._limiter.measure(self._ticket, self._usage, self._seen, is_whole=self._is_whole)
+            self._limiter.settle(self._ticket, used, self._context)
+        await self.inner.close()
 
 
 def _may_have_generated(error: errors.HFClientError) -> bool:
     lost = errors.RequestTimeout | errors.StreamInterrupted | errors.ProtocolError | AnswerRejected
     return isinstance(error, lost) or error.code in ("disconnected", "gateway_timeout")
-
-
-def _prompt_bytes(request: Request) -> int:
-    turns = request.messages or [{"content": request.prompt}]
-    return _TURN_BYTES * len(turns) + _text_bytes(turns) + _text_bytes(request.params.get("tools"))
-
-
-def _text_bytes(value: Any) -> int:
-    if isinstance(value, str):
-        return (
-            _MEDIA_BYTES if value.startswith("data:") and ";base64," in value[:100] else len(value.encode())
-        )
-    if isinstance(value, dict):
-        value = list(value.values())
-    return sum(map(_text_bytes, value)) if isinstance(value, list) else 0

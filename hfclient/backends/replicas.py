@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 from hfclient import errors
-from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Runtime, WrapperReply
-from hfclient.backends.cooldown import Health, is_down, strikes_for
+from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Runtime
+from hfclient.backends.cooldown import Health, WatchedReply, is_down, strikes_for
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
 
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from hfclient.backends.http.transport.transports import Transport
 
 _T = TypeVar("_T")
+_Step = Callable[[Backend, CallContext], Awaitable[_T]]
 
-# When every replica refuses, the error that gives most reason to wait is raised.
-_MOST_HOPEFUL_FIRST = (errors.ModelLoading, errors.RateLimited, errors.ServerError, errors.ConnectionFailed)
+_BUSY, _LACKS_MODEL, _COLD, _UNREACHABLE, _OTHER = range(5)
 
 
 @dataclass(eq=False)
@@ -53,22 +53,20 @@ class ReplicaBackend(Backend):
         return self._info
 
     async def ready(self, context: CallContext) -> ServerInfo:
-        info, release = await self._ask(lambda replica, inner: replica.ready(inner), context)
-        release()
-        return info
+        return await self._probe(lambda replica, inner: replica.ready(inner), context)
 
     async def warm_up(self, context: CallContext) -> None:
-        _, release = await self._ask(lambda replica, inner: replica.warm_up(inner), context)
-        release()
+        await self._probe(lambda replica, inner: replica.warm_up(inner), context)
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
-        return _CountedReply(*await self._ask(lambda replica, inner: replica.run(request, inner), context))
+        reply, health, release = await self._ask(lambda replica, inner: replica.run(request, inner), context)
+        return _CountedReply(reply, health, context, release)
 
     async def close(self, runtime: Runtime) -> None:
         await next(iter(self._replicas.values())).close(runtime)  # they share one transport
 
-    def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
-        return self._map(lambda replica: replica.wrap_attempts(wrap))
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend], *, whole: bool = False) -> Backend:
+        return wrap(self) if whole else self._map(lambda replica: replica.wrap_attempts(wrap))
 
     def wrap_transport(self, wrap: Callable[[Transport], Transport]) -> Backend:
         return self._map(lambda replica: replica.wrap_transport(wrap))
@@ -78,10 +76,14 @@ class ReplicaBackend(Backend):
         other._replicas = {state: change(replica) for state, replica in self._replicas.items()}
         return other
 
-    async def _ask(
-        self, step: Callable[[Backend, CallContext], Awaitable[_T]], context: CallContext
-    ) -> tuple[_T, Callable[[], None]]:
-        """The result, and a function that ends the request's count on its replica."""
+    async def _probe(self, step: _Step[_T], context: CallContext) -> _T:
+        result, health, release = await self._ask(step, context)
+        health.record_success()
+        release()
+        return result
+
+    async def _ask(self, step: _Step[_T], context: CallContext) -> tuple[_T, Health, Callable[[], None]]:
+        """The result, its replica's health, and a function that ends the request's count there."""
         context, now = context.without_hold(), context.stopwatch.now  # while one is held, another may wake
         failures = context.stats.failures = context.stats.failures or Counter()
         untried, refusals = list(self._replicas), []
@@ -98,7 +100,7 @@ class ReplicaBackend(Backend):
                     result = await step(self._replicas[state], context)
                 except errors.HFClientError as error:
                     is_absent = isinstance(error, errors.ModelLoading | errors.NotFound)
-                    state.health.record_failure(error, now(), is_certain=is_absent)
+                    state.health.record_failure(error, context, is_certain=is_absent)
                     failures[state] += 1
                     has_other = any(one.health.is_available(now()) for one in untried)
                     if not (is_absent or _is_turned_away(error)):
@@ -106,10 +108,11 @@ class ReplicaBackend(Backend):
                         raise
                     refusals.append(error)
                 else:
-                    state.health.record_success()
-                    return result, counted.pop_all().close
-            if not untried or context.closed.done():
-                raise min(refusals, key=_hopelessness)
+                    return result, state.health, counted.pop_all().close
+            best = min(refusals, key=_precedence)
+            # Those that cool down are asked only if no live replica has spoken.
+            if not (has_other or (untried and _precedence(best)[0] >= _COLD)) or context.closed.done():
+                raise best
             if has_other:  # or else the retries announce how the whole round went
                 self._announce(state, refusals[-1], context)
             context.stats.attempts += 1
@@ -131,18 +134,26 @@ def _is_turned_away(error: errors.HFClientError) -> bool:
     return is_down(error) or (isinstance(error, errors.APIError) and error.status in (429, 503, 529))
 
 
-def _hopelessness(error: errors.HFClientError) -> int:
-    ranks = (rank for rank, kind in enumerate(_MOST_HOPEFUL_FIRST) if isinstance(error, kind))
-    return next(ranks, len(_MOST_HOPEFUL_FIRST))
+def _precedence(error: errors.HFClientError) -> tuple[int, float]:
+    """Which refusal stands for all: a live replica's before a dead one's, and then the shortest wait."""
+    if isinstance(error, errors.RateLimited | errors.ServerError):
+        return _BUSY, error.retry_after or 0.0
+    if isinstance(error, errors.NotFound) and "model" in error.message.lower():  # and not a proxy's page
+        return _LACKS_MODEL, 0.0
+    if isinstance(error, errors.ModelLoading):
+        return _COLD, error.retry_after or 0.0
+    return _UNREACHABLE if isinstance(error, errors.ConnectionFailed) else _OTHER, 0.0
 
 
-class _CountedReply(WrapperReply):
+class _CountedReply(WatchedReply):
     """Keeps its replica busy until it is closed."""
 
-    def __init__(self, inner: BackendReply, release: Callable[[], None]) -> None:
-        super().__init__(inner)
+    def __init__(
+        self, inner: BackendReply, health: Health, context: CallContext, release: Callable[[], None]
+    ) -> None:
+        super().__init__(inner, health, context)
         self._release = release
 
     async def close(self) -> None:
         self._release()
-        await self.inner.close()
+        await super().close()

@@ -59,7 +59,9 @@ class _ResumingReply:
         self._request = request
         # A server that cut a stream and now refuses connections is restarting, which is a cold start.
         grace = math.inf if context.settings.wait_for_model else _QUICK_RESTART
-        self._context = dataclasses.replace(context, connect_grace=grace, has_fallback=False)
+        self._context = dataclasses.replace(
+            context, connect_grace=grace, has_fallback=False, check_patience=None
+        )
         self._pieces: list[str] = []
         self._tokens = 0
         """Servers send a token to a chunk, so this is a close lower bound."""

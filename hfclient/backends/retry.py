@@ -28,6 +28,7 @@ MAX_COLD_DELAY = 3.0  # short, so that a caller resumes soon after the model is 
 MAX_DELAY = 8.0
 MAX_RETRY_AFTER = 600.0  # a server that asks for more has run out of a quota, and the caller should know
 _MAX_PROXY_HOLD = 30.0
+_OWN_OR_STILL_COLD = (errors.RequestTimeout, errors.UsageError, errors.ModelLoading)
 _HEADLINES = {
     "cold": "The model is not ready",
     "rate_limited": "Rate limited",
@@ -125,12 +126,12 @@ class _RetryLoop:
         if self._kind in ("cold", "rate_limited"):
             if self._cold_since is not None and self._retry_after <= MAX_RETRY_AFTER:
                 gate.postpone(self._now() + self._retry_after)
-        elif self._poll is not None and not isinstance(error, errors.RequestTimeout | errors.UsageError):
+        elif self._poll is not None and not isinstance(error, _OWN_OR_STILL_COLD):
             gate.open()  # the endpoint is no longer cold, and each caller should get its own error
 
     def _classify(self, error: errors.HFClientError) -> StatusKind | None:
         should_retry = error._should_retry if isinstance(error, errors.APIError) else None
-        if should_retry is False or self._context.closed.done():
+        if should_retry is False or error._is_skip or self._context.closed.done():
             return None
         if error._retry_elsewhere:
             return "passing"
@@ -206,13 +207,15 @@ class _RetryLoop:
         context, began = self._context, self._context.elapsed
         if self._kind != "cold":
             await context.runtime.sleep(float(seconds))
-        while self._kind == "cold" and not await context.runtime.wait(self._opened, float(seconds)):
-            self._poll = self._gate.claim_poll(self._now(), early=self._last_chance)
-            if self._poll is not None:
-                break
-            seconds, self._warns = self._cold_delay(), False
-            self._announce(seconds)
-        context.stats.waited += context.elapsed - began
+        try:
+            while self._kind == "cold" and not await context.wait(self._opened, float(seconds)):
+                self._poll = self._gate.claim_poll(self._now(), early=self._last_chance)
+                if self._poll is not None:
+                    break
+                seconds, self._warns = self._cold_delay(), False
+                self._announce(seconds)
+        finally:  # a fallback's answer reports it too
+            context.stats.waited += context.elapsed - began
 
 
 def _backoff(attempt: int, max_delay: float, retry_after: float) -> float:

@@ -10,14 +10,7 @@ import threading
 from functools import partial
 
 from hfclient import errors
-from hfclient.backends.base import (
-    Backend,
-    BackendReply,
-    CallContext,
-    Runtime,
-    Stopwatch,
-    WrapperBackend,
-)
+from hfclient.backends.base import Backend, BackendReply, CallContext, Runtime, WrapperBackend
 from hfclient.backends.retry import MAX_RETRY_AFTER
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo, Status
@@ -86,21 +79,31 @@ class WakingBackend(WrapperBackend):
 
     async def _run_or_skip(self, request: Request, context: CallContext, after: float) -> BackendReply:
         now, settings = context.stopwatch.now, context.settings
-        left = max(0.0, after - self._spell.age(now()))
-        if left == 0 and self._spell.is_cold(now()):
-            skip = self._skip(now())
-            if self._spell.claim_poll(now()):
+        began = now()
+
+        def is_overdue() -> bool:
+            return self._spell.is_cold(began) and self._spell.age(now()) >= after
+
+        def check_patience() -> None:
+            if is_overdue():
+                raise self._skip(now())
+
+        if is_overdue():
+            skip = self._skip(began)
+            if self._spell.claim_poll(began):
                 await context.runtime.detach(partial(self._poll, context))
             raise skip
+        # As the retries' own limit, it also bounds a poll's hold and allows a last try.
+        left = max(0.0, after - self._spell.age(began))
         is_sooner = settings.cold_start_timeout is None or left < settings.cold_start_timeout
         if is_sooner:
-            context = dataclasses.replace(
-                context, settings=dataclasses.replace(settings, cold_start_timeout=left)
-            )
+            settings = dataclasses.replace(settings, cold_start_timeout=left)
+        context = dataclasses.replace(context, settings=settings, check_patience=check_patience)
         try:
             return await self.inner.run(request, self._watching(context))
         except errors.ModelLoading as error:
-            self._spell.record_cold(now(), error.retry_after)
+            if not error._is_skip:
+                self._spell.record_cold(now(), error.retry_after)
             if is_sooner and isinstance(error, errors.ColdStartTimeout):
                 raise self._skip(now()) from error
             raise
@@ -120,13 +123,9 @@ class WakingBackend(WrapperBackend):
         return error
 
     async def _poll(self, caller: CallContext, runtime: Runtime) -> None:
-        """With the caller's key and clock, and none of its limits or callbacks."""
-        settings = dataclasses.replace(
-            caller.settings, timeout=None, deadline=_POLL_TIMEOUT, on_status=None, wait_for_model=False
-        )
         now = caller.stopwatch.now
         try:
-            await self.inner.warm_up(CallContext(settings, runtime, Stopwatch(now)))
+            await self.inner.warm_up(caller.for_errand(runtime, _POLL_TIMEOUT))
         except errors.ModelLoading as error:
             self._spell.record_cold(now(), error.retry_after)
         except errors.RequestTimeout:  # a proxy holds it, as it would a caller's request

@@ -259,7 +259,8 @@ async def _answer_row(
         if handle.observer is not None:
             handle.observer(status)
 
-    limited = handle.wrap_attempts(lambda backend: LimitBackend(backend, slot)).replace(observer=observe)
+    limited = handle.wrap_attempts(lambda backend: LimitBackend(backend, slot), whole=True)
+    limited = limited.replace(observer=observe)
     try:
         result = await limited.call(arguments).final()
     except errors.OutputError as error:

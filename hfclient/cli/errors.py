@@ -31,7 +31,7 @@ _CONNECTION_CODES = ("disconnected", "tls_failed", "unreachable")
 # These codes have a hint for each cause, and only those that name a keyword are replaced.
 _KEYWORD_OF = {
     **dict.fromkeys((*_CONNECTION_CODES, "protocol_error"), "base_url"),
-    **dict.fromkeys(("cannot_manage", "invalid_endpoint"), "base_url"),
+    "invalid_endpoint": "base_url",
     "endpoint_paused": "resume_paused",
     "context_overflow": "max_tokens",
 }

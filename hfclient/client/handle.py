@@ -60,9 +60,9 @@ class ClientHandle:
         """With these settings changed, for the fallbacks too."""
         return self._map(lambda route: Route(route.backend, dataclasses.replace(route.settings, **changes)))
 
-    def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Self:
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend], *, whole: bool = False) -> Self:
         """With `wrap` inside the retries of each backend, the fallbacks' too."""
-        return self._map(lambda route: Route(route.backend.wrap_attempts(wrap), route.settings))
+        return self._map(lambda route: Route(route.backend.wrap_attempts(wrap, whole=whole), route.settings))
 
     def _map(self, change: Callable[[Route], Route]) -> Self:
         (backend, settings), *fallbacks = map(change, self.routes)

@@ -60,37 +60,33 @@ class ServedModel:
         """Raises on bad options or a local model that cannot load. A failing upstream is retried."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._load_own())
-                for route in self.handle.fallbacks:
-                    tasks.create_task(self._load_fallback(route))
+                for position, route in enumerate(self.handle.routes):
+                    tasks.create_task(self._load(route, is_fallback=position > 0))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _load_own(self) -> None:
+    async def _load(self, route: Route, *, is_fallback: bool) -> None:
+        handle = self.handle.replace(backend=route.backend, settings=route.settings, fallbacks=())
         delay = 1.0
-        while self._name is None:
+        while True:
             try:
-                info = await self.handle.with_settings(wait_for_model=True).ready()
-                self._name = info.model or self._name or "default"
+                info = await handle.with_settings(wait_for_model=True).ready()
             except errors.HFClientError as error:
-                _raise_if_hopeless(error, self.handle)
-                self._permanent_error = error if isinstance(error, tuple(PERMANENT_ERRORS)) else None
-                logger.warning("The model is not ready. %s", error)
+                is_slow = isinstance(error, errors.ModelLoading | errors.RequestTimeout)
+                if isinstance(error, errors.UsageError) or (handle.info.is_local and not is_slow):
+                    raise
+                if not is_fallback:
+                    self._permanent_error = error if isinstance(error, tuple(PERMANENT_ERRORS)) else None
+                logger.warning("The %s is not ready. %s", "fallback" if is_fallback else "model", error)
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _MAX_RETRY_DELAY)
-        logger.info("%s is ready.", self._name)
-
-    async def _load_fallback(self, route: Route) -> None:
-        """One try. After that, a request that it answers shows that it is ready."""
-        handle = self.handle.replace(backend=route.backend, settings=route.settings, fallbacks=())
-        try:
-            info = await handle.with_settings(wait_for_model=True).ready()
-        except errors.HFClientError as error:
-            _raise_if_hopeless(error, handle)
-            logger.warning("The fallback is not ready. %s", error)
-        else:
-            self._fallback_name = self._fallback_name or info.model or "default"
-            logger.info("The fallback, %s, is ready.", info.model or "default")
+                if self._name is not None:  # the model serves, and requests will try the rest
+                    return
+            else:
+                if info.model and not is_fallback:
+                    self._name = info.model
+                logger.info("%s is ready.", self._record_ready(info.model, is_fallback=is_fallback))
+                return
 
     async def offload(self, work: Callable[[], _T]) -> _T:
         """For pure work whose cost the request controls."""
@@ -115,26 +111,23 @@ class ServedModel:
                 self.metrics.first_token.observe(time.monotonic() - began)
             stream = GenerationStream(call, self)
             first = stream.first_event = await stream.read()
-            stream.model_name = self._record_answer(call, (first and first.chunk.model) or "default")
+            # An upstream may answer requests although it failed the readiness probe.
+            stream.model_name = self._record_ready(
+                first.chunk.model if first else None, is_fallback=call.is_fallback
+            )
             yield stream
         finally:
             self._waiting_for_cold_start.discard(call)
             self.metrics.record_usage(call.accumulator.usage)
             await call.close()
 
-    def _record_answer(self, call: Call, reported: str) -> str:
-        """The name for the reply. An upstream may answer requests although it failed the readiness probe."""
-        if call.is_fallback:
-            self._fallback_name = self._fallback_name or reported
-            return reported
-        self._name = self._name or reported
+    def _record_ready(self, reported: str | None, *, is_fallback: bool) -> str:
+        """Returns the name for that model's replies."""
+        if is_fallback:
+            self._fallback_name = self._fallback_name or reported or "default"
+            return reported or "default"
+        self._name = self._name or reported or "default"
         return self._name
-
-
-def _raise_if_hopeless(error: errors.HFClientError, handle: ClientHandle) -> None:
-    is_slow = isinstance(error, errors.ModelLoading | errors.RequestTimeout)
-    if isinstance(error, errors.UsageError) or (handle.info.is_local and not is_slow):
-        raise error
 
 
 class GenerationStream:

@@ -42,6 +42,7 @@ _TGI_UNSUPPORTED: Mapping[str, object] = {
     "typical_p": 1,
     "watermark": False,
 }
+_DEPENDENT_DEFAULTS = {"tools": "tool_choice", "logprobs": "top_logprobs"}
 _FUNCTION_FIELDS = {"name", "description", "parameters", "strict"}
 _EXTERNAL_IMPORT = re.compile(r"%import(?![ \t]+common\b)")
 
@@ -97,6 +98,12 @@ class SamplingFields(RequestModel):
     stop: Annotated[_Strings, Field(max_length=MAX_STOP_SEQUENCES)] = []
     source: str | None = None
     locale: str | None = None
+
+    def open_defaults(self, defaults: Mapping[str, Any]) -> Json:
+        """Without those that the request switches off, as with an empty list or a format of plain text."""
+        given = self.model_fields_set & {"stop", "tools", "logprobs", "response_format"}
+        given |= {_DEPENDENT_DEFAULTS[name] for name in given & _DEPENDENT_DEFAULTS.keys()}
+        return {name: value for name, value in defaults.items() if name not in given}
 
     def sampling_params(self, do_sample: bool | None) -> Json:
         params = {name: getattr(self, name) for name in SamplingFields.model_fields}
@@ -202,7 +209,9 @@ class ChatCompletionRequest(OpenAIRequest):
     add_generation_prompt: bool = True
 
     def calls(self, defaults: Mapping[str, Any]) -> list[Arguments]:
-        shared = _check_params("chat_stream" if self.stream else "chat", self.params(), defaults)
+        shared = _check_params(
+            "chat_stream" if self.stream else "chat", self.params(), self.open_defaults(defaults)
+        )
         return [_for_input(shared, with_turns(shared.request, self.messages, continues=self._continues))]
 
     def params(self) -> Json:
@@ -255,7 +264,7 @@ class CompletionRequest(OpenAIRequest):
     def calls(self, defaults: Mapping[str, Any]) -> list[Arguments]:
         """One for each prompt. All are checked before the first is sent."""
         method = "text_generation_stream" if self.stream else "text_generation"
-        shared = _check_params(method, self.params(), defaults)
+        shared = _check_params(method, self.params(), self.open_defaults(defaults))
         if self.echo or self.return_full_text:
             copies = (shared.request.n - 1) * sum(map(len, self.prompt))
             ECHO_COPIES.check(copies, "The prompt's echo in the further choices")
@@ -297,7 +306,7 @@ class GenerateRequest(RequestModel):
 
     def call(self, defaults: Mapping[str, Any], *, logprobs: bool) -> Arguments:
         params = self.parameters.params() | {"logprobs": logprobs or None}
-        shared = _check_params("text_generation_stream", params, defaults)
+        shared = _check_params("text_generation_stream", params, self.parameters.open_defaults(defaults))
         return _for_prompt(shared, self.inputs)
 
 

@@ -238,6 +238,77 @@ def test_a_url_that_was_learnt_outlasts_the_api(fake, status):
     assert client.chat("Hi").meta.waited >= 30
 
 
+def test_one_bad_read_or_weak_key_does_not_stop_a_resume(fake):
+    def edit(request, body):
+        if "weak" in request.headers["authorization"]:
+            return httpx.Response(403)
+        return httpx.Response(429) if len(api.seen) == 2 else None
+
+    api, fake._api_key = Api(fake.pause(), edit), None
+    client = api.client(base_url="http://fake.invalid", resume_paused=True, api_key="strong")
+    with pytest.raises(hf.EndpointPaused, match="is paused. This key may not read"):
+        client.with_options(api_key="weak").chat("Hi")
+    client.chat("Hi")
+    assert len(resumes(fake)) == 1
+
+
+@pytest.fixture
+def slow_api(server, monkeypatch):
+    """A management API that answers only once it is let."""
+    asked, may_answer = threading.Event(), threading.Event()
+
+    def page(seen):
+        asked.set()
+        may_answer.wait(60)
+        return document({"status": {"state": "running", "url": server.url}})
+
+    server.pages[f"/v2/endpoint/{NAME}"] = page
+    monkeypatch.setattr(management, "API_URL", server.url)
+    yield asked, may_answer
+    may_answer.set()
+
+
+@pytest.mark.all_modes
+def test_the_caller_who_began_a_read_may_leave_it_to_the_others(connect, server, slow_api):
+    client, (asked, may_answer) = connect("m", endpoint=NAME, max_retries=0), slow_api
+    server.script(says("Up."))
+    with pytest.raises(hf.RequestTimeout, match="deadline"):
+        client.with_options(deadline=0.5).chat("Hi")
+    assert asked.wait(60)
+    may_answer.set()
+    assert client.chat("Hi").text == "Up."
+
+
+def test_a_slow_api_does_not_hold_up_the_fallback(connect, server, slow_api, monkeypatch):
+    monkeypatch.setattr(management, "TIMEOUT", 1000)
+    server.script(Answer([], 503))
+    spare = FakeEndpoint().script("Spare.").client()
+    client = connect(
+        "m", endpoint=NAME, base_url=server.url, fallbacks=[spare], fallback_after=0, deadline=50
+    )
+    assert client.chat("Hi").text == "Spare."
+
+
+def test_an_exception_from_the_users_transport_reaches_the_caller(fake):
+    with pytest.raises(ZeroDivisionError):
+        Api(fake, lambda request, body: 1 / 0).client().chat("Hi")
+
+
+def test_a_log_is_rid_of_secrets_in_each_place_and_keeps_its_numbers(fake):
+    def edit(request, body):
+        body["model"] |= {
+            "secrets": {"PEM": "PRIVATE-one\nPRIVATE-two"},
+            "env": {"HF_TOKEN": "PRIVATE-env", "MAX_TOTAL_TOKENS": "4096", "DB": "pg://ana:PRIVATE-url@db/x"},
+            "args": ["--api-key", "PRIVATE-flag", "--hf-token=PRIVATE-joined", "--port", "8000"],
+            "image": {"custom": {"credentials": {"username": "ana", "password": "PRIVATE-registry"}}},
+        }
+        body["status"] |= {"state": "failed", "message": repr(body["model"])}
+
+    with pytest.raises(hf.EndpointFailed, match="4096.*8000") as caught:
+        Api(fake, edit).client().chat("Hi")
+    assert "PRIVATE" not in all_said(caught.value)
+
+
 def test_an_api_that_is_down_is_no_cold_start(fake):
     api = Api(fake, lambda request, body: httpx.Response(503))
     with pytest.raises(hf.ServerError, match="management API"):
@@ -357,6 +428,12 @@ class TestByUrlAlone:
         with pytest.raises(hf.EndpointFailed):
             client.wait_until_ready()
 
+    def test_an_error_that_quotes_the_prompt_is_that_rows_alone(self):
+        prompt = "Ticket: the endpoint is in error again"
+        client = FakeEndpoint().script(Failure(400, f"Flagged: {prompt}")).client("m")
+        (item,) = client.batch([prompt], progress=False)
+        assert type(item.error) is hf.BadRequest
+
     def test_it_falls_back(self):
         spare = FakeEndpoint().script("Spare.").client()
         assert FakeEndpoint().fail().client(fallbacks=[spare]).chat("Hi").text == "Spare."
@@ -368,9 +445,9 @@ class TestByUrlAlone:
         assert len(fake.requests) <= 2
 
     @pytest.mark.all_modes
-    @pytest.mark.parametrize("model", [None, "m"])
-    def test_404_to_everything_is_not_ready(self, connect, server, model):
-        server.script(Answer([b"404 page not found"], 404))
+    @pytest.mark.parametrize(("model", "status"), [(None, 404), ("m", 404), ("m", 405)])
+    def test_404_to_everything_is_not_ready(self, connect, server, model, status):
+        server.script(Answer([b"Nothing here"], status))
         with pytest.raises(hf.NotFound, match="no route that generates"):
             connect(model, base_url=server.url).wait_until_ready()
 

@@ -1,5 +1,6 @@
 """The client's own rate limits, on the fake's virtual clock. benchmarks/rate_limits.py runs in real time."""
 
+import itertools
 import random
 import threading
 from collections import deque
@@ -115,6 +116,51 @@ def test_usage_above_the_estimate_is_paid_by_the_next_call(ask):
     client = FakeEndpoint().script("word " * 1000, repeat=True).client("m", tokens_per_minute=6000)
     used = ask(client, "Hi").usage.total_tokens
     assert ask(client, "Hi").meta.waited == pytest.approx(used / 96, rel=0.2)
+
+
+def test_a_chat_template_is_not_taken_for_dense_text():
+    client = FakeEndpoint().script(using(29, 2), using(10_000, 2)).client("m", tokens_per_minute=30_000)
+    client.chat("Hi")
+    assert client.chat("word " * 10_000).meta.waited < 1
+
+
+def test_a_stream_that_is_left_costs_what_was_seen():
+    client = FakeEndpoint().client("m", tokens_per_minute=10_000)
+    with client.chat_stream("Hi", max_tokens=32_000) as stream:
+        next(stream)
+    assert client.chat("Hi").meta.waited < 1
+
+
+def test_without_usage_the_text_counts():
+    no_usage = httpx.Response(200, json={**completion("word" * 1000), "usage": None})
+    client = FakeEndpoint().script(no_usage, repeat=True).client("m", tokens_per_minute=6000)
+    client.chat("Hi")
+    assert client.chat("Hi").meta.waited == pytest.approx(1000 / 96, rel=0.2)
+
+
+@pytest.mark.parametrize("instrument", [False, True])
+def test_a_batch_sits_out_a_retry_after_and_then_keeps_its_pace(instrument):
+    fake, times = FakeEndpoint(), []
+
+    def answer(request):
+        times.append(fake._clock.for_clients())
+        return Failure(429, retry_after=40) if times[-1] - times[0] < 40 else "ok"
+
+    client = fake.script(answer, repeat=True).client("m", requests_per_minute=60, instrument=instrument)
+    assert all(item.result for item in client.batch(["Hi"] * 40, progress=False))
+    assert min(later - earlier for earlier, later in itertools.pairwise(times)) > 1
+
+
+def test_closing_a_stream_ends_its_wait(connect, server):
+    queued = threading.Event()
+    client = connect("m", base_url=server.script(says("ok")).url, requests_per_minute=0.001)
+    client.chat("Hi")
+    stream = client.with_options(on_status=lambda _: queued.set()).chat_stream("Hi")
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(stream.final)
+        assert queued.wait(60)
+        stream.close()
+        assert call.exception(60).code == "stream_closed"
 
 
 def test_a_picture_does_not_count_by_its_bytes():

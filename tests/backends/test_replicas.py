@@ -131,6 +131,34 @@ def test_if_none_serves_a_cold_one_is_waited_for(connect, three):
     assert not any("X-Scale-Up-Timeout" in seen.headers for seen in three[1].posts)
 
 
+def test_a_live_replicas_refusal_stands_for_all(connect, three):
+    def later(seconds):
+        return document({"error": "later"}, 429, Retry_After=seconds)
+
+    three[0].script(Answer([], 502))
+    with servers.reserved_port() as port:
+        urls = [f"http://127.0.0.1:{port}", *(server.url for server in three)]
+        for server in three[1:]:
+            server.script(document({"error": "The model `typo` does not exist."}, 404))
+        with pytest.raises(hf.NotFound, match="typo"):
+            connect("typo", base_url=urls).chat("Hi")
+        three[1].script(later("9")), three[2].script(later("2"))
+        client = connect("m", base_url=urls, max_retries=0)
+        for _ in range(2):
+            with pytest.raises(hf.RateLimited) as caught:
+                client.chat("Hi")
+            assert caught.value.retry_after == 2
+    assert len(three[0].posts) == 2  # once for each client
+
+
+def test_a_replica_whose_streams_break_cools_down(client, three):
+    three[0].script(events(chunk("a"), {"error": {"message": "oops"}}))
+    for _ in range(20):
+        with contextlib.suppress(hf.ServerError):
+            client.chat_stream("Hi").final()
+    assert len(three[0].posts) == 2
+
+
 def test_if_all_are_down_a_fallback_answers(connect, three):
     spare = connect("m", base_url=three[2].url)
     with servers.reserved_port() as one, servers.reserved_port() as other:

@@ -9,11 +9,13 @@ import pytest
 
 import hfclient as hf
 from hfclient.backends import cooldown, waking
-from hfclient.testing import Failure, FakeEndpoint
+from hfclient.backends.base import CallContext, Stopwatch
+from hfclient.testing import Failure, FakeEndpoint, Reply
 from tests.support.fake import ASLEEP, HOLD, Answer, document, says
 from tests.support.servers import reserved_port
 
 FAILING = document({"error": "oops"}, 500)
+AT_ZERO = CallContext(None, None, Stopwatch(lambda: 0.0))
 
 
 @pytest.fixture
@@ -161,6 +163,22 @@ def test_if_the_fallback_cannot_answer_the_endpoint_is_waited_for(spare, failure
     assert client.chat("Hi").text == "own"
 
 
+def test_a_fallback_that_has_failed_keeps_its_retries_while_the_endpoint_sleeps(spare):
+    client = FakeEndpoint().cold_start(900).client(fallbacks=[spare.client("b")], fallback_after=0)
+    spare.script(*[Failure(500)] * 5, "spare")
+    with pytest.raises(hf.ColdStartTimeout):
+        client.chat("Hi")
+    assert client.chat("Hi").text == "spare"
+
+
+def test_callers_leave_the_queue_of_a_rate_limit_too(spare):
+    fake = FakeEndpoint().cold_start(600)
+    client = fake.client("a", fallbacks=[spare.client("b")], fallback_after=3, requests_per_minute=2)
+    results = [item.result for item in client.batch(["Hi"] * 16, progress=False)]
+    assert max(result.meta.waited for result in results) < 4
+    assert {result.text for result in results} == {"spare"}
+
+
 def test_the_cold_start_timeout_still_ends_that_wait(spare):
     fallback = spare.script(Failure(500), repeat=True).client("b")
     client = FakeEndpoint().cold_start(900).client(fallbacks=[fallback], fallback_after=1)
@@ -246,7 +264,7 @@ class TestCooldown:
 
     def test_a_trial_that_is_interrupted_makes_way_for_another(self):
         health = cooldown.Health()
-        health.record_failure(hf.EndpointPaused("paused"), 0)
+        health.record_failure(hf.EndpointPaused("paused"), AT_ZERO)
         with pytest.raises(KeyboardInterrupt), health.admit(10):
             raise KeyboardInterrupt
         assert [health.is_available(at) for at in (1, 10)] == [False, True]
@@ -268,8 +286,27 @@ class TestCooldown:
             hf.BadRequest("no"),
             hf.Unsupported("no"),
         ) * 3:
-            health.record_failure(error, 0)
+            health.record_failure(error, AT_ZERO)
         assert health.is_available(0)
+
+    def test_one_keys_quota_or_one_callers_haste_diverts_no_other(self, spare):
+        fake = FakeEndpoint()
+        client = fake.client("a", fallbacks=[spare.client("b")], max_retries=0)
+        for failure, options in (
+            (Failure(429), {"api_key": "spent"}),
+            (Reply(stall_after=0), {"timeout": 9}),
+        ):
+            fake.script(*[failure] * 2, "own")
+            assert [client.with_options(**options).chat("Hi").text for _ in range(2)] == ["spare"] * 2
+            assert client.chat("Hi").text == "own"
+
+    def test_streams_that_always_break_cool_it_down(self, chain, server, now):
+        server.script(Reply("One two", cut_after=1))
+        client = chain()
+        for _ in range(2):
+            with pytest.raises(hf.StreamInterrupted):
+                client.chat_stream("Hi").final()
+        assert client.chat_stream("Hi").final().text == "spare"
 
     def test_without_a_fallback_each_call_keeps_its_retries(self, client, server, now):
         server.script(FAILING)

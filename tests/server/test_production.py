@@ -100,6 +100,23 @@ def test_defaults_fill_what_a_request_leaves_unset(fake):
     assert fake.requests[0].body["chat_template_kwargs"] == {"enable_thinking": False}
 
 
+def test_a_request_can_switch_a_default_off(fake):
+    defaults = {"response_format": PET, "stop": "END", "top_logprobs": 2}
+    with served(base_url=fake.url, defaults=defaults) as url:
+        assert post(url, CHAT, response_format={"type": "text"}, stop=[], logprobs=False).is_success
+        assert post(url, CHAT).is_success
+    assert [bool(one.body.keys() & {*defaults, "logprobs"}) for one in fake.requests] == [False, True]
+
+
+def test_a_fallback_that_comes_up_late_makes_it_healthy(fake):
+    with FakeEndpoint().fail() as spare:
+        fallback = AsyncClient(base_url=spare.url)
+        with served(base_url=fake.fail().url, fallbacks=[fallback], wait=False) as url:
+            wait_until(lambda: http().get(f"{url}/health").status_code == 500)
+            spare.resume()
+            wait_until(lambda: http().get(f"{url}/health").is_success)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_fallback_keeps_it_healthy_and_is_named_in_its_replies(fake, stream):
     with FakeEndpoint(model="spare-model") as spare:

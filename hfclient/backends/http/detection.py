@@ -95,15 +95,17 @@ class ServerDetector:
         for path in _ONE_TOKEN:
             try:
                 return await self._ask_one_token(context, path)
-            except errors.NotFound as error:
-                missing = error
-            except errors.BadRequest as error:
-                if _is_refusal(error):
+            except (errors.ServerError, errors.RateLimited):  # the route is there
+                return None
+            except errors.APIError as error:
+                if not _is_refusal(error):
+                    raise
+                if not (isinstance(error, errors.NotFound) or error.status == 405):
                     return None
-                raise
+                missing = error
         raise errors.NotFound(
             f"{self._endpoint} lists no model, and has no route that generates. {errors.summary(missing)}",
-            hint=missing.hint,
+            hint="Check the model's name and base_url.",
             **errors.facts_of(missing),
         )
 

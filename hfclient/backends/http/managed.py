@@ -10,12 +10,13 @@ import math
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Literal, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from hfclient import errors
 from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Runtime, WrapperBackend
 from hfclient.backends.http.backend import HttpBackend
-from hfclient.backends.http.management import EndpointStatus, ManagementAPI
+from hfclient.backends.http.management import TIMEOUT, EndpointStatus, ManagementAPI
 from hfclient.backends.http.protocols.errors import READ_LOGS, says_loading
 from hfclient.backends.http.transport.transports import Transport
 from hfclient.backends.http.urls import resolve_endpoint
@@ -23,14 +24,14 @@ from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
 
 _T = TypeVar("_T")
-_Outcome = EndpointStatus | errors.HFClientError | Literal["left"] | None
+_Outcome = EndpointStatus | errors.HFClientError | None
 _logger = logging.getLogger("hfclient")
 
 _STARTING = ("pending", "initializing", "updating", "resuming")  # the last is ours, until the API catches up
 _FRESH = 0.25  # for so long, callers share the news that it is starting
 _LAG = 60.0  # the API and the endpoint's proxy may disagree for this long after a change
 _API_REST = 60.0  # an API that refused the key, or is out of reach, is left alone for this long
-_API_FAILURES = (errors.APIError, errors.ConnectionFailed, errors.ProtocolError, errors.StreamInterrupted)
+_BRIEF = 0.5  # how long a call that has a fallback waits to hear more of a cold start
 # What an endpoint's URL may answer when the endpoint is not running.
 _EXPLAINABLE = (
     errors.ModelLoading,
@@ -52,10 +53,12 @@ class EndpointMonitor:
         self._has_own_url = url is not None
         self._resumes = resumes
         self._lock = threading.Lock()
-        self._reads: dict[str | None, Future[_Outcome]] = {}  # by key, since keys differ in their rights
+        # By key, since keys differ in their rights.
+        self._reads: dict[str | None, tuple[Future[_Outcome], float]] = {}
+        self._rests_until: dict[str | None, float] = {}
         self._latest: EndpointStatus | None = None
         """Since the last attempt that was answered."""
-        self._read_at = self._waking_at = self._resumed_at = self._rests_until = -math.inf
+        self._read_at = self._waking_at = self._resumed_at = -math.inf
         self._has_warned = False
 
     @property
@@ -74,46 +77,67 @@ class EndpointMonitor:
         self._latest = None
         self._waking_at = self._resumed_at = -math.inf
 
-    async def status(self, context: CallContext) -> EndpointStatus | None:
-        """`None` if the API cannot tell, and the URL is there to be polled instead."""
+    async def status(
+        self, context: CallContext, *, is_paused: bool = False, seconds: float = math.inf
+    ) -> EndpointStatus | None:
+        """`None` if the API cannot tell within `seconds`, and the URL is there to be polled instead.
+
+        `is_paused` is what the URL has said, which only the API can mend.
+        """
         now, latest, key = context.stopwatch.now(), self._latest, context.settings.api_key
-        if now < self._rests_until:
+        is_needed = self.url is None or (is_paused and self._resumes)
+        if now < self._rests_until.get(key, -math.inf) and not is_needed:
             return None
         if latest is not None and _is_waking(latest) and now - self._read_at < _FRESH:
             return latest
+        outcome = await self._shared_read(context, seconds)
+        if not isinstance(outcome, errors.HFClientError):
+            return outcome
+        if isinstance(outcome, errors.UsageError) or self.url is None:
+            raise copy.copy(outcome)
+        if is_needed and outcome.code == "cannot_manage":
+            text = f"The endpoint {self.name} is paused. {errors.summary(outcome)}"
+            raise errors.EndpointPaused(text, hint="Resume it in its settings.", status=400)
+        if is_needed or outcome.code in ("cannot_resume", "payment_required"):
+            raise copy.copy(outcome)
+        self._do_without(outcome, context)
+        return None
+
+    async def _shared_read(self, context: CallContext, seconds: float) -> _Outcome:
+        """It runs apart from any caller, so that none's limits or cancellation reach the others."""
+        key, now = context.settings.api_key, context.stopwatch.now
         while True:
             with self._lock:
-                reading = self._reads.setdefault(key, own := Future[_Outcome]())
-            if reading is own:
-                return await self._read_for_all(context, own)
-            if not await context.runtime.wait(reading, context.remaining):
-                raise context.timeout_error()
-            if isinstance(outcome := reading.result(), errors.HFClientError):
-                raise copy.copy(outcome)
-            if outcome != "left":
+                reading, ends = self._reads.get(key, (None, -math.inf))
+                is_first = now() >= ends  # also where the event loop of an earlier one ended before it ran
+                if reading is None or is_first:
+                    reading, ends = self._reads[key] = Future[_Outcome](), now() + 3 * TIMEOUT
+            if is_first:
+                await context.runtime.detach(partial(self._read_for_all, context, reading))
+            await context.wait(reading, min(seconds, context.remaining, ends - now()))
+            if reading.done() and (outcome := reading.result()) is not None:
                 return outcome
+            if context.remaining <= 0.01:
+                raise context.timeout_error()
+            if seconds < math.inf:
+                return None
 
-    async def _read_for_all(self, context: CallContext, reading: Future[_Outcome]) -> EndpointStatus | None:
-        outcome: _Outcome = "left"  # this caller was cancelled or met its deadline, so another reads
+    async def _read_for_all(self, caller: CallContext, reading: Future[_Outcome], runtime: Runtime) -> None:
+        outcome: _Outcome = None  # if its event loop ends, a caller on another starts a new one
         try:
-            outcome = status = await self._read(context)
-            return status
-        except _API_FAILURES as error:
-            outcome = copy.copy(error)
-            raise
+            outcome = await self._read(caller.for_errand(runtime, 2.5 * TIMEOUT))
+        except errors.HFClientError as error:
+            outcome = error
+        except Exception as error:  # from the user's own transport or hooks
+            reading.set_exception(error)
         finally:
             with self._lock:
-                del self._reads[context.settings.api_key]
-            reading.set_result(outcome)
+                self._reads.pop(caller.settings.api_key, None)
+            if not reading.done():
+                reading.set_result(outcome)
 
-    async def _read(self, context: CallContext) -> EndpointStatus | None:
-        try:
-            status = await self._api.read(context)
-        except _API_FAILURES as error:
-            if self.url is None:
-                raise
-            self._do_without(error, context)
-            return None
+    async def _read(self, context: CallContext) -> EndpointStatus:
+        status = await self._api.read(context)
         if status.state == "paused" and self._resumes:
             await self._resume(context)
             status = dataclasses.replace(status, state="resuming", message="", ready_replicas=0)
@@ -140,8 +164,10 @@ class EndpointMonitor:
         _logger.log(context.max_log_level, "Resumed the endpoint %s.", self.name)
 
     def _do_without(self, error: errors.HFClientError, context: CallContext) -> None:
-        if not isinstance(error, errors.ServerError | errors.StreamInterrupted):
-            self._rests_until = context.stopwatch.now() + _API_REST
+        if isinstance(error, errors.AuthError | errors.NotFound | errors.ConnectionFailed):
+            now = context.stopwatch.now()
+            resting = {key: until for key, until in self._rests_until.items() if until > now}
+            self._rests_until = resting | {context.settings.api_key: now + _API_REST}
         if not self._has_warned:
             self._has_warned = True
             _logger.log(context.max_log_level, "%s Polling its URL instead.", errors.summary(error))
@@ -170,6 +196,9 @@ class ManagedBackend(WrapperBackend):
     async def run(self, request: Request, context: CallContext) -> BackendReply:
         return await self._attempt(lambda inner: self.inner.run(request, inner), context)
 
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend], *, whole: bool = False) -> Backend:
+        return wrap(self) if whole else super().wrap_attempts(wrap)
+
     async def _attempt(
         self, step: Callable[[CallContext], Awaitable[_T]], context: CallContext, *, is_check: bool = False
     ) -> _T:
@@ -184,7 +213,13 @@ class ManagedBackend(WrapperBackend):
         try:
             result = await step(context)
         except _EXPLAINABLE as error:
-            if (status := status or await monitor.status(context)) is not None:
+            is_hurried = isinstance(error, errors.ModelLoading) and context.check_patience is not None
+            status = status or await monitor.status(
+                context,
+                is_paused=isinstance(error, errors.EndpointPaused),
+                seconds=_BRIEF if is_hurried else math.inf,
+            )
+            if status is not None:
                 is_absent = isinstance(error, errors.ModelLoading | errors.EndpointFailed)
                 self._check_state(status, is_check=is_check or is_absent)
                 if monitor.url != url:  # it was deleted and made again

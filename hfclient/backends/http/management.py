@@ -5,6 +5,8 @@ quotes a body, or is chained to one that does.
 """
 
 import dataclasses
+import itertools
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +24,11 @@ from hfclient.backends.http.urls import Endpoint
 from hfclient.limits import abridge
 
 API_URL = "https://api.endpoints.huggingface.cloud"
+TIMEOUT = 10.0
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}/[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
-_TIMEOUT = 10.0
+_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]{0,200}):[^/\s]{1,500}@")
+_IS_COUNT = re.compile("tokens|tokenizer", re.IGNORECASE)  # as in MAX_TOTAL_TOKENS, which a message needs
 _MIN_SECRET_LENGTH = 4  # a setting such as "1" would garble every message
 _NEEDS_PERMISSION = "Use a token that may {} Inference Endpoints in that namespace"
 
@@ -82,9 +86,9 @@ class ManagementAPI:
         await self._send(f"{self._path}/resume", context, "POST")
 
     async def _send(self, path: str, context: CallContext, method: str) -> str:
-        limit = min(_TIMEOUT, context.settings.timeout or _TIMEOUT)
-        settings = dataclasses.replace(context.settings, timeout=limit)
-        context = dataclasses.replace(context.without_hold(), settings=settings)
+        context = dataclasses.replace(
+            context, settings=dataclasses.replace(context.settings, timeout=TIMEOUT)
+        )
         try:
             exchange = await send(self._transport, self._server, context, path, method=method)
             try:
@@ -95,10 +99,8 @@ class ManagementAPI:
             if error.status == 400 and method == "POST" and "already running" in error.message:
                 return ""
             failure: errors.HFClientError = self._restate(error, "read" if method == "GET" else "resume")
-        except errors.RequestTimeout as error:
-            if error.code == "deadline":
-                raise
-            failure = _unreachable(f"The management API did not answer for {self.name} in {limit:g} s.")
+        except errors.RequestTimeout:
+            failure = _unreachable(f"The management API did not answer for {self.name} in {TIMEOUT:g} s.")
         except errors.ConnectionFailed as error:
             if error.hint != CHECK_URL:
                 raise
@@ -112,13 +114,14 @@ class ManagementAPI:
             kind, code = errors.AuthError, "cannot_manage"
             hint = f"{_NEEDS_PERMISSION.format('read')}, or pass the endpoint's URL as base_url=."
             if action == "resume":
+                code = "cannot_resume"
                 hint = f"{_NEEDS_PERMISSION.format('manage')}, or resume it in its settings."
         elif isinstance(error, errors.NotFound):
             kind, code, hint = errors.NotFound, "no_such_endpoint", "Check its namespace and its name."
         elif isinstance(error, errors.RateLimited | errors.PaymentRequired):
             kind = type(error)
         elif error.status < 500 and action == "resume":
-            kind, hint = errors.EndpointPaused, "Resume it in its settings."
+            kind, code, hint = errors.EndpointPaused, "cannot_resume", "Resume it in its settings."
         said = error.body.get("error") if isinstance(error.body, dict) else None
         # An error that quotes an object might quote the endpoint.
         reason = self._redact(said)[:500].rstrip(".") if isinstance(said, str) and "{" not in said else ""
@@ -133,11 +136,8 @@ class ManagementAPI:
             endpoint = pydantic_core.from_json(data)
         except ValueError:
             return None
-        status, model = _object(endpoint, "status"), _object(endpoint, "model")
-        values = [*_object(model, "secrets").values(), *_credentials(model.get("image"))]
-        values += [value for name, value in _object(model, "env").items() if SECRET_NAME.search(name)]
-        secrets = [value for value in values if isinstance(value, str) and len(value) >= _MIN_SECRET_LENGTH]
-        self._secrets = sorted(secrets, key=len, reverse=True)
+        status = _object(endpoint, "status")
+        self._secrets = _secrets(_object(endpoint, "model"))
         state, message, url = (status.get(key) for key in ("state", "message", "url"))
         if not (isinstance(state, str) and re.fullmatch(r"\w{1,40}", state)):
             return None
@@ -154,7 +154,7 @@ class ManagementAPI:
         """A failed start's message is the container's log, which may print its secrets."""
         for secret in self._secrets:
             text = text.replace(secret, "***")
-        return text
+        return _URL_PASSWORD.sub(r"\1:***@", text)
 
 
 def _unreachable(text: str) -> errors.ConnectionFailed:
@@ -167,7 +167,19 @@ def _object(holder: Any, key: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _credentials(image: Any) -> list[Any]:
-    """The password of a private registry."""
-    engines = image.values() if isinstance(image, dict) else ()
-    return [_object(engine, "credentials").get("password") for engine in engines]
+def _secrets(model: dict[str, Any]) -> list[str]:
+    """Longest first: its secrets, a registry's password, and the variables and flags that are named so."""
+    values = list(_object(model, "secrets").values())
+    values += [_object(engine, "credentials").get("password") for engine in _object(model, "image").values()]
+    words = [word for key in ("command", "args") for word in _words(model.get(key))]
+    flags = [(flag, value) for flag, value in itertools.pairwise(words) if flag.startswith("-")]
+    named = [*_object(model, "env").items(), *flags]
+    values += [value for name, value in named if SECRET_NAME.search(name) and not _IS_COUNT.search(name)]
+    texts = [value for value in values if isinstance(value, str)]
+    # A log may show one escaped, or a line at a time.
+    forms = {form for text in texts for form in (text, json.dumps(text)[1:-1], *text.splitlines())}
+    return sorted((form for form in forms if len(form) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
+
+
+def _words(command: Any) -> list[str]:
+    return re.split(r"[\s=]+", " ".join(map(str, command))) if isinstance(command, list) else []

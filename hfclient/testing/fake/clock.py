@@ -206,7 +206,7 @@ class _RealTimeBackend(WrapperBackend):
         with self._timed(context) as timed:
             return await self.inner.run(request, timed)
 
-    def wrap_attempts(self, wrap: Callable[[Backend], Backend]) -> Backend:
+    def wrap_attempts(self, wrap: Callable[[Backend], Backend], *, whole: bool = False) -> Backend:
         return wrap(self)  # other wrappers must see the virtual clock
 
     @contextlib.contextmanager

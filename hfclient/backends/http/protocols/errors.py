@@ -110,6 +110,8 @@ def decode_error(
     if in_band:
         status = _status_of_event(body.fields, message)
     kind = _classify(status, text, body, can_sleep=can_sleep and not in_band)
+    if kind is errors.EndpointFailed and _FAILED.search(str(sent)):  # it only quotes the prompt
+        kind = errors.BadRequest
     code, hint = None, _HINTS.get(kind)
     retry_after = _retry_after(headers)
     timed_out = kind is errors.ServerError and status in _GATEWAY_TIMEOUTS and not in_band
