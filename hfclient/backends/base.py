@@ -77,6 +77,8 @@ class CallContext:
     max_log_level: int = logging.WARNING
     connect_grace: float = 0.0
     """Seconds for which a failed connection counts as a cold start."""
+    only_identifies: bool = False
+    """`ready` is asked for the model's name, and need not spend a request to prove that it generates."""
     proxy_hold: float = 0.0
     """Seconds for which a proxy may hold this attempt while its endpoint wakes."""
     is_last_retry: bool = False

@@ -10,7 +10,9 @@ from typing import Any, TypeVar, Unpack, cast
 import pydantic_core
 
 from hfclient.batch.job import check_shared_settings
+from hfclient.client.base import get_handle
 from hfclient.client.clients import Client
+from hfclient.client.defaults import with_defaults
 from hfclient.client.prompting import check_examples
 from hfclient.errors import HFClientError, Unsupported, UsageError
 from hfclient.types.request import Messages, Params
@@ -19,8 +21,6 @@ from hfclient.types.settings import check_range
 
 # Not Ray's own class, which type checkers would miss wherever the extra is not installed.
 _Dataset = TypeVar("_Dataset")
-
-_COLUMNS = ("text", "parsed", "error")
 
 
 def map_dataset(
@@ -61,18 +61,13 @@ def map_dataset(
         )
     if params.get("examples") is not None:  # an iterator could be read only once
         params["examples"] = check_examples(params["examples"])
-    request = check_shared_settings(response_format, params).request
-    columns = list(_COLUMNS)
-    if request.has_quotes or request.confidence:
-        columns.append("evidence")
-    if request.closes:
-        columns.append("closed")
+    check_shared_settings(response_format, params)
     if concurrency is not None:
         check_range("concurrency", concurrency)
     keywords = {**params, "response_format": response_format, "concurrency": concurrency}
     mapped = dataset.map_batches(
         Answer,
-        fn_constructor_args=(make_client, prompt, prefix, keywords, tuple(columns)),
+        fn_constructor_args=(make_client, prompt, prefix, keywords),
         batch_format="pyarrow",
         batch_size=check_range("batch_size", batch_size),
         compute=ray.data.ActorPoolStrategy(size=check_range("actors", actors)),
@@ -89,7 +84,6 @@ class Answer:
     prompt: str | Callable[[dict[str, Any]], Messages]
     prefix: str
     keywords: dict[str, Any]
-    columns: tuple[str, ...] = _COLUMNS
     _client: Client | None = None  # made with the first rows, so that a failure is a plain error
 
     def __call__(self, table: Any) -> Any:
@@ -97,7 +91,8 @@ class Answer:
 
         if not table.num_rows:
             return table
-        names = [self.prefix + name for name in self.columns]
+        columns = self._columns()
+        names = [self.prefix + name for name in columns]
         if taken := [name for name in names if name in table.column_names]:
             raise UsageError(
                 f"The dataset already has a column {taken[0]!r}.", hint='Pass prefix="answer_", say.'
@@ -107,11 +102,24 @@ class Answer:
         items = self._get_client().batch(good, progress=False, **self.keywords)
         outcomes = iter([item.result or item.error for item in items])
         rows = [_cells(one if isinstance(one, HFClientError) else next(outcomes)) for one in conversations]
-        for name, column in zip(names, self.columns, strict=True):
+        for name, column in zip(names, columns, strict=True):
             cells = [row.get(column) for row in rows]
             # Typed, or a block in which nothing failed would differ from the others.
             table = table.append_column(name, pyarrow.array(cells, pyarrow.string()))
         return table
+
+    def _columns(self) -> list[str]:
+        """Only an actor knows them, since its client's defaults may ask for evidence or closing."""
+        defaults = get_handle(self._get_client()).settings.defaults
+        params = cast(Params, {key: value for key, value in self.keywords.items() if key != "concurrency"})
+        response_format = self.keywords.get("response_format")
+        request = check_shared_settings(*with_defaults(defaults, "chat", response_format, params)).request
+        columns = ["text", "parsed", "error"]
+        if request.has_quotes or request.confidence:
+            columns.append("evidence")
+        if request.closes:
+            columns.append("closed")
+        return columns
 
     def _get_client(self) -> Client:
         client = self._client or self.make_client()

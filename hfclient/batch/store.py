@@ -125,7 +125,7 @@ class ResultStore:
     async def _model(self, on_status: Callable[[Status], object]) -> str:
         handle = self._job.handle
         if (name := handle.info.model) is None:
-            found = await handle.replace(observer=on_status).ready(connect_grace=0)
+            found = await handle.replace(observer=on_status).identify()
             return found.model or f"url:{fingerprint.digest(handle.info.name)}"
         if handle.info.is_local:
             return await handle.runtime.compute(lambda: fingerprint.local_model(name))

@@ -49,9 +49,13 @@ class ClientHandle:
         """For one call."""
         return FallbackBackend(self.routes) if self.fallbacks else self.backend
 
-    async def ready(self, connect_grace: float = math.inf) -> ServerInfo:
-        """A failed connection counts as a cold start for `connect_grace` seconds."""
-        return await self.backend.ready(dataclasses.replace(self.new_context(), connect_grace=connect_grace))
+    async def ready(self) -> ServerInfo:
+        """A failed connection counts as a cold start."""
+        return await self.backend.ready(dataclasses.replace(self.new_context(), connect_grace=math.inf))
+
+    async def identify(self) -> ServerInfo:
+        """Waits and fails as a call would."""
+        return await self.backend.ready(dataclasses.replace(self.new_context(), only_identifies=True))
 
     def replace(self, **fields: Any) -> Self:
         return dataclasses.replace(self, **fields)

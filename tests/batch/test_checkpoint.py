@@ -15,7 +15,7 @@ import pydantic
 import pytest
 from tqdm import tqdm
 
-from hfclient import BadRequest, Choice, Client, HFClientError, Regex, UsageError
+from hfclient import BadRequest, Choice, Client, HFClientError, NotFound, Regex, UsageError
 from hfclient.structured import formats
 from hfclient.types.wire import Message
 from tests.batch.parts import BAD, Echo, asked, echo, echo_but, prompt_of, prompts, run, said, until
@@ -295,6 +295,11 @@ def test_an_endpoint_that_changes_its_model_in_mid_run_is_noticed(server, path):
     with Client(server.script(echo, other).url) as client, pytest.raises(UsageError, match="'new'"):
         run(client, prompts(3), checkpoint=path, concurrency=1)
     assert len(lines(path)) == 2
+
+
+def test_a_server_that_answers_404_to_everything_stops_the_run(server, path):
+    with Client(server.script(Answer([], 404)).url) as client, pytest.raises(NotFound):
+        run(client, prompts(3), checkpoint=path)
 
 
 def test_a_run_that_got_no_answer_binds_the_file_to_nothing(plain, server, path):

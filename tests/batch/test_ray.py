@@ -130,10 +130,12 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
         map_dataset([], Client)
 
 
-def test_an_actor_adds_the_columns_for_evidence_and_closing(tiny):
+@pytest.mark.parametrize("as_defaults", [False, True])
+def test_an_actor_adds_the_columns_for_evidence_and_closing(tiny, as_defaults):
     pyarrow = pytest.importorskip("pyarrow")
     keywords = {"response_format": list[Quoted[int]], "on_limit": "close", "max_tokens": 5}
-    actor = Answer(lambda: tiny, "prompt", "", keywords, ("text", "parsed", "error", "evidence", "closed"))
+    client = tiny.with_options(defaults=keywords) if as_defaults else tiny
+    actor = Answer(lambda: client, "prompt", "", {} if as_defaults else keywords)
     (row,) = actor(pyarrow.table({"prompt": ["only 7"]})).to_pylist()
     direct = tiny.chat("only 7", **keywords)
     assert json.loads(row["evidence"]) == {key: one.to_dict() for key, one in direct.evidence.items()}

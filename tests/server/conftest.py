@@ -4,7 +4,7 @@ import pytest
 
 from hfclient import AsyncClient
 from tests.server.helpers import KEY
-from tests.support.fake import FakeServer
+from tests.support.fake import FakeServer, document
 from tests.support.parts import random_model, save_small
 from tests.support.served import served
 
@@ -51,5 +51,7 @@ def upstream(shared_gateway):
 @pytest.fixture
 def gateway(server):
     """Starts a gateway of the test's own in front of `server`."""
+    # Or the gateway would spend the script's first answer on checking that the server generates.
+    server.pages.setdefault("/v1/models", document({"data": [{"id": "m"}]}))
     with contextlib.ExitStack() as stack:
         yield lambda **keywords: stack.enter_context(served("m", base_url=server.url, **keywords))

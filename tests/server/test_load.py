@@ -134,7 +134,7 @@ def test_concurrent_clients_get_whole_answers_or_a_429(local_client):
 
 
 def test_an_answer_that_outlasts_the_drain_gets_an_error(server):
-    server.script(events(chunk("Half"), HOLD))
+    server.play("org", {}).script(events(chunk("Half"), HOLD))
     with ThreadPoolExecutor() as pool:
         with served("m", base_url=server.url, config={"drain_timeout": 0.2}) as url:
             # This returns with the headers, which are sent with the first event.
@@ -164,7 +164,7 @@ def command(*arguments):
 @pytest.mark.parametrize(("signal_number", "code"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_drains(server, signal_number, code):
     go = threading.Event()
-    server.script(lambda seen: go.wait(TIME_LIMIT) and events(chunk("Whole", "stop"), DONE))
+    server.play("org", {}).script(lambda seen: go.wait(TIME_LIMIT) and events(chunk("Whole", "stop"), DONE))
     keys = ["--api-key", KEY, "--upstream-key", "upstream-key"]
     with command("--base-url", server.url, "--model", "m", "--port", "0", *keys) as process:
         url = process.stderr.readline().removeprefix("Listening on ").strip()

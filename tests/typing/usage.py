@@ -110,3 +110,10 @@ def quotes(client: Client) -> None:
     assert_type(result.parsed.order, str | None)
     assert_type(result.evidence["/issued"].span, tuple[int, int] | None)
     client.chat("hi", on_limit="stop")  # type: ignore[call-overload]
+
+
+def production() -> None:
+    client = Client.from_env(base_url=["http://a", "http://b"], fallback_after=2, defaults={"max_tokens": 5})
+    assert_type(client.with_options(model="other", defaults={"temperature": 0}), Client)
+    assert_type(AsyncClient.from_env(endpoint="acme/llama", resume_paused=True), AsyncClient)
+    Client("m", requests_per_minute="many")  # type: ignore[arg-type]

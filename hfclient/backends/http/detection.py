@@ -67,7 +67,7 @@ class ServerDetector:
             return DetectedServer(self._named, self._model)
         try:
             server = await self._probe(context, check_key=True)
-            if self._learnt_nothing and not self._key_refused:
+            if self._learnt_nothing and not (self._key_refused or context.only_identifies):
                 await self._check_generates(context)
             return server
         finally:
