@@ -4,6 +4,7 @@ import pytest
 
 from hfclient.backends import base
 from hfclient.backends.http import exchange
+from hfclient.testing import FakeEndpoint
 from tests.support.wire import Authority
 
 
@@ -30,6 +31,12 @@ def clock(monkeypatch):
     for module in (base, exchange):
         monkeypatch.setattr(module, "time", clock)
     return clock
+
+
+@pytest.fixture
+def spare():
+    with FakeEndpoint() as fake:
+        yield fake.script("spare", repeat=True)
 
 
 @pytest.fixture(scope="session")

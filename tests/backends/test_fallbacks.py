@@ -1,16 +1,10 @@
 import pytest
 
 import hfclient as hf
-from hfclient.testing import Failure, FakeEndpoint, Reply
+from hfclient.testing import Failure, Reply
 from tests.support.fake import ASLEEP, CUT, HOLD, Answer, chunk, document, events, says
 from tests.support.parts import Person
 from tests.support.servers import reserved_port
-
-
-@pytest.fixture
-def spare():
-    with FakeEndpoint() as fake:
-        yield fake.script("spare", repeat=True)
 
 
 @pytest.fixture

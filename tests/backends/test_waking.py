@@ -19,12 +19,6 @@ AT_ZERO = CallContext(None, None, Stopwatch(lambda: 0.0))
 
 
 @pytest.fixture
-def spare():
-    with FakeEndpoint() as fake:
-        yield fake.script("spare", repeat=True)
-
-
-@pytest.fixture
 def chain(connect, server, spare):
     def make(url=server.url, **options):
         other = connect("b", base_url=spare.url)
