@@ -13,7 +13,7 @@ from concurrent.futures import Future
 
 from hfclient import errors
 from hfclient.backends.base import Backend, BackendReply, CallContext, WrapperBackend
-from hfclient.backends.retry import MAX_RETRY_AFTER
+from hfclient.backends.retry import BUSY_STATUSES, MAX_RETRY_AFTER
 from hfclient.types.request import Request
 from hfclient.types.results import Status
 
@@ -120,7 +120,7 @@ class LimiterSlot:
 
     def record_failure(self, backend: str, error: errors.HFClientError, now: float) -> None:
         self._failed, is_cold = True, isinstance(error, errors.ModelLoading)
-        if not isinstance(error, errors.APIError) or not (is_cold or error.status in (429, 503, 529)):
+        if not isinstance(error, errors.APIError) or not (is_cold or error.status in BUSY_STATUSES):
             return
         self._refusals += 1
         self._refusal = None

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 from hfclient import errors
 from hfclient.backends.base import Backend, BackendInfo, BackendReply, CallContext, Runtime
 from hfclient.backends.cooldown import Health, WatchedReply, is_down, strikes_for
+from hfclient.backends.retry import BUSY_STATUSES
 from hfclient.types.request import Request
 from hfclient.types.results import ServerInfo
 
@@ -131,7 +132,7 @@ def _rank(state: ReplicaState, failures: Counter[object], now: float) -> tuple[b
 
 def _is_turned_away(error: errors.HFClientError) -> bool:
     """Whether nothing was generated, so that asking elsewhere need not spend a retry."""
-    return is_down(error) or (isinstance(error, errors.APIError) and error.status in (429, 503, 529))
+    return is_down(error) or (isinstance(error, errors.APIError) and error.status in BUSY_STATUSES)
 
 
 def _precedence(error: errors.HFClientError) -> tuple[int, float]:

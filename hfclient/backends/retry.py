@@ -27,6 +27,7 @@ FIRST_DELAY = 0.5
 MAX_COLD_DELAY = 3.0  # short, so that a caller resumes soon after the model is up
 MAX_DELAY = 8.0
 MAX_RETRY_AFTER = 600.0  # a server that asks for more has run out of a quota, and the caller should know
+BUSY_STATUSES = (429, 503, 529)  # the request was turned away, and nothing was generated
 _MAX_PROXY_HOLD = 30.0
 _OWN_OR_STILL_COLD = (errors.RequestTimeout, errors.UsageError, errors.ModelLoading)
 _HEADLINES = {

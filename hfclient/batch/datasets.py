@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -91,8 +92,7 @@ class Answer:
 
         if not table.num_rows:
             return table
-        columns = self._columns()
-        names = [self.prefix + name for name in columns]
+        names = [self.prefix + name for name in self._columns]
         if taken := [name for name in names if name in table.column_names]:
             raise UsageError(
                 f"The dataset already has a column {taken[0]!r}.", hint='Pass prefix="answer_", say.'
@@ -102,12 +102,13 @@ class Answer:
         items = self._get_client().batch(good, progress=False, **self.keywords)
         outcomes = iter([item.result or item.error for item in items])
         rows = [_cells(one if isinstance(one, HFClientError) else next(outcomes)) for one in conversations]
-        for name, column in zip(names, columns, strict=True):
+        for name, column in zip(names, self._columns, strict=True):
             cells = [row.get(column) for row in rows]
             # Typed, or a block in which nothing failed would differ from the others.
             table = table.append_column(name, pyarrow.array(cells, pyarrow.string()))
         return table
 
+    @functools.cached_property
     def _columns(self) -> list[str]:
         """Only an actor knows them, since its client's defaults may ask for evidence or closing."""
         defaults = get_handle(self._get_client()).settings.defaults

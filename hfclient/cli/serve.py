@@ -21,9 +21,11 @@ _POSITIVE = click.IntRange(1)
 
 
 def _json_object(context: click.Context, option: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
     with contextlib.suppress(ValueError, RecursionError):
-        if text is None or isinstance(value := json.loads(text), dict):
-            return None if text is None else value
+        if isinstance(value := json.loads(text), dict):
+            return value
     raise click.BadParameter("""It must be a JSON object, such as '{"max_tokens": 512}'.""")
 
 
