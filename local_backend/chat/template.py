@@ -14,6 +14,8 @@ from local_backend.tokenizer.vocabulary import Vocabulary
 
 ChatMessage = dict[str, Any]
 Tool = dict[str, Any]
+IMAGE_MARK = f"image{secrets.token_hex(8)}"
+"""Stands for a picture in a message's text, so that messages can be rewritten as strings."""
 CONTINUATION_FLAGS = ("continue_final_message", "add_generation_prompt")
 # Each is escaped at ten times its length, and encoded by itself.
 SPECIAL_NAMES = Limit(50_000, "names of special tokens", "Remove them: they are read as plain text.")
@@ -21,7 +23,15 @@ SPECIAL_NAMES = Limit(50_000, "names of special tokens", "Remove them: they are 
 
 def _with_content_parts(message: ChatMessage) -> ChatMessage:
     text = message.get("content")
-    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+    if not isinstance(text, str):
+        return message
+    first, *rest = re.split(f"\n?{IMAGE_MARK}\n?", text)  # the line breaks are those that joined the parts
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for after in rest:
+        parts.append({"type": "image"})
+        if after:
+            parts.append({"type": "text", "text": after})
+    return message | {"content": parts}
 
 
 def _with_reasoning_content(message: ChatMessage) -> ChatMessage:
@@ -93,7 +103,7 @@ class ChatTemplate:
             variables = {**variables, **flag}
         if "reasoning_content" in self._source:
             messages = list(map(_with_reasoning_content, messages))
-        if self._needs_content_parts:
+        if self._needs_content_parts or any(IMAGE_MARK in str(turn.get("content")) for turn in messages):
             messages = list(map(_with_content_parts, messages))
         return self._render(messages, tools, variables)
 

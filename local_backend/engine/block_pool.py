@@ -6,14 +6,27 @@ that no sequence refers to stay cached until they are evicted, least recently us
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 BLOCK_SIZE = 16
 _MAX_COMPARED = 32  # blocks, for a partial match
 
 # The id of the prefix before a block, and the block's tokens. Ids are never reused, so a key cannot match
 # once the blocks before it have been evicted.
-BlockKey = tuple[int, tuple[int, ...]]
+BlockKey = tuple[int, tuple[int | bytes, ...]]
+
+
+class PromptImage(NamedTuple):
+    """A picture that takes the place of `tokens[start:end]`. Those are the same for any picture."""
+
+    start: int
+    end: int
+    digest: bytes
+    """Of all that its embeddings depend on."""
+    inputs: Any = None
+    """What the runner needs to embed it."""
 
 
 @dataclass
@@ -25,11 +38,21 @@ class BlockTable:
     prefix_id: int = 0
     long_rope: bool = False
     """Whether its keys were computed with LongRoPE's long factors."""
+    images: Sequence[PromptImage] = ()
 
     def next_block_key(self, tokens: list[int]) -> BlockKey | None:
         """The key of the first block that is not yet in the prefix cache, if `tokens` fill it."""
-        block = tokens[self.num_cached * BLOCK_SIZE : (self.num_cached + 1) * BLOCK_SIZE]
-        return (self.prefix_id, tuple(block)) if len(block) == BLOCK_SIZE else None
+        block = self.next_block(tokens)
+        return (self.prefix_id, block) if len(block) == BLOCK_SIZE else None
+
+    def next_block(self, tokens: list[int]) -> tuple[int | bytes, ...]:
+        """Its tokens, with a picture's digest for each of that picture's, so that two never share a block."""
+        start = self.num_cached * BLOCK_SIZE
+        block: list[int | bytes] = [*tokens[start : start + BLOCK_SIZE]]
+        for image in self.images:
+            for at in range(max(image.start, start), min(image.end, start + len(block))):
+                block[at - start] = image.digest
+        return tuple(block)
 
 
 class BlockPool:
@@ -55,10 +78,13 @@ class BlockPool:
     def num_free_blocks(self) -> int:
         return len(self._free_blocks) + len(self._evictable)
 
-    def match_prefix(self, tokens: list[int], *, long_rope: bool = False) -> BlockTable:
+    def match_prefix(
+        self, tokens: list[int], *, long_rope: bool = False, images: Sequence[PromptImage] = ()
+    ) -> BlockTable:
         """Take the longest cached prefix. The last token is left out, since its logits are needed."""
         # Long and short sequences start from different roots, so they never share a block.
-        table, prefix = BlockTable(prefix_id=-1 if long_rope else 0, long_rope=long_rope), tokens[:-1]
+        table = BlockTable(prefix_id=-1 if long_rope else 0, long_rope=long_rope, images=images)
+        prefix = tokens[:-1]
         while (key := table.next_block_key(prefix)) in self._cached:
             block, table.prefix_id = self._cached[key]
             self._evictable.pop(block, None)
@@ -69,8 +95,7 @@ class BlockPool:
 
     def match_partial_block(self, table: BlockTable, tokens: list[int]) -> tuple[int, int]:
         """How many tokens after the matched prefix a recently cached block begins with, and that block."""
-        start = table.num_cached * BLOCK_SIZE
-        wanted, best = tokens[start : min(start + BLOCK_SIZE, len(tokens) - 1)], (0, 0)
+        wanted, best = table.next_block(tokens[:-1]), (0, 0)
         for key in itertools.islice(reversed(self._children.get(table.prefix_id, {})), _MAX_COMPARED):
             common = next((at for at, token in enumerate(wanted) if token != key[1][at]), len(wanted))
             best = max(best, (common, self._cached[key][0]))

@@ -1,15 +1,12 @@
 """A loaded model with its engine, and the translation of a call into the engine's requests."""
 
-import dataclasses
 import functools
-import json
 from collections.abc import Callable
 from typing import NamedTuple
 
 from hfclient.errors import BadRequest, ContextOverflow, UsageError, summary
-from hfclient.structured.instructions import text_of
 from hfclient.structured.quotes.source import Source
-from hfclient.types.constraints import Compiled, Constraint, Grammar, JsonSchema, Regex
+from hfclient.types.constraints import Compiled, Grammar, JsonSchema
 from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
 from local_backend.answers.confidence import end_tokens
@@ -18,11 +15,8 @@ from local_backend.answers.plan import AnswerPlan
 from local_backend.chat.parser import Detokenizer
 from local_backend.chat.prompts import PromptBuilder
 from local_backend.chat.tools import ToolOptions
-from local_backend.constraints.base import ConstraintFactory, TokenConstraint
-from local_backend.constraints.chat import ChatConstraint
 from local_backend.constraints.grammar import MatcherCache
-from local_backend.constraints.guide import GuideConstraint
-from local_backend.constraints.passages import BoundSchema
+from local_backend.constraints.reply import compile_reply
 from local_backend.engine.engine import Engine
 from local_backend.engine.fairness import ChoiceGroup
 from local_backend.engine.markup import HeldStart, first_tokens
@@ -34,7 +28,6 @@ from local_backend.runners.selection import choose_runner
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 _DEFAULT_CONTEXT_LENGTH = 8192
-_MAX_CONTEXT = 200_000  # characters that are searched for dates and numbers
 
 
 class RequestGroup(NamedTuple):
@@ -51,13 +44,6 @@ class RequestGroup(NamedTuple):
     """Under a `Grammar`, whether it allows the answer to end with this text."""
     editor: ReplyEditor | None = None
     """If set, the outputs must pass through it."""
-
-
-def _context_of(request: Request) -> Source:
-    """What a plain date or number may be copied from: a document may be in any of the caller's turns."""
-    texts = [text_of(turn) for turn in request.messages or () if turn["role"] != "assistant"]
-    distinct = dict.fromkeys([request.source, request.prompt, *reversed(texts)])
-    return Source("\n\n".join(filter(None, distinct))[:_MAX_CONTEXT], request.locale)
 
 
 class LoadedModel:
@@ -106,7 +92,9 @@ class LoadedModel:
         plan = AnswerPlan(
             request, source, layout, self._prompts.markers, prompt, max_tokens, sampling.is_greedy
         )
-        make_constraint, unenforced = self._compile(plan, constraint, tools)
+        make_constraint, unenforced = compile_reply(
+            plan, constraint, tools, self._matchers, vocabulary, self._prompts.markers
+        )
         if request.closes:
             self._check_room(plan, room)
         # A penalty on these would keep the model from ever closing a string or a list.
@@ -152,49 +140,6 @@ class LoadedModel:
             is_complete,
             editor,
         )
-
-    def _compile(
-        self, plan: AnswerPlan, constraint: Constraint | None, tools: ToolOptions
-    ) -> tuple[ConstraintFactory, list[str]]:
-        """Compile all grammars now, so that a bad one fails early, and add them to the plan.
-
-        Also returns the unenforced keywords.
-        """
-        context, left_out = _context_of(plan.request), None
-        answer: ConstraintFactory | None = None
-        arguments, unenforced = {}, list[str]()
-        if isinstance(constraint, JsonSchema):
-            plan.content = BoundSchema(json.dumps(constraint.schema), plan.source, context)
-            answer, unenforced = self._matchers.compile_bound(plan.content)
-        elif isinstance(constraint, Compiled):
-            answer, unenforced = self._matchers.compile(constraint)
-            if isinstance(constraint, Regex | Grammar):
-                plan.grammar = self._matchers.source_of(constraint)
-        elif constraint is not None:
-            answer = functools.partial(GuideConstraint, constraint, self._vocabulary)
-        for name, schema in tools.schemas().items():
-            try:
-                bound = BoundSchema(json.dumps(schema.schema), plan.source, context)
-                arguments[name], keywords = self._matchers.compile_bound(bound, "Its schema")
-            except (BadRequest, UsageError) as error:
-                text = f"The tool {name} cannot be offered. {summary(error)}"
-                if isinstance(error, BadRequest):
-                    raise BadRequest(text, status=400, hint=error.hint) from None
-                left_out = type(error)(text, code=error.code, hint=error.hint)
-                if error.code != "nothing_to_quote":
-                    raise left_out from None
-            else:
-                plan.tools[name] = bound
-                unenforced += keywords
-        if left_out is not None:  # this turn may well be about something else
-            if tools.must_call and not arguments:
-                raise left_out
-            names = tuple(arguments) or plan.layout.tools
-            plan.layout = dataclasses.replace(plan.layout, tools=names, may_call=bool(arguments))
-        layout = plan.layout
-        if layout.tools or (layout.strict and (layout.opened or layout.reasoning_tags)):
-            answer = functools.partial(ChatConstraint, layout, self._prompts.markers, answer, arguments)
-        return answer or TokenConstraint, sorted(set(unenforced))
 
     def _check_room(self, plan: AnswerPlan, room: int) -> None:
         """Refuse now a call that could not be closed."""

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable
+from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable, PromptImage
 from local_backend.engine.fairness import PREFILL_SHARE, ChoiceGroup, FairShare
 
 _ATTENTION_PARITY = 4096  # about the position at which a token's attention costs as much as its weights
@@ -30,12 +30,13 @@ class Sequence:
     num_cached_tokens: int | None = None
     """How many of the prompt's tokens were prefix cache hits."""
     past_key_values: Any = None
-    """transformers' own KV cache, under `SequentialRunner`."""
+    """What a runner keeps of it outside the blocks. It is set to `None` whenever it may be stale."""
     finished: bool = False
     """Finished, or cancelled from any thread. The scheduler drops it."""
     ready: bool = True
     """If not, it keeps its place and its blocks, and sits out steps."""
     group: ChoiceGroup = field(default_factory=ChoiceGroup)
+    images: tuple[PromptImage, ...] = ()
 
     @property
     def num_pending(self) -> int:
@@ -221,6 +222,10 @@ class Scheduler(Generic[_S]):
     def _needs_long_rope(self, sequence: _S) -> bool:
         return len(sequence.tokens) > self.long_rope_threshold
 
+    def _match_prefix(self, sequence: _S) -> BlockTable:
+        long_rope = self._needs_long_rope(sequence)
+        return self.pool.match_prefix(sequence.tokens, long_rope=long_rope, images=sequence.images)
+
     def _start_from(self, sequence: _S, table: BlockTable, copied: int = 0) -> None:
         sequence.block_table, sequence.past_key_values = table, None
         sequence.num_computed = table.num_cached * BLOCK_SIZE + copied
@@ -255,7 +260,7 @@ class Scheduler(Generic[_S]):
             sequence = self.running[position]
             if self._needs_long_rope(sequence) and not sequence.block_table.long_rope:
                 self.pool.free(sequence.block_table)
-                self._start_from(sequence, self.pool.match_prefix(sequence.tokens, long_rope=True))
+                self._start_from(sequence, self._match_prefix(sequence))
             if self.pool.allocate(sequence.block_table, self._next_step_end(sequence, sequence.num_computed)):
                 position += 1
             elif self._reclaim():
@@ -281,7 +286,7 @@ class Scheduler(Generic[_S]):
                     continue
                 if choices[sequence.group] >= share.max_choices and share.is_wide(sequence):
                     continue
-                table = pool.match_prefix(sequence.tokens, long_rope=self._needs_long_rope(sequence))
+                table = self._match_prefix(sequence)
                 key = table.next_block_key(sequence.tokens[:-1]) if pool.prefix_caching else None
                 if key is not None and key in in_progress:  # a running sequence is about to cache that block
                     pool.free(table)
