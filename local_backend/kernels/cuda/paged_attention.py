@@ -18,9 +18,14 @@ _MERGED_HEADS = 4
 _NO_WINDOW = 2**30
 
 
+def tile_size(num_tokens: int) -> int:
+    """The most tokens of a tile in a step, or a padded graph, of `num_tokens`. It never falls as they grow."""
+    return _TILE_IF_SMALL if num_tokens <= SMALL_STEP else _TILE_IF_LARGE
+
+
 def make_tiles(spans: list[TokenSpan]) -> tuple[IntArray, IntArray]:
     """The tiles and the block tables. A tile is its first token, size, position and table's offset."""
-    size = _TILE_IF_SMALL if sum(span.num_tokens for span in spans) <= SMALL_STEP else _TILE_IF_LARGE
+    size = tile_size(sum(span.num_tokens for span in spans))
     tiles, block_tables, offset = list[int](), list[int](), 0
     for span in spans:
         for at in range(span.start, span.draft_end, size):
@@ -81,7 +86,7 @@ class PagedAttention:
             GROUP=group,
             KEY=size,
             KEY_BLOCK=_padded_size(size),
-            ROWS=_padded_size(group * (_TILE_IF_SMALL if is_small else _TILE_IF_LARGE)),
+            ROWS=_padded_size(group * tile_size(count)),
             KEYS=64 if size * query.element_size() <= 256 else 32,  # within the shared memory of small cards
             BLOCK_SIZE=BLOCK_SIZE,
             CAPPED=config.softcap is not None,
