@@ -3,9 +3,10 @@
 A small step is bound by the number of calls, and transformers' layers make three times as many as these do.
 """
 
+import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch.nn import functional
@@ -13,6 +14,10 @@ from torch.nn import functional
 from local_backend.kernels.cpu import fp16_linear
 from local_backend.loading import memory
 from local_backend.runners.batch import AttentionConfig, ForwardBatch
+from local_backend.runners.layer_ops import HeadLayout, RMSNorm, TorchOps
+
+if TYPE_CHECKING:
+    from local_backend.kernels.cuda.triton_ops import TritonOps
 
 _FAMILIES = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 _STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
@@ -52,15 +57,6 @@ class _FusedLinear:
             memory.trim_heap()
 
 
-def _rms_norm(module: Any) -> TensorOp:
-    weight, epsilon = module.weight.data, module.variance_epsilon
-    if not (weight.is_cpu and weight.dtype == torch.float32):
-        return lambda x: functional.rms_norm(x, weight.shape, weight, epsilon)
-    # On the CPU `rms_norm` makes seven calls inside, and this makes four.
-    scaled, floor = weight * len(weight) ** 0.5, weight.new_tensor((epsilon * len(weight)) ** 0.5)
-    return lambda x: (x * scaled).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
-
-
 class _DecoderLayer:
     """The weights and settings of one transformer layer."""
 
@@ -70,12 +66,12 @@ class _DecoderLayer:
         if attention.config.model_type == "mistral":
             window = attention.config.sliding_window
         self.config = AttentionConfig(attention.scaling, window)
-        self.input_norm = _rms_norm(layer.input_layernorm)
+        self.input_norm = RMSNorm(layer.input_layernorm)
         self.qkv = _FusedLinear(attention.q_proj, attention.k_proj, attention.v_proj)
         has_norms = hasattr(attention, "q_norm")
-        self.qk_norms = (_rms_norm(attention.q_norm), _rms_norm(attention.k_norm)) if has_norms else None
+        self.qk_norms = (RMSNorm(attention.q_norm), RMSNorm(attention.k_norm)) if has_norms else None
         self.out = _FusedLinear(attention.o_proj)
-        self.post_attention_norm = _rms_norm(layer.post_attention_layernorm)
+        self.post_attention_norm = RMSNorm(layer.post_attention_layernorm)
         self.gate_up = _FusedLinear(mlp.gate_proj, mlp.up_proj)
         self.down = _FusedLinear(mlp.down_proj)
 
@@ -88,19 +84,22 @@ class FusedLlama:
         self.device: torch.device = model.device
         self.supports_partial_logits = self.device.type == "cpu"
         self._dtype = model.dtype
-        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self._head_dim = body.layers[0].self_attn.head_dim
         self._embeddings: torch.Tensor = body.embed_tokens.weight.data
         self._head_weight: torch.Tensor = model.lm_head.weight.data
         self._lm_head = _FusedLinear(model.lm_head)
         self._layers = [_DecoderLayer(layer) for layer in body.layers]
-        self._final_norm = _rms_norm(body.norm)
-        # Values are rotated by a zero angle, so that RoPE is applied to the whole QKV in one go.
-        num_rotated = self._heads + self._kv_heads
-        is_rotated = torch.arange(num_rotated + self._kv_heads, device=self.device) < num_rotated
-        self._frequencies = is_rotated[:, None, None] * body.rotary_emb.inv_freq.float()
-        self._cos_scale = torch.where(is_rotated, body.rotary_emb.attention_scaling, 1.0)[:, None, None]
-        self._sin_scale = torch.cat([-self._cos_scale, self._cos_scale], 1)
+        self._final_norm = RMSNorm(body.norm)
+        heads = config.num_attention_heads, config.num_key_value_heads, body.layers[0].self_attn.head_dim
+        layout = HeadLayout(*heads, body.rotary_emb.inv_freq.float(), body.rotary_emb.attention_scaling)
+        self._ops: TorchOps | TritonOps = TorchOps(layout)
+
+    def with_triton_kernels(self) -> Self:
+        """A model on the same weights, with fused kernels between its matrix products."""
+        from local_backend.kernels.cuda.triton_ops import TritonOps
+
+        model = copy.copy(self)
+        model._ops = TritonOps(self._ops.layout)
+        return model
 
     def use_fp16(self) -> None:
         """Switch to 16-bit weights, a matrix at a time, so that both forms are never held whole."""
@@ -112,31 +111,20 @@ class FusedLlama:
         self._head_weight = self._embeddings if is_tied else fp16_linear.downcast(self._head_weight)
 
     def hidden_states(self, batch: ForwardBatch) -> torch.Tensor:
-        heads, kv_heads, head_dim, count = self._heads, self._kv_heads, self._head_dim, len(batch.tokens)
-        x = self._embeddings.index_select(0, batch.tokens).to(self._dtype)
-        angles = batch.positions[:, None, None, None] * self._frequencies
-        cos = (angles.cos() * self._cos_scale).to(x.dtype)
-        sin = (angles.sin() * self._sin_scale).to(x.dtype)
-        last = self._layers[-1]
+        ops, last = self._ops, self._layers[-1]
+        x, update = self._embeddings.index_select(0, batch.tokens).to(self._dtype), None
+        rotation = ops.rotation(batch.positions, x.dtype)
         for layer in self._layers:
-            qkv = layer.qkv.forward(layer.input_norm(x))
-            if layer.qk_norms:
-                parts = qkv.view(count, -1, head_dim).split([heads, kv_heads, kv_heads], 1)
-                for norm, part in zip(layer.qk_norms, parts, strict=False):
-                    part.copy_(norm(part))
-            qkv = qkv.view(count, -1, 2, head_dim // 2)
-            qkv = qkv.flip(2).mul_(sin).addcmul_(qkv, cos).view(count, -1)
-            query, kv = qkv.split_with_sizes((heads * head_dim, 2 * kv_heads * head_dim), 1)
-            attended = batch.attend(query.view(count, heads, head_dim), kv, kv_heads, layer.config)
+            x, normed = ops.add_norm(x, update, layer.input_norm)
+            attended = ops.attend(batch, layer.qkv.forward(normed), rotation, layer.qk_norms, layer.config)
             if layer is last:  # the other tokens were needed only for their keys and values
                 x = x.index_select(0, batch.sample_indices)
                 attended = attended.index_select(0, batch.sample_indices)
                 if not len(x):
                     return x
-            x += layer.out.forward(attended)
-            gate, up = layer.gate_up.forward(layer.post_attention_norm(x)).chunk(2, 1)
-            x += layer.down.forward(functional.silu(gate).mul_(up))
-        return self._final_norm(x)
+            x, normed = ops.add_norm(x, layer.out.forward(attended), layer.post_attention_norm)
+            update = layer.down.forward(ops.silu_product(layer.gate_up.forward(normed)))
+        return ops.add_norm(x, update, self._final_norm)[1]
 
     def logits(self, states: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:
         if tokens is None:

@@ -19,7 +19,7 @@ _NO_WINDOW = 2**30
 
 
 def tile_size(num_tokens: int) -> int:
-    """The most tokens of a tile in a step, or a padded graph, of `num_tokens`. It never falls as they grow."""
+    """The most tokens of a tile in a step, or a padded graph, of `num_tokens`."""
     return _TILE_IF_SMALL if num_tokens <= SMALL_STEP else _TILE_IF_LARGE
 
 
