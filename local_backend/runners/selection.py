@@ -22,11 +22,16 @@ from local_backend.kernels.cuda import graphs
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory
-from local_backend.runners import fused_llama, self_check, transformers_model
+from local_backend.runners import fused_llama, mixers, self_check, transformers_model
+from local_backend.runners.hybrid import HybridRunner
 from local_backend.runners.runner import ModelRunner, RaggedRunner, SequentialRunner, long_rope_threshold_of
 from local_backend.runners.self_check import CHECK_CACHE_TOKENS, SelfCheck
 
 _MIN_SHARED_BLOCKS = 48  # copying fewer costs less than the extra calls that a shared prefix needs
+_MAX_STATE_SLOTS = 1024  # so that small states take little of the budget
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
+_FEED_FORWARD_LAYERS = {"mlp", "moe", "dummy"}
 
 
 @torch.inference_mode()
@@ -38,8 +43,8 @@ def choose_runner(
     model.set_attn_implementation("eager")  # the only one that has every feature
     check = SelfCheck(model)
 
-    def size(bytes_per_token: int) -> int:
-        room = memory.kv_cache_budget(device) // max(1, bytes_per_token)
+    def size(bytes_per_token: int, reserved: int = 0) -> int:
+        room = max(0, memory.kv_cache_budget(device) - reserved) // max(1, bytes_per_token)
         return max(1, -(-(cache_tokens or min(max_tokens, room)) // BLOCK_SIZE)) * BLOCK_SIZE
 
     try:
@@ -49,7 +54,7 @@ def choose_runner(
     else:
         if fast_paths:
             checked = _with_fast_paths(model, checked, check)
-        tokens = size(checked.kv_cache.bytes_per_token)
+        tokens = size(checked.kv_cache.bytes_per_token, _reserve_state_slots(checked))
         runner = _allocate(checked, tokens, may_shrink=cache_tokens is None)
         return _with_graphs(model, runner, check)
     mode = _sequential_mode(model, check, default_attention)
@@ -63,25 +68,19 @@ def choose_runner(
     return SequentialRunner(model, size(_bytes_per_token(SequentialRunner(model, 0, **mode), check)), **mode)
 
 
-def _layer_types(model: Any) -> set[str]:
-    return set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+def _layer_types(model: Any) -> list[str]:
+    return list(getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
 def _checked_ragged_runner(model: Any, check: SelfCheck) -> RaggedRunner:
     """Switch the model to ragged attention and check it."""
-    # Refused outright: a short check misses long-context errors, and small ones in 16 bits.
-    layers = _layer_types(model)
-    if others := layers - {"full_attention", "sliding_attention"}:
-        raise NotImplementedError(f"it has layers of type {', '.join(sorted(others))}")
-    if getattr(model, "_is_stateful", False):
-        raise NotImplementedError("it is recurrent")
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+    layers, runner = set(_layer_types(model)), _ragged_runner(model)
+    attends = not layers or bool(layers & {*_ATTENTION_LAYERS, "hybrid"})
+    if attends and "position_ids" not in inspect.signature(model.forward).parameters:
         raise NotImplementedError("it cannot be told its tokens' positions")
     model.set_attn_implementation(transformers_model.ATTENTION)
-    ragged = transformers_model.TransformersModel(model)
-    runner = RaggedRunner(ragged, TorchAttention, CHECK_CACHE_TOKENS, long_rope_threshold_of(model))
     error = check.error(runner)
-    if not runner.kv_cache.bytes_per_token:
+    if attends and not runner.kv_cache.bytes_per_token:
         raise NotImplementedError("it has an attention of its own")
     if error > 1:
         raise NotImplementedError("its logits differ from those of the ordinary forward pass")
@@ -89,6 +88,34 @@ def _checked_ragged_runner(model: Any, check: SelfCheck) -> RaggedRunner:
     if ("sliding_attention" in layers if layers else window) and not runner.saw_window:
         raise NotImplementedError("it does not tell attention of its sliding window")
     return runner
+
+
+def _ragged_runner(model: Any) -> RaggedRunner:
+    """Unknown layers are refused outright: a short check misses long-context errors, and small ones."""
+    layers, recurrent = _layer_types(model), mixers.recurrent_layers(model)
+    known = _ATTENTION_LAYERS | _FEED_FORWARD_LAYERS
+    if len(recurrent) == sum(kind in _RECURRENT_LAYERS for kind in layers):
+        known |= _RECURRENT_LAYERS
+    if others := set(layers) - known:
+        raise NotImplementedError(f"it has layers of type {', '.join(sorted(others))}")
+    ragged, threshold = transformers_model.TransformersModel(model), long_rope_threshold_of(model)
+    if recurrent and threshold == math.inf:
+        return HybridRunner(
+            ragged, TorchAttention, CHECK_CACHE_TOKENS, threshold, mixers.RaggedMixers(recurrent), 2
+        )
+    if recurrent or getattr(model, "_is_stateful", False):
+        raise NotImplementedError("it is recurrent")
+    return RaggedRunner(ragged, TorchAttention, CHECK_CACHE_TOKENS, threshold)
+
+
+def _reserve_state_slots(runner: RaggedRunner) -> int:
+    """Give recurrent state up to half of the cache's budget, and return its bytes."""
+    if not isinstance(runner, HybridRunner):
+        return 0
+    slot_bytes = runner.state_cache.bytes_per_slot
+    fitting = memory.kv_cache_budget(runner.model.device) // 2 // max(1, slot_bytes)
+    runner.max_sequences = max(1, min(fitting, _MAX_STATE_SLOTS))
+    return runner.max_sequences * slot_bytes
 
 
 def _allocate(like: RaggedRunner, tokens: int, *, may_shrink: bool) -> RaggedRunner:
@@ -165,6 +192,10 @@ def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _is_paged(runner: RaggedRunner) -> bool:
+    return runner.make_attention == PagedAttention.from_spans
+
+
 def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> RaggedRunner:
     if fused_llama.supports(model):
         with _fast_path("the fused Llama layers"):
@@ -173,6 +204,9 @@ def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> Ragg
         with _fast_path("the paged attention kernel"):
             self_check.check_paged_attention(check, runner)
             runner.make_attention = PagedAttention.from_spans
+        if _is_paged(runner) and isinstance(runner.model, fused_llama.FusedLlama):
+            with _fast_path("the fused Triton kernels"):
+                runner = check.verify(replace(runner, model=runner.model.with_triton_kernels()))
     elif model.device.type == "cpu":
         with _fast_path("reading shared prefixes once"):
             check.verify(replace(runner, make_attention=partial(TorchAttention, min_shared_blocks=0)))
@@ -190,8 +224,9 @@ def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> Ragg
 
 def _with_graphs(model: Any, runner: RaggedRunner, check: SelfCheck) -> ModelRunner:
     """CUDA graphs hold the addresses of the KV cache, so they are captured once it has its final size."""
-    is_paged = runner.make_attention == PagedAttention.from_spans
-    if is_paged and graphs.can_capture(model) and runner.cache_tokens >= CHECK_CACHE_TOKENS:
+    if type(runner) is not RaggedRunner:  # the others plan each step in ways that a graph cannot replay
+        return runner
+    if _is_paged(runner) and graphs.can_capture(model) and runner.cache_tokens >= CHECK_CACHE_TOKENS:
         with _fast_path("CUDA graphs"):
             return check.verify(graphs.CUDAGraphRunner(runner))
     return runner

@@ -14,7 +14,6 @@ from tests.support.runners import assert_matches_plain_forward
 WINDOWED = {"sliding_window": 24}
 MIXED = {**WINDOWED, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
 LONGROPE = {
     "original_max_position_embeddings": 40,
     "rope_parameters": {
@@ -49,7 +48,7 @@ SEQUENTIAL = {
     "Mamba": {},
     "Rwkv": {},
     "Bloom": {},  # ALiBi
-    "Bamba": {**MAMBA, "attn_layer_indices": [1]},  # a hybrid that goes wrong unless it is told positions
+    "Jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},  # a hybrid of Mamba-1
     "Roberta": {"is_decoder": True, "pad_token_id": 0},  # goes wrong if it is told them
     "Llama4Text": {**EXPERTS, "attention_chunk_size": 24, "intermediate_size_mlp": 48},
     "OpenAIGPT": {},  # has no cache

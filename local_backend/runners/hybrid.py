@@ -1,0 +1,105 @@
+"""Ragged batches for hybrid models: the paged KV cache, and a slot of recurrent state for each sequence.
+
+A state cannot be rewound or shared, so there are no drafts and no prefix cache. Whenever a slot does not hold
+the state that a span starts from, that state is rebuilt from the tokens.
+"""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from local_backend.engine.block_pool import BLOCK_SIZE
+from local_backend.engine.scheduler import TokenSpan
+from local_backend.kernels.recurrent import RecurrentStep, StateCache
+from local_backend.runners.mixers import RaggedMixers
+from local_backend.runners.runner import RaggedRunner
+
+_REBUILD_TOKENS = 256
+
+
+@dataclass(eq=False)
+class StateSlot:
+    """A sequence's row of the state cache. Only `past_key_values` refers to it, so clearing that frees it."""
+
+    index: int
+    num_consumed: int = 0
+    """The tokens that the state holds. At 0, the row's contents count for nothing."""
+
+
+@dataclass
+class HybridRunner(RaggedRunner):
+    """Runs a model that has recurrent layers. More than `max_sequences` at once take turns at the slots."""
+
+    mixers: RaggedMixers
+    max_sequences: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.prefix_caching = False
+        self.state_cache = StateCache(self.max_sequences)
+        self._slots = weakref.WeakValueDictionary[int, StateSlot]()
+        self._rebuild_tokens = _REBUILD_TOKENS
+
+    @property
+    def num_free_slots(self) -> int:
+        return self.max_sequences - len(self._slots)
+
+    def forward(self, spans: list[TokenSpan]) -> torch.Tensor:
+        size = self.max_sequences
+        states = [self._forward_in_slots(spans[at : at + size]) for at in range(0, len(spans), size)]
+        return states[0] if len(states) == 1 else torch.cat(states)
+
+    def _forward_in_slots(self, spans: list[TokenSpan]) -> torch.Tensor:
+        self._assign_slots(spans)
+        for span in spans:
+            slot = span.sequence.past_key_values
+            if slot.num_consumed > span.start:
+                slot.num_consumed = 0
+            while slot.num_consumed < span.start:
+                end = min(span.start, slot.num_consumed + self._rebuild_tokens)
+                self._advance([TokenSpan(span.sequence, slot.num_consumed, end)])
+        return self._advance(spans)
+
+    def _assign_slots(self, spans: list[TokenSpan]) -> None:
+        """The lowest free slots, which keeps them dense. Then those that are cheapest to rebuild."""
+        held, homeless = set[int](), []
+        for span in spans:
+            slot = span.sequence.past_key_values
+            if slot is not None and self._holds(slot):
+                held.add(slot.index)
+            else:
+                homeless.append(span.sequence)
+        free = (index for index in range(self.max_sequences) if index not in self._slots)
+        for sequence in homeless:
+            if (index := next(free, None)) is None:
+                consumed = {index: slot.num_consumed for index, slot in self._slots.items()}
+                idle = (index for index in range(self.max_sequences) if index not in held)
+                index = min(idle, key=lambda index: consumed.get(index, 0))
+            sequence.past_key_values = self._slots[index] = StateSlot(index)
+            held.add(index)
+
+    def _holds(self, slot: StateSlot) -> bool:
+        """Not if another sequence has taken its row."""
+        return self._slots.get(slot.index) is slot
+
+    def _advance(self, spans: list[TokenSpan]) -> torch.Tensor:
+        """One forward pass, for spans that start where their slots end."""
+        slots = [span.sequence.past_key_values for span in spans]
+        indices, lengths = [slot.index for slot in slots], [span.end - span.start for span in spans]
+        fresh = [slot.index for slot in slots if not slot.num_consumed]
+        try:
+            with self.mixers.running(
+                RecurrentStep(self.state_cache, indices, lengths, fresh, self.model.device)
+            ):
+                states = super().forward(spans)
+        except BaseException:
+            for slot in slots:  # some layers have moved on, and others have not
+                slot.num_consumed = 0
+            # It may have run out of memory, and the engine cannot make a rebuild's passes smaller.
+            self._rebuild_tokens = max(BLOCK_SIZE, min(self._rebuild_tokens, sum(lengths) // 2))
+            raise
+        self._rebuild_tokens = max(self._rebuild_tokens, min(sum(lengths), _REBUILD_TOKENS))
+        for slot, span in zip(slots, spans, strict=True):
+            slot.num_consumed = span.end
+        return states
