@@ -6,12 +6,14 @@ import os
 import queue
 import threading
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
 from hfclient import errors
+from local_backend.loading import gguf
 
 # How long the Hub may take to answer when there is a cached copy. Its own client would retry for minutes.
 _SECONDS_IF_CACHED = 2.0
@@ -21,6 +23,8 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def find(name: str, revision: str | None, token: str | None) -> Path | None:
@@ -28,19 +32,19 @@ def find(name: str, revision: str | None, token: str | None) -> Path | None:
     folder = Path(os.path.expanduser(name))
     if folder.is_dir():
         return folder
+    gguf.check_name(name)
     if folder.is_file():
         raise errors.NotFound(
             f"{name} is a file.", hint="Pass the folder that holds config.json.", status=404
         )
     try:
-        config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        cached = _cached_folder(name, revision)
     except hub_errors.HFValidationError:
         raise errors.NotFound(
             f"There is no folder {name}.",
             hint="Pass a model's folder, or a Hub id such as owner/model.",
             status=404,
         ) from None
-    cached = Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
     outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 
     def probe() -> None:
@@ -65,12 +69,27 @@ def find(name: str, revision: str | None, token: str | None) -> Path | None:
     raise translate_error(name, revision, failure) or failure from failure
 
 
+def _cached_folder(name: str, revision: str | None) -> Path | None:
+    """Weights are downloaded last, so a folder that has them all is complete."""
+
+    def look_up(file: str) -> object:  # a path, a mark that the Hub has no such file, or None
+        return hub.try_to_load_from_cache(name, file, revision=revision)
+
+    if isinstance(adapter_config := look_up(ADAPTER_CONFIG), str):
+        weights = [look_up(file) for file in _ADAPTER_WEIGHTS]
+        if any(isinstance(path, str) for path in weights):
+            return Path(adapter_config).parent
+        if None in weights:
+            return None
+    config = look_up("config.json")
+    return Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
+
+
 def _shards(index: Path) -> list[str]:
     return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
 
 def _has_weights(folder: Path) -> bool:
-    """Weights are downloaded last, so a folder that has them all is complete."""
     return any(
         path.suffix != ".json" or all((folder / shard).exists() for shard in _shards(path))
         for path in (folder / file for file in _WEIGHTS)
@@ -78,24 +97,82 @@ def _has_weights(folder: Path) -> bool:
     )
 
 
-def download_weights(name: str, revision: str | None, token: str | None) -> bool:
-    """Download the weights, and return whether they are pickled.
+class ModelFiles:
+    """The files of one model or adapter, in a folder or on the Hub.
 
-    On this thread, since transformers would use a pool, whose downloads the interpreter awaits at exit.
+    Downloads run on the caller's thread. transformers would use a pool, which the interpreter awaits at exit.
     """
 
-    def fetch(file: str) -> Path | None:
+    def __init__(self, name: str, revision: str | None, token: str | None) -> None:
+        self.name, self.revision, self.token = name, revision, token
+        self.folder = find(name, revision, token)
+        self.path = name if self.folder is None else str(self.folder)
+        """What to pass to `from_pretrained`."""
+
+    def arguments(self, trust_remote_code: bool) -> dict[str, Any]:
+        """For `from_pretrained`. An unset `trust_remote_code` would ask at the terminal."""
+        return {"revision": self.revision, "token": self.token, "trust_remote_code": trust_remote_code}
+
+    def get(self, file: str) -> Path | None:
+        """The file on disk, or `None` if there is no such file."""
+        if self.folder is not None:
+            return self.folder / file if (self.folder / file).is_file() else None
         with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
-            return Path(hub.hf_hub_download(name, file, revision=revision, token=token))
+            return Path(hub.hf_hub_download(self.name, file, revision=self.revision, token=self.token))
         return None
 
-    fetch("generation_config.json")
-    for file in _WEIGHTS:
-        if (path := fetch(file)) is not None:
-            for shard in _shards(path) if path.suffix == ".json" else ():
-                fetch(shard)
-            return ".bin" in file
-    return False
+    def has(self, *files: str) -> bool:
+        """Whether any of these files exists. Nothing is downloaded."""
+        if self.folder is not None:
+            return any(map(self.get, files))
+        for file in files:
+            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+                url = hub.hf_hub_url(self.name, file, revision=self.revision)
+                hub.get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+                return True
+        return False
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """The object in a file, or an empty one if there is no such file."""
+        path = self.get(file)
+        content = {} if path is None else json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError(f"{file} does not hold a JSON object.")
+        return content
+
+    def is_whole_model(self) -> bool:
+        return self.has("config.json") and self.has(*_WEIGHTS)
+
+    def is_adapter(self) -> bool:
+        """A merged model may have kept its adapter's config, without that adapter's weights."""
+        if self.get(ADAPTER_CONFIG) is None:
+            return False
+        if self.has(*_ADAPTER_WEIGHTS) or not self.is_whole_model():
+            return True
+        return self.adapter_weights() is not None  # the cache notes their absence, for loads without the Hub
+
+    def adapter_weights(self) -> Path | None:
+        return next(filter(None, map(self.get, _ADAPTER_WEIGHTS)), None)
+
+    def weights(self, named_in_config: str | None = None) -> list[Path]:
+        """The files that transformers will read, in its order of preference."""
+        for file in (named_in_config,) if named_in_config else _WEIGHTS:
+            if (path := self.get(file)) is not None:
+                return list(filter(None, map(self.get, _shards(path)))) if path.suffix == ".json" else [path]
+        return []
+
+    def check_gguf(self) -> None:
+        """Refuse a repository whose only weights are GGUF files. It may have a config.json all the same."""
+        if self.folder is not None:
+            paths = [*self.folder.glob("*"), *self.folder.glob("*/*.gguf")]
+            files = [path.relative_to(self.folder).as_posix() for path in paths]
+        else:
+            try:
+                files = hub.list_repo_files(self.name, revision=self.revision, token=self.token)
+            except Exception:  # the caller already has an error to raise
+                return
+        if not {*files} & {*_WEIGHTS, *_ADAPTER_WEIGHTS}:
+            gguf.check_files(self.name, self.folder, files)
 
 
 def translate_error(name: str, revision: str | None, error: BaseException) -> errors.HFClientError | None:

@@ -1,7 +1,9 @@
-"""Read a model and its tokenizer from the Hub or a folder."""
+"""Read a model and its tokenizer from the Hub or a folder.
+
+The order is configs, tokenizer, weights, so that a model which will be refused is not downloaded first.
+"""
 
 import importlib.util
-import pickle
 import threading
 from typing import Any
 
@@ -10,7 +12,8 @@ import transformers
 
 from hfclient import errors
 from hfclient.types.settings import LocalOptions
-from local_backend.loading import hub, memory
+from local_backend.loading import adapters, hub, hub_kernels, quantization, tokenizer_files, weights
+from local_backend.loading.failures import reading
 
 # transformers changes torch's global state, such as the default dtype, while it builds a model.
 _BUILD_LOCK = threading.Lock()
@@ -45,85 +48,115 @@ def choose_dtype(name: object, device: torch.device) -> torch.dtype:
 
 
 def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]:
-    """The model and its tokenizer. Code from the model's repository runs only with `trust_remote_code`."""
+    """The model, with any adapter merged, and its tokenizer. Outside code needs `trust_remote_code`."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
-    folder = hub.find(name, options.revision, token)
-    if folder and not (folder / "config.json").exists() and not (folder / "adapter_config.json").exists():
-        raise errors.NotFound(
-            f"{name} has no config.json.", hint="Pass a folder that transformers saved.", status=404
-        )
-    path = name if folder is None else str(folder)
-    source: dict[str, Any] = {
-        "revision": options.revision,
-        "token": token,
-        "trust_remote_code": options.trust_remote_code,  # never None, which would ask at the terminal
-    }
-    part = "config"
+    files = hub.ModelFiles(name, options.revision, token)
     try:
-        # The weights come last, so that a model which will be refused is not downloaded first.
-        config = transformers.AutoConfig.from_pretrained(path, **source)
-        auto_class = _auto_class(name, config)
-        part = "tokenizer"
-        tokenizer = _load_tokenizer(path, source, own_template=bool(options.chat_template))
-        part = "weights"
-        if folder is None and hub.download_weights(name, options.revision, token):
-            source["use_safetensors"] = False  # or transformers asks the Hub to convert them, on a thread
+        with hub_kernels.allowed(options.trust_remote_code):
+            return _load(files, options, device, dtype)
+    except (errors.NotFound, errors.Unsupported):
+        files.check_gguf()
+        raise
+
+
+def _load(
+    files: hub.ModelFiles, options: LocalOptions, device: torch.device, dtype: torch.dtype
+) -> tuple[Any, Any]:
+    trust = options.trust_remote_code
+    base, stack = adapters.find_base(files)
+    with reading(base, "config"):
+        config = _read_config(base, trust)
+        auto_classes = _auto_classes(base.name, config)
+        has_own_code = trust and auto_classes[0].__name__ in (getattr(config, "auto_map", None) or {})
+        method = quantization.prepare(
+            base, config, device, trust=trust, has_own_code=has_own_code, for_adapter=bool(stack)
+        )
+    tokenizer = tokenizer_files.load(base, [adapter.files for adapter in stack], config, options)
+    generation_configs = [_read_generation_config(adapter.files) for adapter in stack]
+    # An adapter names modules as did the class that it was trained on, which may have had a vision tower.
+    auto_class = auto_classes[-1 if any(adapter.names_a_language_model for adapter in stack) else 0]
+
+    with reading(base, "weights"):
+        base.get("generation_config.json")
+        paths = base.weights(getattr(config, "transformers_weights", None))
+        stored = weights.read_headers(paths)
+        if not has_own_code:
+            quantization.check_tensors(base.name, stored, method)
+        settings = base.arguments(trust)
+        if any(path.suffix == ".bin" for path in paths):
+            settings["use_safetensors"] = False  # or transformers asks the Hub to convert them, on a thread
+        if base.get(hub.ADAPTER_CONFIG):  # transformers would attach it unchecked; it has no switch for that
+            settings["adapter_kwargs"] = {"subfolder": "no-adapter"}
         with _BUILD_LOCK:
             model, report = auto_class.from_pretrained(
-                path,
+                base.path,
+                config=config,
                 dtype=dtype,
                 # Straight to the device, and not by way of a copy in the host's memory.
                 device_map={"": device} if importlib.util.find_spec("accelerate") else None,
-                attn_implementation=None,  # a config may name a kernel, which is code from the Hub
+                # Each of these three could bring a kernel, which is code from the Hub.
+                attn_implementation=None,
+                experts_implementation=None,
+                use_kernels=False,
                 weights_only=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # refused below, by name
-                **source,
+                **settings,
             )
-        model = model.to(device).eval()
-    except errors.HFClientError:
-        raise
-    except Exception as error:
-        raise _translate_error(name, options, part, error) from error
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-        raise errors.Unsupported(
-            f"{name} lacks weights, such as {', '.join(missing[:3])}.",
-            hint="Use a whole causal language model.",
-        )
-    if misshapen := sorted(entry[0] for entry in report["mismatched_keys"]):
-        raise errors.Unsupported(
-            f"{name} has weights of other shapes than its config.json says, "
-            f"such as {', '.join(misshapen[:3])}.",
-            hint="Check that they belong together.",
-        )
+        weights.check(base.name, model, report, stored, method)
+        if has_own_code and method is None:
+            quantization.check_tensors(base.name, weights.converted_to_floats(model, stored), None)
+        model = quantization.finish(model, method, for_adapter=bool(stack)).to(device).eval()
+
+    for adapter, generation_config in zip(stack, generation_configs, strict=True):
+        with _BUILD_LOCK:
+            model = adapter.merge_into(model)
+        model.generation_config = generation_config or model.generation_config
     return model, tokenizer
 
 
-def _auto_class(name: str, config: Any) -> Any:
-    if not config.is_encoder_decoder:  # transformers would load the decoder alone, which writes nonsense
-        remote_classes = getattr(config, "auto_map", None) or {}
-        for auto_class in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
-            if auto_class.__name__ in remote_classes or type(config) in auto_class._model_mapping:
-                return auto_class
-    raise errors.Unsupported(
-        f"{name} is a {config.model_type} model, and not a causal language model.",
-        hint="Use a decoder-only one.",
-    )
+def _read_config(files: hub.ModelFiles, trust: bool) -> Any:
+    if files.get("config.json") is None:
+        raise errors.NotFound(
+            f"{files.name} has no config.json.", hint="Pass a model that transformers saved.", status=404
+        )
+    try:
+        return transformers.AutoConfig.from_pretrained(files.path, **files.arguments(trust))
+    except ValueError as error:
+        content = files.read_json("config.json")
+        kind = content.get("model_type")
+        if not kind or kind in transformers.CONFIG_MAPPING or "AutoConfig" in (content.get("auto_map") or {}):
+            raise
+        raise errors.Unsupported(
+            f"{files.name} has the model type {kind!r}, which is not one that transformers can load "
+            f"in version {transformers.__version__}.",
+            hint="If the model is newer than that, run `pip install --upgrade transformers`.",
+        ) from error
 
 
-def _load_tokenizer(path: str, source: dict[str, Any], *, own_template: bool) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(path, **source)
-    if hasattr(tokenizer, "backend_tokenizer"):
-        return tokenizer
-    # transformers prefers mistral-common's tokenizer where that is installed, and it ignores every template.
-    converted: Any = transformers.AutoTokenizer.from_pretrained(path, mistral_format=False, **source)
-    if not (own_template or converted.chat_template):
-        return tokenizer
-    if converted.bos_token is None:
-        converted.bos_token, converted.eos_token = tokenizer.bos_token, tokenizer.eos_token
-        converted.add_bos_token = True
-    return converted
+def _read_generation_config(files: hub.ModelFiles) -> Any:
+    with reading(files, "generation config"):
+        content = files.read_json("generation_config.json")
+        return transformers.GenerationConfig.from_dict(content) if content else None
+
+
+def _auto_classes(name: str, config: Any) -> list[Any]:
+    """The classes that can load the model, the one for text first."""
+    remote_classes = getattr(config, "auto_map", None) or {}
+    found = [
+        auto_class
+        for auto_class in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText)
+        if auto_class.__name__ in remote_classes or type(config) in auto_class._model_mapping
+    ]
+    if (
+        config.is_encoder_decoder or not found
+    ):  # transformers would load the decoder alone: it writes nonsense
+        raise errors.Unsupported(
+            f"{name} is a {config.model_type} model, and not a causal language model.",
+            hint="Use a decoder-only one.",
+        )
+    return found
 
 
 def end_tokens(model: Any, tokenizer: Any) -> set[int]:
@@ -132,42 +165,3 @@ def end_tokens(model: Any, tokenizer: Any) -> set[int]:
     for value in (model.generation_config.eos_token_id, tokenizer.eos_token_id):
         found.update(value if isinstance(value, list) else () if value is None else [value])
     return found
-
-
-def _translate_error(name: str, options: LocalOptions, part: str, error: Exception) -> errors.HFClientError:
-    if from_hub := hub.translate_error(name, options.revision, error):
-        return from_hub
-    reason = str(error).strip().partition("\n")[0][:300]
-    if isinstance(error, pickle.UnpicklingError):
-        return errors.Unsupported(
-            f"The pickled weights of {name} are damaged, or hold more than tensors and could run code.",
-            hint="Use a copy saved as safetensors.",
-        )
-    if "trust_remote_code" in str(error):
-        return errors.Unsupported(
-            f"{name} needs code of its own.",
-            code="remote_code_required",
-            hint="If you trust its authors to run code here, pass LocalOptions(trust_remote_code=True).",
-        )
-    if memory.is_out_of_memory(error):
-        return errors.ServerError(
-            f"{name} does not fit in memory: {reason}",
-            code="out_of_memory",
-            hint='Use a smaller model, or LocalOptions(dtype="bfloat16").',
-            status=500,
-        )
-    if part == "tokenizer":
-        return errors.Unsupported(
-            f"The tokenizer of {name} cannot be read: {reason}",
-            hint="It needs tokenizer.json, tokenizer.model or tekken.json.",
-        )
-    if isinstance(error, ValueError | ImportError):
-        return errors.Unsupported(
-            f"{name} is not a causal language model that transformers can load here: {reason}"
-        )
-    kind, status = (errors.NotFound, 404) if isinstance(error, OSError) else (errors.ServerError, 500)
-    return kind(
-        f"The {part} of {name} could not be read: {type(error).__name__}: {reason}",
-        hint="Check that its files are whole, or download them again.",
-        status=status,
-    )

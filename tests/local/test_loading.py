@@ -1,6 +1,6 @@
 """Folders that hold code, and folders that are broken."""
 
-import json
+import re
 import shutil
 
 import pytest
@@ -9,7 +9,10 @@ import transformers
 
 import hfclient as hf
 from hfclient import Client, LocalOptions
+from tests.local.checkpoints import amend, hub, refusal
 from tests.support.parts import random_model
+
+__all__ = ["hub"]
 
 MODEL_CODE = """
 from transformers import MistralConfig, MistralForCausalLM
@@ -34,10 +37,6 @@ def folder(small_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(modules))
     monkeypatch.syspath_prepend(modules)
     return shutil.copytree(small_folder, tmp_path / tmp_path.name)
-
-
-def amend(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def say(folder, **options):
@@ -123,3 +122,76 @@ def test_a_broken_folder(folder, spoil, message):
     spoil(folder)
     with pytest.raises(hf.HFClientError, match=message):
         say(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "unheard"}, r"model type 'unheard'.*version 5.*pip install --upgrade transformers"),
+        ({"hidden_size": "wide"}, r"config of .* is not valid.*hidden_size"),
+        ({"quantization_config": "fp8"}, r"config of .* is not valid"),
+    ],
+)
+def test_a_config_is_refused_for_its_true_cause(folder, changes, message):
+    amend(folder / "config.json", **changes)
+    error = str(refusal(folder))
+    assert re.search(message, error, re.DOTALL)
+    assert "causal" not in error
+
+
+def test_a_missing_package_is_named(folder):
+    with_model_code(folder)
+    add_code(folder, f"import absent_package\n{MODEL_CODE}")
+    assert re.search("needs a package.*absent_package", str(refusal(folder, trust_remote_code=True)))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("one/a b.gguf", "-m 'one/a b.gguf'"),
+        ("one", "-m 'one/a b.gguf'"),
+        ("split", "-m split/Q4/w-00001-of-00002.gguf"),
+        ("blobs/sha256-00", "-m blobs/sha256-00"),
+        ("absent.gguf", "-m absent.gguf"),
+        ("own/model-GGUF:Q4_K_M", "-hf own/model-GGUF:Q4_K_M"),
+        ("hf.co/own/model:iq2_xs", "-hf own/model:iq2_xs"),
+        ("own/model/w.Q8_0.gguf", "-hf own/model --hf-file w.Q8_0.gguf"),
+    ],
+)
+def test_gguf_gets_a_pointer_to_llama_server(tmp_path, monkeypatch, name, arguments):
+    monkeypatch.chdir(tmp_path)
+    parts = ["split/Q4/w-00002-of-00002.gguf", "split/Q4/w-00001-of-00002.gguf", "split/F16-mmproj.gguf"]
+    for file in ("one/a b.gguf", "blobs/sha256-00", *parts):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_bytes(b"GGUF\x03\0\0\0")
+    (tmp_path / "split/config.json").write_text('{"model_type": "llama"}')
+    error = refusal(name)
+    assert error.code == "gguf_model"
+    assert f"llama-server {arguments} " in error.hint
+    assert "Client(base_url=" in error.hint
+
+
+def test_a_gguf_file_beside_the_weights_is_ignored(folder):
+    expected = say(folder)
+    (folder / "model.gguf").write_bytes(b"GGUF")
+    assert say(folder) == expected
+    amend(folder / "config.json", vocab_size=310)
+    assert "other shapes" in str(refusal(folder))
+
+
+@pytest.mark.parametrize("config", [None, '{"model_type": "llama"}'])
+def test_a_repository_of_gguf_files(tmp_path, hub, config):
+    hub.repositories["own/model"] = repository = tmp_path / "repository"
+    repository.mkdir()
+    (repository / "model.Q4_K_M.gguf").write_bytes(b"GGUF")
+    if config:
+        (repository / "config.json").write_text(config)
+    assert "llama-server -hf own/model " in refusal("own/model").hint
+    assert not any(path.endswith(".gguf") for path in hub.paths)
+
+
+def test_a_refused_quantisation_is_not_downloaded(folder, hub):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    hub.repositories["own/model"] = folder
+    assert "NVFP4" in str(refusal("own/model"))
+    assert not any("safetensors" in path for path in hub.paths)

@@ -1,0 +1,56 @@
+"""Load the tokenizer and chat template: an adapter's where it has them, and otherwise its base model's."""
+
+from typing import Any
+
+import transformers
+
+from hfclient.types.settings import LocalOptions
+from local_backend.loading.failures import reading
+from local_backend.loading.hub import ModelFiles
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "tiktoken.model")
+
+
+def load(base: ModelFiles, adapters: list[ModelFiles], config: Any, options: LocalOptions) -> Any:
+    """`adapters` are in the order in which they are merged, so the last has the last word."""
+    sources = [base, *adapters]
+    with reading(sources[-1], "tokenizer"):
+        owner = next((files for files in reversed(adapters) if files.has(*_VOCABULARIES)), base)
+        templates = (_chat_template(files) for files in reversed(sources) if adapters)
+        template = next(filter(None, templates), None)
+        later = [files.read_json("tokenizer_config.json") for files in sources[sources.index(owner) + 1 :]]
+    with reading(owner, "tokenizer"):
+        settings = owner.arguments(options.trust_remote_code) | {"config": config}
+        tokenizer = _from_pretrained(
+            owner.path, settings, has_template=bool(options.chat_template or template)
+        )
+        if template and not (owner is sources[-1] and getattr(tokenizer, "chat_template", None)):
+            tokenizer.chat_template = template
+        for end in filter(None, (content.get("eos_token") for content in later)):
+            tokenizer.eos_token = end["content"] if isinstance(end, dict) else end
+    return tokenizer
+
+
+def _chat_template(files: ModelFiles) -> str | dict[str, str] | None:
+    if path := files.get("chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
+    template: str | list[dict[str, str]] | None = files.read_json("tokenizer_config.json").get(
+        "chat_template"
+    )
+    return (
+        {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template
+    )
+
+
+def _from_pretrained(path: str, settings: dict[str, Any], *, has_template: bool) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path, **settings)
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer
+    # transformers prefers mistral-common's tokenizer where that is installed, and it ignores every template.
+    converted: Any = transformers.AutoTokenizer.from_pretrained(path, mistral_format=False, **settings)
+    if not (has_template or converted.chat_template):
+        return tokenizer
+    if converted.bos_token is None:
+        converted.bos_token, converted.eos_token = tokenizer.bos_token, tokenizer.eos_token
+        converted.add_bos_token = True
+    return converted
