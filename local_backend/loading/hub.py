@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,18 @@ def _has_weights(folder: Path) -> bool:
     )
 
 
+@contextlib.contextmanager
+def _may_be_absent() -> Iterator[None]:
+    """The Hub marks a missing file with a header. A mirror may answer with a bare 404."""
+    try:
+        yield
+    except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError):
+        raise
+    except Exception as error:
+        if 404 not in (_status(error), _status(error.__cause__ or error)):
+            raise
+
+
 class ModelFiles:
     """The files of one model or adapter, in a folder or on the Hub.
 
@@ -117,7 +130,7 @@ class ModelFiles:
         """The file on disk, or `None` if there is no such file."""
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
-        with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+        with _may_be_absent():
             return Path(hub.hf_hub_download(self.name, file, revision=self.revision, token=self.token))
         return None
 
@@ -126,7 +139,7 @@ class ModelFiles:
         if self.folder is not None:
             return any(map(self.get, files))
         for file in files:
-            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+            with _may_be_absent():
                 url = hub.hf_hub_url(self.name, file, revision=self.revision)
                 hub.get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
                 return True
