@@ -1,44 +1,95 @@
-"""Compile what real layers would launch. A program of its own, since an interpreting Triton cannot."""
+"""Compile what real layers launch, for a card that is not there. Prints each kernel's needs as JSON.
+
+It is a program of its own, since an interpreting Triton cannot compile. Only Triton's driver is replaced, so
+the arguments, their specialisation and the refusal of a kernel that is too large are those of a real launch.
+"""
+
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from local_backend.kernels.cuda import paged_attention, triton_kernels
-from local_backend.runners.batch import AttentionConfig, LayerCache
+from benchmarks.gpu.shapes import HEAD_SHAPES, LAYER_SHAPES
+from local_backend.kernels.cuda import paged_attention, tuning
+from local_backend.kernels.cuda.triton_ops import TritonOps
+from local_backend.runners.batch import ForwardBatch, KVCache
+from local_backend.runners.layer_ops import HeadLayout, RMSNorm
 
-TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64"}
-TYPES |= {int: "i32", float: "fp32"}
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+# Graphs of each kind and an eager step, whose inputs are slices with any alignment.
+STEPS = (1, 2, 64, 256, 388, 640, 1024, 1025)
 
 
-def build(name, grid, **arguments):
-    kernel = getattr(triton_kernels, name)
-    fixed = {key: value for key, value in arguments.items() if key.isupper()}
-    signature = {
-        key: "constexpr" if key in fixed else TYPES[getattr(arguments[key], "dtype", type(arguments[key]))]
-        for key in kernel.arg_names
-    }
-    # As at run time, where aligned pointers let loads be staged in shared memory.
-    aligned = [at for at, key in enumerate(signature) if key in ("query", "kv", "output", "query_stride")]
-    source = triton.compiler.ASTSource(
-        kernel, signature, fixed, {(at,): [["tt.divisibility", 16]] for at in aligned}
-    )
-    for capability in (80, 90):
-        built = triton.compile(
-            source, GPUTarget("cuda", capability, 32), {"num_stages": paged_attention.STAGES}
+class AbsentCard:
+    """Triton's driver, as far as a launch needs it."""
+
+    def __init__(self, capability, shared_memory):
+        self.target, self.built, self.log = GPUTarget("cuda", capability, 32), [], io.StringIO()
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": shared_memory},
+            load_binary=lambda *given: (object(), 0, 0, 0, 1024),
+            unload_module=lambda module: None,
         )
-        assert built.asm["cubin"]
-        print(name, f"sm_{capability}", built.metadata.shared)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+    def launcher_cls(self, source, metadata):
+        spills = re.findall(r"(\d+) bytes spill stores", self.log.getvalue())
+        kernel = {"name": metadata.name, "shared": metadata.shared, "spills": int(spills[-1]), "launches": 0}
+        self.built.append(kernel)
+        return lambda *given: kernel.update(launches=kernel["launches"] + 1)
+
+
+def attention(name, dtype):
+    heads, cache, config = HEAD_SHAPES[name].layer(dtype, torch.device("cpu"))
+    for at, count in enumerate(STEPS):
+        inputs = torch.zeros(16, dtype=torch.long)[at:]
+        query = torch.empty(count, heads, cache.key_size, dtype=dtype)
+        paged_attention.PagedAttention(inputs[:4], inputs[4:])(query, cache, config)
+
+
+def layer(name, dtype):
+    hidden, intermediate, has_norms = LAYER_SHAPES[name]
+    heads, cache, config = HEAD_SHAPES[name].layer(dtype, torch.device("cpu"))
+    size = cache.key_size
+    ops = TritonOps(HeadLayout(heads, cache.heads, size, torch.ones(size // 2), 1.0))
+    norm = RMSNorm(SimpleNamespace(weight=torch.ones(hidden, dtype=dtype), variance_epsilon=1e-6))
+    for at, count in enumerate((1, 2, 64)):
+        x, slots = torch.empty(count, hidden, dtype=dtype), torch.zeros(at + count, dtype=torch.long)[at:]
+        ops.add_norm(x, None, norm)
+        ops.add_norm(x, x, norm)
+        batch = ForwardBatch(slots, slots, slots, slots, lambda *given: None, KVCache(16))
+        qkv = x.new_empty(count, (heads + 2 * cache.heads) * size)
+        ops.attend(batch, qkv, ops.rotation(slots, dtype), (norm, norm) if has_norms else None, config)
+        ops.silu_product(x.new_empty(count, 2 * intermediate))
+
+
+def main(capability, shared_memory, jobs):
+    os.environ["TRITON_DUMP_PTXAS_LOG"] = "1"
+    card = AbsentCard(capability, shared_memory)
+    triton.runtime.driver.set_active(card)
+    tuning.card_of = lambda device: tuning.Card(capability // 10, SHARED_MEMORY[capability])
+    for part, name, dtype in jobs:
+        card.built = []
+        with contextlib.redirect_stdout(card.log):
+            {"attention": attention, "layer": layer}[part](name, getattr(torch, dtype))
+        for kernel in card.built:
+            print(json.dumps({"shape": name, "dtype": dtype, **kernel}), flush=True)
 
 
 if __name__ == "__main__":
-    paged_attention.launch = build
-    attention = paged_attention.PagedAttention(
-        torch.zeros(4, dtype=torch.long), torch.zeros(4, dtype=torch.long)
-    )
-    for tokens, dtype, more in (
-        (1, torch.bfloat16, {}),
-        (1000, torch.float16, {"softcap": 50.0, "sinks": torch.zeros(32, dtype=torch.float16)}),
-    ):
-        cache = LayerCache(torch.zeros(16, 2 * 8 * 128, dtype=dtype), 8, 128, 128)
-        attention(torch.zeros(tokens, 32, 128, dtype=dtype), cache, AttentionConfig(0.1, **more))
+    main(*json.loads(sys.argv[1]))

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
-from local_backend.engine.block_pool import BlockTable
+from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.scheduler import Sequence, TokenSpan
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.kernels.cuda.triton_ops import TritonOps
@@ -144,3 +144,15 @@ def test_launches_of_a_layer(monkeypatch, family, tokens, launches):
             runner.forward([span])
         counts.append(len(counter.names))
     assert counts[1] - counts[0] == launches, counter.names
+
+
+def test_slots_past_two_to_the_31st_element():
+    """Through the cache write and attention. Only one page of the cache's 4 GiB is ever touched."""
+    size, block = 128, 2**31 // (2 * 128 * BLOCK_SIZE) + 1
+    ops, qkv = TritonOps(HeadLayout(1, 1, size, torch.ones(size // 2), 1.0)), torch.randn(1, 3 * size).half()
+    zero, slots = torch.tensor([0]), torch.tensor([block * BLOCK_SIZE])
+    attention = PagedAttention(torch.tensor([0, 1, 0, 0]), torch.tensor([block]))
+    batch = ForwardBatch(zero, zero, slots, zero, attention, KVCache(block * BLOCK_SIZE))
+    attended = ops.attend(batch, qkv, ops.rotation(zero, qkv.dtype), None, AttentionConfig(1.0))
+    assert torch.equal(attended, qkv[:, 2 * size :])
+    assert torch.equal(batch.kv_cache.layer(0, qkv, 1, size).kv[slots], qkv[:, size:])

@@ -7,15 +7,16 @@ import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE
 from local_backend.engine.scheduler import TokenSpan
+from local_backend.kernels.cuda import tuning
 from local_backend.runners.batch import AttentionConfig, LayerCache
 from local_backend.tensors import IntArray, to_device
 
 SMALL_STEP = 256  # tokens
-STAGES = 2  # blocks of keys that are loaded ahead
+_LARGEST_SPLIT_STEP = 1024  # tokens; more take so long in the layer's products that no context holds them up
 _TILE_IF_SMALL, _TILE_IF_LARGE = 4, 16
-_MAX_SPLITS = 16
-_MERGED_HEADS = 4
+_MIN_SPLITS, _MAX_SPLITS = 4, 16
 _NO_WINDOW = 2**30
+_refused: set[object] = set()  # kinds of layer with a configuration that proved too large for the card
 
 
 def tile_size(num_tokens: int) -> int:
@@ -35,15 +36,10 @@ def make_tiles(spans: list[TokenSpan]) -> tuple[IntArray, IntArray]:
     return np.array(tiles, np.int64), np.array(block_tables, np.int64)
 
 
-def _padded_size(size: int) -> int:
-    """Triton's shapes are powers of two, and a matrix product needs 16."""
-    return max(16, 1 << (size - 1).bit_length())
-
-
 def launch(name: str, grid: tuple[int, ...], **arguments: Any) -> None:
     from local_backend.kernels.cuda import triton_kernels
 
-    getattr(triton_kernels, name)[grid](**arguments, num_stages=STAGES)
+    getattr(triton_kernels, name)[grid](**arguments)
 
 
 class PagedAttention:
@@ -61,41 +57,74 @@ class PagedAttention:
         count, heads, size = query.shape
         if query.stride()[1:] != (size, 1):
             query = query.contiguous()
-        is_small, value_size = count <= SMALL_STEP, cache.value_size
-        group = max(n for n in range(1, 9) if heads // cache.heads % n == 0)
-        splits = max(2, min(_MAX_SPLITS, SMALL_STEP // count)) if is_small else 1
-        output = parts = lse = query.new_empty(count, heads * value_size)
-        if is_small:
-            parts = query.new_empty(count, heads, splits, value_size, dtype=torch.float32)
-            lse = query.new_empty(count, heads, splits, dtype=torch.float32)
-        common = {"lse": lse, "HEADS": heads, "VALUE": value_size, "VALUE_BLOCK": _padded_size(value_size)}
-        launch(
-            "attend",
-            (len(self._tiles) // 4, heads // group, splits),
-            query=query,
-            kv=cache.kv,
-            tiles=self._tiles,
-            block_tables=self._block_tables,
-            sinks=query if config.sinks is None else config.sinks,
-            output=parts,
-            query_stride=query.stride(0),
-            scale=float(config.scale),
-            softcap=float(config.softcap or 1),
-            window=config.window or _NO_WINDOW,
-            KV_HEADS=cache.heads,
-            GROUP=group,
-            KEY=size,
-            KEY_BLOCK=_padded_size(size),
-            ROWS=_padded_size(group * tile_size(count)),
-            KEYS=64 if size * query.element_size() <= 256 else 32,  # within the shared memory of small cards
-            BLOCK_SIZE=BLOCK_SIZE,
-            CAPPED=config.softcap is not None,
-            SINKS=config.sinks is not None,
-            SPLIT=is_small,
-            **common,
+        value_size, value_block = cache.value_size, tuning.padded_size(cache.value_size)
+        splits = (
+            min(_MAX_SPLITS, max(_MIN_SPLITS, SMALL_STEP // count)) if count <= _LARGEST_SPLIT_STEP else 1
         )
-        if is_small:
-            grid = count, -(-heads // _MERGED_HEADS)
-            sizes = {"splits": splits, "HEAD_BLOCK": _MERGED_HEADS, "MAX_SPLITS": _MAX_SPLITS}
-            launch("merge", grid, parts=parts, output=output, **sizes, **common)
+        output = query.new_empty(count, heads * value_size)
+        common = {
+            "output": output,
+            "parts": query.new_empty(count, heads, splits, value_size, dtype=torch.float32),
+            "lse": query.new_empty(count, heads, splits, dtype=torch.float32),
+            "used_splits": query.new_empty(count, dtype=torch.int32),
+            "HEADS": heads,
+            "VALUE": value_size,
+            "VALUE_BLOCK": value_block,
+        }
+        self._attend(query, cache, config, splits, common)
+        if splits > 1:
+            head_block = min(4, max(1, 512 // value_block))
+            sizes = {"splits": splits, "HEAD_BLOCK": head_block, "MAX_SPLITS": _MAX_SPLITS}
+            launch("merge", (count, -(-heads // head_block)), **sizes, **common)
         return output
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        cache: LayerCache,
+        config: AttentionConfig,
+        splits: int,
+        common: dict[str, Any],
+    ) -> None:
+        """Launch the first configuration that the card has room for. One that is refused runs nothing."""
+        from triton.runtime.errors import OutOfResources  # type: ignore[import-untyped]
+
+        count, heads, size = query.shape
+        rows = heads // cache.heads * tile_size(count)
+        kind = rows, size, cache.value_size, query.element_size(), tuning.card_of(query.device)
+        configs = tuning.kernel_configs(*kind)
+        for blocks in configs:
+            if (kind, blocks) in _refused:
+                continue
+            try:
+                launch(
+                    "attend",
+                    (len(self._tiles) // 4, cache.heads * -(-rows // blocks.rows), splits),
+                    query=query,
+                    kv=cache.kv,
+                    tiles=self._tiles,
+                    block_tables=self._block_tables,
+                    sinks=query if config.sinks is None else config.sinks,
+                    query_stride=query.stride(0),
+                    scale=float(config.scale),
+                    softcap=float(config.softcap or 1),
+                    window=min(config.window or _NO_WINDOW, _NO_WINDOW),
+                    min_keys=min(256, 4 * count),  # few tokens fill the card only with short splits
+                    KV_HEADS=cache.heads,
+                    KEY=size,
+                    KEY_BLOCK=tuning.padded_size(size),
+                    ROWS=blocks.rows,
+                    KEYS=blocks.keys,
+                    BLOCK_SIZE=BLOCK_SIZE,
+                    CAPPED=config.softcap is not None,
+                    SINKS=config.sinks is not None,
+                    num_warps=blocks.warps,
+                    num_stages=blocks.stages,
+                    **common,
+                )
+            except OutOfResources:
+                if blocks == configs[-1]:
+                    raise
+                _refused.add((kind, blocks))
+            else:
+                return

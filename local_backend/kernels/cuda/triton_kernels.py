@@ -2,10 +2,13 @@
 # Triton reads annotations as its own types, so run-time arguments have none.
 """Attention that reads the paged KV cache in place, as Triton kernels.
 
-A tile is a few neighbouring tokens of one sequence, so decode, jump-forward and prefill are the same. One
-program takes a tile and a group of heads that share their keys, and keeps an online softmax over blocks of
-keys. A small step has too few tiles to fill a GPU, so its keys are also split among programs, and `merge`
-combines their results by their log-sum-exp.
+A tile is a few neighbouring tokens of one sequence, so decode, jump-forward and prefill are the same. For one
+KV head, a tile has a row for each token and each query head that shares those keys. One program takes a block
+of these rows, and keeps an online softmax over blocks of keys.
+
+A long context would leave one program running after all the others, so its keys are split among several, and
+`merge` combines their results by their log-sum-exp. Each tile works out on the device how many of the grid's
+splits it uses. A tile that uses one writes its output directly.
 
 PyTorch's variable-length attention has no soft cap or sinks, and flex attention must be compiled and needs a
 block mask for every step.
@@ -15,7 +18,11 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["tiles", "block_tables"])
+# Nothing that changes between steps is specialised on, or a kernel would be compiled while serving.
+@triton.jit(
+    do_not_specialize=["window", "min_keys"],
+    do_not_specialize_on_alignment=["tiles", "block_tables", "sinks"],
+)
 def attend(
     query,
     kv,
@@ -23,14 +30,16 @@ def attend(
     block_tables,
     sinks,
     output,
+    parts,
     lse,
+    used_splits,
     query_stride,
     scale,
     softcap,
     window,
+    min_keys,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     KEY: tl.constexpr,
     VALUE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
@@ -40,17 +49,21 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     CAPPED: tl.constexpr,
     SINKS: tl.constexpr,
-    SPLIT: tl.constexpr,
 ):
+    """The grid is tiles, KV heads times blocks of rows, and splits."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, split, splits = tiles + 4 * tl.program_id(0), tl.program_id(2), tl.num_programs(2)
-    count = tl.load(tile + 1).to(tl.int32)
-    if count > 0:  # a graph always launches its greatest number of tiles
-        position, table = tl.load(tile + 2).to(tl.int32), block_tables + tl.load(tile + 3)
-        rows, key_dims, value_dims = tl.arange(0, ROWS), tl.arange(0, KEY_BLOCK), tl.arange(0, VALUE_BLOCK)
-        valid = rows // GROUP < count
+    kv_head, first_row = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * ROWS
+    count, position = tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
+    low, high = tl.maximum(position + 1 - window, 0), position + count
+    # A split costs a partial result for each token, so it must have `min_keys` keys for each.
+    share = tl.cdiv(tl.maximum(tl.cdiv(high - low, splits), min_keys * count), KEYS) * KEYS
+    begin = low + split * share
+    if (first_row < count * GROUP) & (begin < high):  # never in the empty tiles that pad a graph
+        rows, key_dims = first_row + tl.arange(0, ROWS), tl.arange(0, KEY_BLOCK)
+        value_dims, table = tl.arange(0, VALUE_BLOCK), block_tables + tl.load(tile + 3)
+        valid, head = rows < count * GROUP, kv_head * GROUP + rows % GROUP
         token, place = tl.load(tile) + rows // GROUP, position + rows // GROUP
-        head = tl.program_id(1) * GROUP + rows % GROUP
-        kv_head = tl.program_id(1) * GROUP // (HEADS // KV_HEADS)
         q = tl.load(
             query + (token * query_stride + head * KEY)[:, None] + key_dims[None, :],
             mask=valid[:, None] & (key_dims < KEY)[None, :],
@@ -64,10 +77,8 @@ def attend(
             row_max = tl.load(sinks + head).to(tl.float32)
             row_sum += (split == 0).to(tl.float32)
 
-        low, high = tl.maximum(position + 1 - window, 0), position + count
-        share = tl.cdiv(high - low, KEYS * splits) * KEYS
-        end = tl.minimum(low + (split + 1) * share, high)
-        for start in range(low + split * share, end, KEYS):
+        end = tl.minimum(begin + share, high)
+        for start in range(begin, end, KEYS):
             keys = start + tl.arange(0, KEYS)
             written = keys < end  # any other slot may hold anything
             blocks = tl.load(table + keys // BLOCK_SIZE, mask=written, other=0)
@@ -86,8 +97,8 @@ def attend(
             scores = tl.dot(q, k, input_precision="ieee") * scale
             if CAPPED:
                 scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
-            distance = place[:, None] - keys[None, :]
-            scores = tl.where(written[None, :] & (distance >= 0) & (distance < window), scores, -float("inf"))
+            visible = (keys[None, :] <= place[:, None]) & (keys[None, :] > (place - window)[:, None])
+            scores = tl.where(visible, scores, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
             row_sum = row_sum * rescale + tl.sum(weights, 1)
@@ -95,20 +106,24 @@ def attend(
             row_max = new_max
 
         row_sum = tl.maximum(row_sum, 1e-30)
-        result = (token * HEADS + head) * splits + split
-        tl.store(
-            output + result[:, None] * VALUE + value_dims[None, :],
-            (acc / row_sum[:, None]).to(output.dtype.element_ty),
-            mask=valid[:, None] & (value_dims < VALUE)[None, :],
-        )
-        if SPLIT:
-            tl.store(lse + result, row_max + tl.log(row_sum), mask=valid)
+        acc /= row_sum[:, None]
+        result, used = token * HEADS + head, tl.cdiv(high - low, share)
+        wanted = valid[:, None] & (value_dims < VALUE)[None, :]
+        tl.store(used_splits + token, used, mask=valid & (head + split == 0))  # once for each token
+        if used == 1:
+            rounded = acc.to(output.dtype.element_ty)
+            tl.store(output + result[:, None] * VALUE + value_dims[None, :], rounded, mask=wanted)
+        else:
+            part = result * splits + split
+            tl.store(parts + part[:, None] * VALUE + value_dims[None, :], acc, mask=wanted)
+            tl.store(lse + part, row_max + tl.log(row_sum), mask=valid)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def merge(
     parts,
     lse,
+    used_splits,
     output,
     splits,
     HEADS: tl.constexpr,
@@ -117,21 +132,24 @@ def merge(
     VALUE_BLOCK: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ):
-    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
-    result = tl.program_id(0) * HEADS + heads
-    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_BLOCK)
-    part = result[:, None] * splits + split[None, :]
-    exists = (heads < HEADS)[:, None] & (split < splits)[None, :]
-    logs = tl.load(lse + part, mask=exists, other=-3e30)
-    weights = tl.exp(logs - tl.max(logs, 1)[:, None])
-    values = tl.load(
-        parts + part[:, :, None] * VALUE + dims[None, None, :],
-        mask=exists[:, :, None] & (dims < VALUE)[None, None, :],
-        other=0.0,
-    )
-    acc = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    tl.store(
-        output + result[:, None] * VALUE + dims[None, :],
-        acc.to(output.dtype.element_ty),
-        mask=(heads < HEADS)[:, None] & (dims < VALUE)[None, :],
-    )
+    """The grid is tokens, and blocks of heads."""
+    token = tl.program_id(0).to(tl.int64)
+    used = tl.minimum(tl.load(used_splits + token), splits)  # a token in no tile has any number there
+    if used > 1:
+        heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+        result, split, dims = token * HEADS + heads, tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_BLOCK)
+        part = result[:, None] * splits + split[None, :]
+        exists = (heads < HEADS)[:, None] & (split < used)[None, :]
+        logs = tl.load(lse + part, mask=exists, other=-3e30)
+        weights = tl.exp(logs - tl.max(logs, 1)[:, None])
+        values = tl.load(
+            parts + part[:, :, None] * VALUE + dims[None, None, :],
+            mask=exists[:, :, None] & (dims < VALUE)[None, None, :],
+            other=0.0,
+        )
+        acc = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+        tl.store(
+            output + result[:, None] * VALUE + dims[None, :],
+            acc.to(output.dtype.element_ty),
+            mask=(heads < HEADS)[:, None] & (dims < VALUE)[None, :],
+        )

@@ -3,14 +3,11 @@
 import torch
 
 from local_backend.kernels.cuda import layer_kernels
+from local_backend.kernels.cuda.tuning import padded_size
 from local_backend.runners.batch import AttentionConfig, ForwardBatch
 from local_backend.runners.layer_ops import HeadLayout, RMSNorm, TensorPair
 
 _BLOCK = 1024  # elements: one 16-byte load for each thread of four warps
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 class TritonOps:
@@ -22,7 +19,7 @@ class TritonOps:
     def add_norm(self, x: torch.Tensor, update: torch.Tensor | None, norm: RMSNorm) -> TensorPair:
         count, size = x.shape
         total, normed = x if update is None else torch.empty_like(x), torch.empty_like(x)
-        block = _power_of_two(size)
+        block = padded_size(size, 1)
         layer_kernels.add_norm[count,](
             x=x,
             update=x if update is None else update,
@@ -54,8 +51,8 @@ class TritonOps:
         cache = batch.kv_cache.layer(
             next(batch.layer_numbers), qkv[:, heads * head_dim :], kv_heads, head_dim
         )
-        all_heads, half_block = heads + 2 * kv_heads, _power_of_two(head_dim // 2)
-        head_block = min(_power_of_two(all_heads), max(1, _BLOCK // half_block))
+        all_heads, half_block = heads + 2 * kv_heads, padded_size(head_dim // 2, 1)
+        head_block = min(padded_size(all_heads, 1), max(1, _BLOCK // half_block))
         layer_kernels.rotate_and_store[len(qkv), -(-all_heads // head_block)](
             qkv=qkv,
             cosines=rotation[0],
