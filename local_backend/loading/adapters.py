@@ -68,7 +68,7 @@ class Adapter:
         """The model that the config names. Whole weights beside an adapter may have it merged already."""
         name = self._config.base_model_name_or_path
         try:
-            base = self._find_named(name, above)
+            return self._find_named(name, above)
         except (errors.NotFound, errors.AuthError, errors.ConnectionFailed) as error:
             if self.files.is_whole_model():
                 warnings.warn(
@@ -85,7 +85,6 @@ class Adapter:
                 hint=f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to a folder or a Hub id.",
                 status=404,
             ) from error
-        return base
 
     def _find_named(self, name: str | None, above: list[ModelFiles]) -> ModelFiles:
         if not name:

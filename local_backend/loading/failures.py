@@ -31,6 +31,15 @@ def examples(names: list[str]) -> str:
     return ", ".join(names[:3]) + more
 
 
+def quantization_refusal(message: str, hint: str | None = None) -> errors.Unsupported:
+    return errors.Unsupported(
+        message,
+        code="unsupported_quantization",
+        hint=hint
+        or "Use an unquantised copy, or run this one on a server such as vLLM and pass its base_url.",
+    )
+
+
 def _translate(name: str, part: str, error: Exception) -> errors.HFClientError:
     if isinstance(error, pickle.UnpicklingError):
         return errors.Unsupported(
@@ -50,8 +59,8 @@ def _translate(name: str, part: str, error: Exception) -> errors.HFClientError:
             hint='Use a smaller model, or LocalOptions(dtype="bfloat16").',
             status=500,
         )
-    # transformers reports a failed lazy import as its own, so the first error is the one that names it.
     if isinstance(error, ImportError):
+        # transformers reports a failed lazy import as its own, so the first error names the package.
         while isinstance(error.__cause__, ImportError):
             error = error.__cause__
         return errors.Unsupported(
@@ -75,7 +84,8 @@ def _translate(name: str, part: str, error: Exception) -> errors.HFClientError:
             hint="Correct it, or upgrade the library that wrote it.",
         )
     is_conversion = isinstance(error, RuntimeError) and "conversion of the weights" in str(error)
-    if is_conversion or (isinstance(error, ValueError) and not isinstance(error, json.JSONDecodeError)):
+    is_refusal = isinstance(error, ValueError | NotImplementedError)
+    if is_conversion or (is_refusal and not isinstance(error, json.JSONDecodeError)):
         return errors.Unsupported(
             f"transformers cannot build {name} from its config and weights: {cause}",
             hint="Check that they belong together, and that transformers is up to date.",

@@ -50,9 +50,9 @@ def find(name: str, revision: str | None, token: str | None) -> Path | None:
 
     def probe() -> None:
         try:
-            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):  # an adapter has no config.json
-                url = hub.hf_hub_url(name, "config.json", revision=revision)
-                hub.get_hf_file_metadata(url, token=token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):  # so the repository exists
+                if not _exists(name, "config.json", revision, token):
+                    _ask_for(name, ADAPTER_CONFIG, revision, token)
             outcome.put(None)
         except Exception as error:
             outcome.put(error)
@@ -68,6 +68,18 @@ def find(name: str, revision: str | None, token: str | None) -> Path | None:
     if _status(failure) == 429 or _status(failure) >= 500:
         return None  # probably transient, and the download retries
     raise translate_error(name, revision, failure) or failure from failure
+
+
+def _ask_for(name: str, file: str, revision: str | None, token: str | None) -> None:
+    url = hub.hf_hub_url(name, file, revision=revision)
+    hub.get_hf_file_metadata(url, token=token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def _exists(name: str, file: str, revision: str | None, token: str | None) -> bool:
+    with _may_be_absent():
+        _ask_for(name, file, revision, token)
+        return True
+    return False
 
 
 def _cached_folder(name: str, revision: str | None) -> Path | None:
@@ -138,12 +150,7 @@ class ModelFiles:
         """Whether any of these files exists. Nothing is downloaded."""
         if self.folder is not None:
             return any(map(self.get, files))
-        for file in files:
-            with _may_be_absent():
-                url = hub.hf_hub_url(self.name, file, revision=self.revision)
-                hub.get_hf_file_metadata(url, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-                return True
-        return False
+        return any(_exists(self.name, file, self.revision, self.token) for file in files)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """The object in a file, or an empty one if there is no such file."""

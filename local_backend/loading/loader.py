@@ -81,7 +81,7 @@ def _load(
         base.get("generation_config.json")
         paths = base.weights(getattr(config, "transformers_weights", None))
         stored = weights.read_headers(paths)
-        if not has_own_code:
+        if method or not has_own_code:
             quantization.check_tensors(base.name, stored, method)
         settings = base.arguments(trust)
         if any(path.suffix == ".bin" for path in paths):
@@ -112,7 +112,10 @@ def _load(
     for adapter, generation_config in zip(stack, generation_configs, strict=True):
         with _BUILD_LOCK:
             model = adapter.merge_into(model)
-        model.generation_config = generation_config or model.generation_config
+        if generation_config is not None:
+            if generation_config.eos_token_id is None:
+                generation_config.eos_token_id = model.generation_config.eos_token_id
+            model.generation_config = generation_config
     return model, tokenizer
 
 

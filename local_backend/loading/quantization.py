@@ -13,14 +13,13 @@ import torch
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 
 from hfclient import errors
-from local_backend.loading import hub_kernels
-from local_backend.loading.failures import examples, reason
+from local_backend.loading import compressed_tensors, hub_kernels
+from local_backend.loading.failures import examples, quantization_refusal, reason
 from local_backend.loading.hub import ModelFiles
 
 _FP8 = ("fp8", "mxfp8")
-# These run on kernels from the Hub. transformers can dequantise the first three instead.
-_HUB_KERNELS = (*_FP8, "mxfp4", "eetq", "fbgemm_fp8", "metal", "nvfp4")
 _DEQUANTIZED_AT_LOAD = (*_FP8, "mxfp4", "compressed-tensors")
+_HUB_KERNELS = ("eetq", "fbgemm_fp8", "metal", "nvfp4")  # these have no other way to run
 _PACKAGES = {
     "aqlm": "aqlm",
     "auto-round": "auto-round",
@@ -34,9 +33,15 @@ _PACKAGES = {
     "torchao": "torchao",
     "vptq": "vptq",
 }
-_OTHERWISE = "se an unquantised copy, or run this one on a server such as vLLM and pass its base_url."
+_ACTIVATION_SCALES = (
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "activation_scale",
+    "qscale_act",
+)
 # Integers also fill masks and tables of positions, which are not weights.
-_WEIGHT = re.compile(r"(weight(_packed)?|_proj|_blocks)$")
+_WEIGHT = re.compile(r"(weight(_packed)?|weight\._data|W_q|_proj|_blocks)$")
 _SCALE = re.compile(r"scale|zero_point|zeros$")
 
 
@@ -46,10 +51,6 @@ class Quantization:
 
     name: str
     settings: dict[str, Any]
-
-    @property
-    def is_dequantized(self) -> bool:
-        return self.name in _DEQUANTIZED_AT_LOAD and bool(self.settings.get("dequantize"))
 
 
 def prepare(
@@ -73,8 +74,10 @@ def prepare(
         if has_own_code and name:  # its own layers may apply it, and the weights are checked after the load
             return None
         raise _unknown(files.name, _describe(name, settings, config))
-    if name in _DEQUANTIZED_AT_LOAD:
-        runs_on_kernels = name in _HUB_KERNELS and trust and device.type == "cuda" and not for_adapter
+    if name == "compressed-tensors":
+        compressed_tensors.prepare(files.name, settings)
+    elif name in _DEQUANTIZED_AT_LOAD:
+        runs_on_kernels = trust and device.type == "cuda" and not for_adapter
         settings["dequantize"] = bool(settings.get("dequantize")) or not runs_on_kernels
     elif name in _HUB_KERNELS and not trust:
         raise hub_kernels.refusal(f"{files.name} is quantised with {name}, and needs a kernel")
@@ -84,32 +87,39 @@ def prepare(
             code="unsupported_quantization",
             hint="Set base_model_name_or_path in adapter_config.json to an unquantised copy.",
         )
-    if name == "compressed-tensors":
-        _check_compressed_tensors(files.name, settings)
+    if getattr(_validate(files.name, name, settings, device), "dequantize", False):
+        settings["dequantize"] = True  # as on a GPU that is too old for the kernels
+    return Quantization(name, settings)
+
+
+def _validate(name: str, method: str, settings: dict[str, Any], device: torch.device) -> Any:
+    """Run transformers' own checks ahead of the download, and return the settings as they leave them."""
     try:
         quantizer = AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=True)
         quantizer.validate_environment(device_map={"": device}, weights_only=True)
     except Exception as error:  # each method's library fails in its own way
-        can_install = isinstance(error, ImportError) and name in _PACKAGES
-        hint = f"Run `pip install {_PACKAGES[name]}`. Or u" if can_install else "U"
-        raise errors.Unsupported(
-            f"{files.name} is quantised with {name}, which cannot be applied here: {reason(error)}",
-            code="unsupported_quantization",
-            hint=hint + _OTHERWISE,
+        hint = None
+        if isinstance(error, ImportError) and method in _PACKAGES:
+            hint = f"Run `pip install {_PACKAGES[method]}`, or use an unquantised copy."
+        raise quantization_refusal(
+            f"{name} is quantised with {method}, which cannot be applied here: {reason(error)}", hint
         ) from error
-    return Quantization(name, settings)
+    return quantizer.quantization_config
 
 
 def finish(model: Any, method: Quantization | None, *, for_adapter: bool) -> Any:
-    """bitsandbytes is dequantised after the load: it is slow off CUDA, and would round an adapter away."""
+    """Dequantise what could not be as it was read."""
+    if method and method.name == "compressed-tensors" and not method.settings["dequantize"]:
+        compressed_tensors.decompress(model)
+    # bitsandbytes is slow off CUDA, and would round a merged adapter away.
     if method and method.name == "bitsandbytes" and (for_adapter or model.device.type != "cuda"):
-        return model.dequantize()
+        return model.dequantize(model.dtype)
     return model
 
 
 def check_tensors(name: str, stored: dict[str, torch.Tensor], method: Quantization | None) -> None:
     """Refuse quantised tensors that would be cast to floats with no scales, or with the wrong ones."""
-    if method and not method.is_dequantized:
+    if method and method.name not in _DEQUANTIZED_AT_LOAD:
         return  # the method's own layers hold them, and lack weights if the layout is another
     quantized = sorted(key for key, tensor in stored.items() if _is_quantized(key, tensor))
     if bare := [key for key in quantized if _scale_of(key, stored, method) is None]:
@@ -118,17 +128,19 @@ def check_tensors(name: str, stored: dict[str, torch.Tensor], method: Quantizati
         beside = sorted(key for key in stored if key.startswith(f"{owner}.") and _SCALE.search(key))
         cause = f"{method.name} has no scales for them" if method else "its config names no quantisation"
         dropped = f", so {examples(beside)} would be dropped" if beside else ""
-        raise _refusal(f"{name} has quantised weights ({kind}), such as {bare[0]}, but {cause}{dropped}.")
-    if method and method.name in _FP8:
+        raise quantization_refusal(
+            f"{name} has quantised weights ({kind}), such as {bare[0]}, but {cause}{dropped}."
+        )
+    if method and method.name in _FP8 and method.settings["dequantize"]:
         for key in quantized:
             _check_blocks(name, key, stored, method)
+    if method and method.name == "compressed-tensors":
+        compressed_tensors.check_experts(name, stored)
 
 
-def is_applied(key: str, method: Quantization | None) -> bool:
-    """Whether dequantising consumes this tensor, or makes it needless, as it does activations' scales."""
-    if method is None or not method.is_dequantized:
-        return False
-    return key.endswith(("input_scale", "input_zero_point", "input_global_scale", "activation_scale"))
+def is_for_activations(key: str, method: Quantization | None) -> bool:
+    """A dequantised model does not round its activations, so it has no use for their scales."""
+    return method is not None and method.name in _DEQUANTIZED_AT_LOAD and key.endswith(_ACTIVATION_SCALES)
 
 
 def _setting(config: Any, key: str) -> Any:
@@ -163,19 +175,7 @@ def _describe(name: object, settings: dict[str, Any], config: Any) -> str:
 
 
 def _unknown(name: str, description: str) -> errors.Unsupported:
-    return _refusal(f"{name} is quantised with {description}. transformers cannot apply that.")
-
-
-def _refusal(message: str) -> errors.Unsupported:
-    return errors.Unsupported(message, code="unsupported_quantization", hint=f"U{_OTHERWISE}")
-
-
-def _check_compressed_tensors(name: str, settings: dict[str, Any]) -> None:
-    """transformers ignores transforms, which is right only for those that are already in the weights."""
-    groups = (settings.get("transform_config") or {}).get("config_groups") or {}
-    places = {step["location"] for group in groups.values() for step in group["apply"]}
-    if places - {"weight_input", "weight_output"}:
-        raise _unknown(name, "compressed-tensors, and rotates its activations (transform_config)")
+    return quantization_refusal(f"{name} is quantised with {description}. transformers cannot apply that.")
 
 
 def _is_quantized(key: str, tensor: torch.Tensor) -> bool:
@@ -205,7 +205,7 @@ def _check_blocks(name: str, key: str, stored: dict[str, torch.Tensor], method: 
         return
     for size, count, step in zip(weight.shape[-2:], scale.shape[-2:], block, strict=True):
         if 1 < count == -(-size // step) and size % step:
-            raise _refusal(
+            raise quantization_refusal(
                 f"{name} is quantised with {method.name} in blocks of {tuple(block)}, which do not divide "
                 f"{key} of shape {tuple(weight.shape)}. transformers cannot dequantise that."
             )

@@ -26,9 +26,9 @@ _DTYPES = str_to_torch_dtype | {
 # Tables that old versions saved, and that are now computed. The last two serve other runtimes.
 _BUFFERS = re.compile(
     r"""(^|\.)(
-        (original_)?inv_freq | (cos|sin)_cached | rope\.freqs | position_ids | token_type_ids
+        (original_)?inv_freq | _?(cos|sin)_cached | rope\.freqs | position_ids | token_type_ids
         | (attn|attention|crossattention)\.(bias|masked_bias|causal_mask) | embed_positions(\._float_tensor)?
-        | _extra_state | (self_attn|[kv]_proj)\.(k|v|kv)_scale
+        | _extra_state | (self_attn|[kv]_proj)\.(k|v|kv|q|prob)_scale
     )$""",
     re.VERBOSE,
 )
@@ -68,6 +68,8 @@ def check(
     method: quantization.Quantization | None,
 ) -> None:
     """`report` is transformers' account of the load."""
+    if method:
+        name = f"{name}, which is quantised with {method.name},"
     if missing := sorted(report["missing_keys"]):  # transformers has filled them with random numbers
         raise errors.Unsupported(
             f"{name} lacks weights, such as {examples(missing)}.", hint="Use a whole causal language model."
@@ -86,7 +88,7 @@ def check(
             return part[0] not in modules
         if (layer := _LAYER.match(key)) and int(layer[1]) in prediction_layers:
             return True
-        return key in computed or bool(_BUFFERS.search(key)) or quantization.is_applied(key, method)
+        return key in computed or bool(_BUFFERS.search(key)) or quantization.is_for_activations(key, method)
 
     candidates = {*report["unexpected_keys"], *_unreported(model, modules, stored, method)}
     if unused := sorted(key for key in candidates if not is_harmless(key)):
@@ -100,7 +102,7 @@ def check(
 
 
 def converted_to_floats(model: Any, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The stored tensors but for those that a model's own code keeps in their type."""
+    """The stored tensors whose type was changed. A model's own code may keep others quantised."""
     held = model.state_dict()
     return {key: tensor for key, tensor in stored.items() if key in held and held[key].dtype != tensor.dtype}
 

@@ -165,6 +165,10 @@ def test_its_own_tokenizer_template_and_generation_config(tmp_path):
     assert (len(tokenizer), loader.end_tokens(model, tokenizer)) == (301, {300, 9})
     assert tokenizer.chat_template == small_tokenizer().chat_template
 
+    transformers.GenerationConfig(max_new_tokens=3).save_pretrained(adapter)
+    defaults = load(adapter)[0].generation_config
+    assert (defaults.max_new_tokens, defaults.eos_token_id) == (3, 7)
+
     (adapter / "chat_template.jinja").write_text("own")
     assert load(adapter)[1].chat_template == "own"
     (adapter / "tokenizer.json").unlink()
@@ -266,7 +270,12 @@ def test_its_config_imports_nothing(tmp_path, monkeypatch):
     assert_merged(tmp_path / "adapter", reference)
 
 
-def test_on_the_hub_and_from_the_cache(tmp_path, hub):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_on_the_hub_and_from_the_cache(tmp_path, hub, monkeypatch, is_mirror):
+    if is_mirror:  # which does not say why a file is missing
+        handler = hub.RequestHandlerClass
+        send = handler.send_header
+        monkeypatch.setattr(handler, "send_header", lambda *args: args[2] == "EntryNotFound" or send(*args))
     reference = train(tmp_path)
     amend(tmp_path / "adapter/adapter_config.json", base_model_name_or_path="own/base")
     hub.repositories |= {"own/adapter": tmp_path / "adapter"}

@@ -9,7 +9,7 @@ import transformers
 
 import hfclient as hf
 from hfclient import Client, LocalOptions
-from tests.local.checkpoints import amend, hub, refusal
+from tests.local.checkpoints import amend, hub, refusal, rewrite
 from tests.support.parts import random_model
 
 __all__ = ["hub"]
@@ -98,6 +98,8 @@ def test_what_needs_no_code_loads_without_it(folder):
     with_model_code(folder)
     amend(folder / "config.json", model_type="mistral", attn_implementation="flash_attention_2")
     pickle_weights(folder)
+    (folder / "custom_generate").mkdir()
+    shutil.copy(folder / "own.py", folder / "custom_generate/generate.py")
     assert say(folder) == expected
     assert not (folder / "ran").exists()
 
@@ -137,6 +139,14 @@ def test_a_config_is_refused_for_its_true_cause(folder, changes, message):
     error = str(refusal(folder))
     assert re.search(message, error, re.DOTALL)
     assert "causal" not in error
+
+
+def test_a_models_own_code_is_held_to_its_weights(folder):
+    with_model_code(folder)
+    amend(folder / "config.json", quantization_config={"quant_method": "own"})
+    narrow = {"lm_head.weight": torch.ones(300, 32, dtype=torch.int8)}
+    rewrite(folder, lambda tensors: tensors.update(narrow))
+    assert "(int8), such as lm_head.weight" in str(refusal(folder, trust_remote_code=True))
 
 
 def test_a_missing_package_is_named(folder):

@@ -10,14 +10,15 @@ import torch
 import transformers
 from transformers.integrations import hub_kernels
 
-from hfclient import Client, LocalOptions
-from local_backend.loading import hub, loader, quantization
+from hfclient import Client, LocalOptions, Unsupported
+from local_backend.loading import compressed_tensors, hub, loader, quantization
 from tests.local.checkpoints import amend, assert_same_logits, refusal, rewrite, save_fp8
 from tests.support.parts import random_config, random_model, save_small
 
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 QWEN_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_value_heads": 16}
 FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
@@ -138,6 +139,24 @@ def test_fp8_with_static_activation_scales(tmp_path):
     assert_same_logits(rewrite(tmp_path, lambda tensors: tensors.update({key: torch.tensor(0.5)})), reference)
 
 
+def test_fp8_with_one_scale_for_each_matrix(tmp_path):
+    def squeeze(tensors):
+        tensors.update({key: value.squeeze() for key, value in tensors.items() if "scale" in key})
+
+    reference = save_fp8(tmp_path, random_model(), (64, 64))
+    settings = {"quant_method": "fp8", "weight_block_size": None}
+    amend(rewrite(tmp_path, squeeze) / "config.json", quantization_config=settings)
+    assert_same_logits(tmp_path, reference)
+
+
+def test_what_transformers_drops_from_compressed_tensors():
+    rotation = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
+    with pytest.raises(Unsupported, match="transform_config"):
+        compressed_tensors.prepare("model", {"transform_config": rotation})
+    with pytest.raises(Unsupported, match="experts.0.up_proj.weight_global_scale"):
+        compressed_tensors.check_experts("model", ["layers.0.mlp.experts.0.up_proj.weight_global_scale"])
+
+
 def test_fp8_blocks_that_do_not_divide_a_matrix(tmp_path):
     """transformers would scale 48 rows as two blocks of 24, without a word."""
     save_fp8(tmp_path, random_model(), (32, 32))
@@ -164,7 +183,9 @@ def test_mxfp4(tmp_path, trust):
 
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])
 @pytest.mark.parametrize(("trust", "adapter"), [(False, False), (True, False), (True, True)])
-def test_on_cuda_only_trust_keeps_weights_quantised(tmp_path, method, trust, adapter):
+def test_on_cuda_only_trust_keeps_weights_quantised(tmp_path, monkeypatch, method, trust, adapter):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     config = random_config("GptOss", quantization_config={"quant_method": method})
     files, device = hub.ModelFiles(str(tmp_path), None, None), torch.device("cuda", 0)
     quantization.prepare(files, config, device, trust=trust, has_own_code=False, for_adapter=adapter)
@@ -178,6 +199,7 @@ def test_on_cuda_only_trust_keeps_weights_quantised(tmp_path, method, trust, ada
         ("Llama", {}, {"attn_implementation": "kernels-community/flash-attn2"}),
         ("Mixtral", EXPERTS, {"experts_implementation": "sonicmoe"}),
         ("Bamba", MAMBA | {"attn_layer_indices": [1]}, {}),
+        ("Qwen3_5Text", LINEAR | {"layer_types": ["linear_attention", "full_attention"]}, {}),
     ],
 )
 def test_no_kernel_is_fetched(tmp_path, family, settings, changes):

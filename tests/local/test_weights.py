@@ -116,3 +116,13 @@ def test_a_vision_tower_that_is_built_is_checked_too(tmp_path):
     )
     save_small(tmp_path, transformers.AutoModelForImageTextToText.from_config(config))
     assert "vision_tower.ln_pre.bias" in str(refusal(add(tmp_path, "vision_tower.ln_pre.bias")))
+
+
+@pytest.mark.filterwarnings("ignore:.*ragged batches")
+def test_the_language_model_alone_of_a_checkpoint_with_a_tower(tmp_path):
+    config = transformers.Llama4Config(
+        text_config=random_config("Llama4Text", num_local_experts=2, intermediate_size_mlp=48),
+        vision_config=random_config("Llama4Vision", projector_input_dim=8, projector_output_dim=8),
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    assert_same_logits(save_small(tmp_path, model), model)
