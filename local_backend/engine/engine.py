@@ -1,10 +1,16 @@
-"""The step loop: schedule, run, accept. `EngineThread` calls it."""
+"""The step loop: schedule, run, accept. `EngineThread` calls it.
 
-import contextlib
-import itertools
+A GPU runs a forward pass while the host goes on, so the host does what it can after the launch: the last
+step's text, and this step's masks. With overlap scheduling, it also leaves a step's tokens in flight on the
+device, and launches the next step on them before it reads them. That step has no drafts, and forced text
+comes a step late, so the engine runs ahead only while its requests gain little from those.
+"""
+
+import math
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -14,12 +20,19 @@ from local_backend.constraints.base import StepDeferred
 from local_backend.engine.backlog import Backlog
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool
 from local_backend.engine.request import EngineRequest
-from local_backend.engine.sampling import NO_TOKENS, SampledToken, SamplingInput, SamplingParams, sample_batch
-from local_backend.engine.scheduler import Scheduler, TokenSpan
+from local_backend.engine.sampling import (
+    NO_TOKENS,
+    PendingTokens,
+    SampledToken,
+    SamplingInput,
+    SamplingParams,
+    start_sampling,
+)
+from local_backend.engine.scheduler import DraftTokens, InFlightToken, Scheduler, TokenSpan
 from local_backend.engine.speculative import DraftProposer
 from local_backend.loading.memory import is_out_of_memory
+from local_backend.runners import selection
 from local_backend.runners.runner import ModelRunner, RaggedRunner
-from local_backend.runners.selection import can_sample_on
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 ScheduledBatch = list[tuple[EngineRequest, TokenSpan]]
@@ -27,6 +40,15 @@ ScheduledBatch = list[tuple[EngineRequest, TokenSpan]]
 _OOM_RECOVERY_STEPS = 256  # after this many steps without running out of memory, the token limit doubles
 _REQUEST_OVERHEAD = 0.7  # the cost of having a request in a step at all, in tokens
 _GREEDY = SamplingInput(SamplingParams(), None, None, NO_TOKENS, {})
+_MIN_GAIN = 0.1  # tokens a step, below which a request is not worth looking for drafts
+_PROBE_STEPS = 16  # how often drafts are looked for all the same, in case a reply has begun to copy
+
+
+class _InFlightStep(NamedTuple):
+    """A step whose tokens are unread, and the row of each request that gets one."""
+
+    pending: PendingTokens
+    rows: list[tuple[EngineRequest, int]]
 
 
 class Engine:
@@ -37,14 +59,19 @@ class Engine:
     ) -> None:
         self._runner = runner
         self._vocab_size = len(vocabulary)
-        self._sample_on_device = options.fast_paths and can_sample_on(device)
+        self._sample_on_device = options.fast_paths and selection.can_sample_on(device)
         self._proposer = DraftProposer(vocabulary)
         # transformers' own cache cannot drop rejected drafts.
         self._speculative = options.fast_paths and runner.prefix_caching
+        is_cuda = selection.is_cuda(device)
+        self._overlaps = is_cuda and options.fast_paths
+        self._in_flight: _InFlightStep | None = None
+        self._unsent: list[EngineRequest] = []
+        self._steps_since_probe = 0
         # The tokens that keep the device busy, and a step's fixed cost in tokens: mostly reading the weights.
-        max_step_tokens, self._step_overhead = (4096, 128) if device.type == "cuda" else (256, 8)
+        max_step_tokens, self._step_overhead = (4096, 128) if is_cuda else (256, 8)
         self._max_step_tokens = max(max_step_tokens, 2 * options.max_batch)
-        num_blocks, on_cpu = runner.cache_tokens // BLOCK_SIZE, device.type == "cpu"
+        num_blocks, on_cpu = runner.cache_tokens // BLOCK_SIZE, device.type == "cpu" and not is_cuda
         # Memory is committed lazily only on the CPU, and a size that the user chose is meant to be used.
         max_evictable = num_blocks // 8 if on_cpu and options.cache_tokens is None else None
         self.scheduler = Scheduler[EngineRequest](
@@ -66,7 +93,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self.backlog)
+        return bool(self.scheduler.running or self.scheduler.waiting or self.backlog or self._in_flight)
 
     def add_request(self, request: EngineRequest) -> None:
         if request.group.size == 1:
@@ -85,22 +112,33 @@ class Engine:
             for request in self.backlog.take_due():
                 self._advance(request)
             self.backlog.start_helpers()
-        if scheduled := self.scheduler.schedule():
-            for batch, sampled in self._run(scheduled):
-                self._accept(batch, sampled)
-            for request, _ in scheduled:
-                if not (request.ready or request.finished):
-                    self.backlog.add(request)
+        scheduled = self.scheduler.schedule()
+        requests = [request for request, _ in scheduled]
+        self._steps_since_probe += 1
+        if self._in_flight is not None:
+            requests += [request for request, _ in self._in_flight.rows]
+            self._run_ahead(scheduled)
+        elif scheduled:
+            self._run(scheduled)
+        for request in dict.fromkeys(one for one in requests if not (one.ready or one.finished)):
+            self.backlog.add(request)
+        if not (self._overlaps and any(one.ready and not one.finished for one in requests)):
+            self._send_text()  # no launch is sure to follow
         self.scheduler.remove_finished()
-        self.is_stalled = not scheduled and bool(self.backlog) and not self.backlog.has_due
+        if not self.busy:  # an idle engine must not keep a cancelled request alive
+            self._unsent.clear()
+        self.is_stalled = not requests and bool(self.backlog) and not self.backlog.has_due
         self.last_step_time = time.monotonic()
         self._steps_since_oom += 1
         if self._steps_since_oom % _OOM_RECOVERY_STEPS == 0:
             self._token_limit = min(2 * self._token_limit, self._max_step_tokens)
 
     def _advance(self, request: EngineRequest) -> None:
-        with _fail_on_error(request):
+        try:
             request.jump_forward()
+            request.send_text()
+        except BaseException as error:
+            _interrupt(request, error)
         if request.finished:  # a reply that is wholly forced needs no model
             return
         if not request.ready:
@@ -109,87 +147,165 @@ class Engine:
             request.is_scheduled = True
             self.scheduler.add(request, first=request.is_follow_up)
 
-    def _run(self, batch: ScheduledBatch) -> Iterator[tuple[ScheduledBatch, list[SampledToken]]]:
-        """Yields each forward pass that succeeded. Normally there is one, with draft tokens."""
+    def _run(self, batch: ScheduledBatch) -> None:
+        """Normally one forward pass, which either has draft tokens or is left in flight."""
+        may_run_ahead = False
         if self._speculative and self._token_limit == self._max_step_tokens:
-            drafted = self._add_drafts(batch)
-            if drafted != batch and isinstance(sampled := self._forward(drafted), list):
-                yield drafted, sampled
+            # A lookup for a lone request costs little beside a CPU's step.
+            period = _PROBE_STEPS if self._overlaps else min(_PROBE_STEPS, len(batch) // 2)
+            if is_probe := self._steps_since_probe >= period:
+                self._steps_since_probe = 0
+            may_run_ahead = self._may_run_ahead(batch)
+            drafted = self._add_drafts(batch, is_probe) if is_probe or not may_run_ahead else batch
+            if drafted != batch and self._forward(drafted) is None:
                 return
-        yield from self._run_or_split(batch)
+        self._run_or_split(batch, may_run_ahead)
 
-    def _run_or_split(self, batch: ScheduledBatch) -> Iterator[tuple[ScheduledBatch, list[SampledToken]]]:
+    def _may_run_ahead(self, batch: ScheduledBatch) -> bool:
+        """Whether the next step gains more from an early launch than from drafts and forced tokens."""
+        if not self._overlaps or self._steps_since_probe + 1 >= _PROBE_STEPS:
+            return False
+        if self._runner.long_rope_threshold < math.inf:  # a step's encoding depends on the lengths
+            return False
+        if any(request.images for request, _ in batch):  # some models run these with their own cache
+            return False
+        return sum(request.gain for request, _ in batch) < _MIN_GAIN * len(batch)
+
+    def _run_ahead(self, batch: ScheduledBatch) -> None:
+        """Launch a step before reading the tokens of the one in flight."""
+        if not batch or self._forward(batch, self._may_run_ahead(batch)) is not None:
+            self._steps_since_probe = _PROBE_STEPS  # a pass that failed is run again alone, and split there
+            self._collect([])
+
+    def _run_or_split(self, batch: ScheduledBatch, may_run_ahead: bool = False) -> None:
         """A batch that fails is halved, which needs less memory and isolates a request that is at fault."""
         size, (request, span) = sum(span.end - span.start for _, span in batch), batch[0]
         if size <= self._token_limit:
-            outcome = self._forward(batch)
-            if isinstance(outcome, list):
-                yield batch, outcome
+            if (error := self._forward(batch, may_run_ahead)) is None:
                 return
-            if is_out_of_memory(outcome):
+            if is_out_of_memory(error):
                 # If one token is too much, the request is at fault and not the size of the pass.
                 self._token_limit, self._steps_since_oom = size // 2 or self._max_step_tokens, 0
             if len(batch) == 1 and size <= self._token_limit:
-                request.fail(_model_failed(outcome))
+                request.fail(_model_failed(error))
                 return
         if len(batch) > 1:
-            yield from self._run_or_split(batch[: len(batch) // 2])
-            yield from self._run_or_split(batch[len(batch) // 2 :])
+            self._run_or_split(batch[: len(batch) // 2])
+            self._run_or_split(batch[len(batch) // 2 :])
         else:  # the rest of its prefill is left for later steps
-            yield from self._run_or_split([(request, span._replace(end=span.start + self._token_limit))])
+            self._run_or_split([(request, span._replace(end=span.start + self._token_limit))])
 
-    def _add_drafts(self, batch: ScheduledBatch) -> ScheduledBatch:
+    def _add_drafts(self, batch: ScheduledBatch, is_probe: bool) -> ScheduledBatch:
         # The more requests share a step's fixed cost, the less one gains by needing fewer steps.
         saving, drafted = _REQUEST_OVERHEAD + self._step_overhead / len(batch), []
         for request, span in batch:
-            with _fail_on_error(request):
-                may_draft = span.is_last_chunk and self.scheduler.may_draft(request)
-                if may_draft and (drafts := request.propose_drafts(self._proposer, saving)):
-                    longer = span._replace(drafts=drafts)
-                    span = longer if self.scheduler.allocate_drafts(longer) else span
+            if (is_probe or request.gain >= _MIN_GAIN) and span.is_last_chunk:
+                try:
+                    may_draft = self.scheduler.may_draft(request)
+                    if may_draft and (drafts := request.propose_drafts(self._proposer, saving)):
+                        longer = span._replace(drafts=drafts)
+                        span = longer if self.scheduler.allocate_drafts(longer) else span
+                except BaseException as error:
+                    _interrupt(request, error)
             drafted.append((request, span))
         return drafted
 
-    def _forward(self, batch: ScheduledBatch) -> list[SampledToken] | Exception:
-        """Run the model once and sample, or return the error."""
+    def _forward(self, batch: ScheduledBatch, may_run_ahead: bool = False) -> Exception | None:
+        """Run the model once, sample and accept, or return the model's error."""
         try:
+            num_rows = [len(span.sample_offsets) for _, span in batch]
             states = self._runner.forward([span for _, span in batch])
-            # A GPU is still running the model, so computing the masks here costs no time.
-            inputs = [one for request, span in batch for one in _sampling_inputs(request, span)]
-            return sample_batch(self._runner, states, inputs, self._vocab_size, self._sample_on_device)
+            # A GPU is still running the model, so the text and the masks cost no time here.
+            self._send_text()
+            batch = self._collect(batch)
+            inputs = _sampling_inputs(batch, num_rows)
+            pending = start_sampling(self._runner, states, inputs, self._vocab_size, self._sample_on_device)
+            sampled = None if may_run_ahead and pending.on_device is not None else pending.read()
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the memory
             for request, _ in batch:  # transformers' cache may be half written
                 request.past_key_values = None
             return error
+        row, in_flight = 0, []
+        for (request, span), count in zip(batch, num_rows, strict=True):
+            if not count or not span.is_last_chunk or request.finished:
+                span = span._replace(drafts=())
+            elif not request.ready:  # its mask was deferred, so its last token is run again
+                span, request.past_key_values = span._replace(end=span.end - 1, drafts=()), None
+            elif sampled is None:
+                request.in_flight = InFlightToken(pending.on_device, row)
+                in_flight.append((request, row))
+            else:
+                num_accepted = self._accept(request, sampled[row : row + count], span.drafts)
+                if num_accepted < len(span.drafts):
+                    span = span._replace(drafts=span.drafts[:num_accepted])
+            self.scheduler.mark_computed(span)
+            row += count
+        self._in_flight = _InFlightStep(pending, in_flight) if in_flight else None
+        return None
 
-    def _accept(self, batch: ScheduledBatch, sampled: list[SampledToken]) -> None:
-        remaining = iter(sampled)
-        for request, span in batch:
-            num_accepted, tokens = 0, list(itertools.islice(remaining, len(span.sample_offsets)))
-            if tokens and not request.ready:  # its mask was deferred, so its last token is run again
-                span, request.past_key_values = span._replace(end=span.end - 1), None
-            elif tokens and not request.finished:
-                with _fail_on_error(request):
-                    num_accepted = request.accept(tokens, span.drafts, self._proposer)
-            self.scheduler.mark_computed(span._replace(drafts=span.drafts[:num_accepted]))
+    def _collect(self, batch: ScheduledBatch) -> ScheduledBatch:
+        """Accept the tokens in flight. Returns `batch`, less any of them that was not appended."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return batch
+        for request, _ in step.rows:
+            request.in_flight = None
+        try:
+            sampled = step.pending.read()
+        except Exception as error:
+            for request, _ in step.rows:
+                request.fail(_model_failed(error))
+            raise
+        valid: dict[EngineRequest, int] = {}
+        for request, row in step.rows:
+            position = len(request.tokens)
+            if not request.finished:
+                self._accept(request, [sampled[row]], ())
+            if request.tokens[position : position + 1] != [sampled[row].token]:  # such as an end token
+                valid[request] = position
+        if not valid:
+            return batch
+        return [(one, span._replace(end=min(span.end, valid.get(one, span.end)))) for one, span in batch]
+
+    def _accept(
+        self, request: EngineRequest, sampled: list[SampledToken], drafts: tuple[DraftTokens, ...]
+    ) -> int:
+        self._unsent.append(request)
+        try:
+            return request.accept(sampled, drafts, self._proposer)
+        except BaseException as error:
+            _interrupt(request, error)
+            return 0
+
+    def _send_text(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        for request in unsent:
+            try:
+                request.send_text()
+            except BaseException as error:
+                _interrupt(request, error)
 
 
-def _sampling_inputs(request: EngineRequest, span: TokenSpan) -> list[SamplingInput]:
-    if span.is_last_chunk and request.ready and not request.finished:
-        with _fail_on_error(request):
-            return request.sampling_inputs(span.drafts)
-    return [_GREEDY] * len(span.sample_offsets)
+def _sampling_inputs(batch: ScheduledBatch, num_rows: list[int]) -> list[SamplingInput]:
+    """A row whose token is not wanted after all, as when forced text came after its launch, is greedy."""
+    inputs: list[SamplingInput] = []
+    for (request, span), count in zip(batch, num_rows, strict=True):
+        if count and request.ready and not request.finished and span.is_last_chunk:
+            try:
+                inputs += request.sampling_inputs(span.drafts)
+                continue
+            except BaseException as error:
+                _interrupt(request, error)
+        inputs += [_GREEDY] * count
+    return inputs
 
 
-@contextlib.contextmanager
-def _fail_on_error(request: EngineRequest) -> Iterator[None]:
+def _interrupt(request: EngineRequest, error: BaseException) -> None:
     """An error fails only this request. One from a user's guide reaches the caller as it was raised."""
-    try:
-        yield
-    except StepDeferred as step:
-        request.defer(step)
-    except BaseException as error:
+    if isinstance(error, StepDeferred):
+        request.defer(error)
+    else:
         request.fail(_model_failed(error) if is_out_of_memory(error) else error)
 
 

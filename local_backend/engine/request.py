@@ -22,6 +22,7 @@ from local_backend.tokenizer.vocabulary import Vocabulary
 _REPETITION_TOKENS = 512
 _MAX_PERIOD = 64
 _FORCED_AT_ONCE = 64  # tokens
+_GAIN_DECAY = 0.8
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,6 +39,8 @@ class EngineRequest(Sequence, ABC):
         self.is_scheduled = False
         self.is_follow_up = False
         """It goes on from a request that has just ended, so it runs while that one's prefix is cached."""
+        self.gain = 0.5
+        """A moving average of the tokens beyond one that a step gives it, forced or drafted."""
 
     @abstractmethod
     def jump_forward(self) -> None:
@@ -55,6 +58,9 @@ class EngineRequest(Sequence, ABC):
         self, sampled: list[SampledToken], drafts: tuple[DraftTokens, ...], proposer: DraftProposer
     ) -> int:
         """Returns how many drafts were accepted."""
+
+    def send_text(self) -> None:
+        """Emit what has been appended. The next step does not need that, so it can wait for its launch."""
 
     def defer(self, step: StepDeferred) -> None:
         self.ready, self.deferred = False, step.with_traceback(None)
@@ -96,6 +102,9 @@ class RequestState(EngineRequest):
         self._forced: deque[tuple[int, bool]] = deque()
         """Forced tokens that are yet to be appended, each with its `as_encoded`."""
         self._num_generated = 0
+        self._unsent: list[tuple[SampledToken, bool]] = []
+        """Appended tokens that are yet to be detokenized, each with its `trim_space`."""
+        self._num_sent = 0
         self._has_text = False
         self._mask = TokenMask()
         self._lookup = PromptLookup(len(self.tokens))
@@ -173,14 +182,21 @@ class RequestState(EngineRequest):
     ) -> int:
         """Append sampled tokens up to the first that differs from its draft. Returns the drafts accepted."""
         proposed, self._skipped_draft = (*drafts, self._skipped_draft), None
-        for num_accepted, (one, draft) in enumerate(zip(sampled, proposed, strict=True)):
+        before, num_accepted = len(self.tokens), 0
+        for one, draft in zip(sampled, proposed, strict=True):
             length = len(self.tokens)
             self._accept_sampled(one)
             if draft is not None:
                 proposer.record(draft, one.token == draft.tokens[0])
-            if draft is None or not self.ready or self.tokens[length:] != draft.tokens:
-                return num_accepted
-        return len(drafts)
+            if (
+                num_accepted == len(drafts)
+                or not self.ready
+                or self.tokens[length:] != drafts[num_accepted].tokens
+            ):
+                break
+            num_accepted += 1
+        self.gain = self.gain * _GAIN_DECAY + (len(self.tokens) - before - 1) * (1 - _GAIN_DECAY)
+        return num_accepted
 
     def _accept_sampled(self, sampled: SampledToken) -> None:
         if not math.isfinite(sampled.logprob):
@@ -215,31 +231,54 @@ class RequestState(EngineRequest):
         self.tokens.append(token)
         self._num_generated += 1
         self.sampler.record(token)
+        self._unsent.append((sampled, trim_space))
+        if self.first_tokens is not None and self.vocabulary.token_bytes[token].strip():
+            self.first_tokens = None
+
+    def send_text(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        for sampled, trim_space in unsent:
+            self._send_token(sampled, trim_space)
+            if self.detokenizer.stopped:  # any tokens after a stop string are dropped
+                self._send_finish("stop")
+                return
+
+    def fail(self, error: BaseException) -> None:
+        self.send_text()
+        if not self.detokenizer.stopped:
+            super().fail(error)
+
+    def _finish(self, reason: FinishReason, detail: str | None = None) -> None:
+        self.send_text()
+        if not self.detokenizer.stopped:
+            self._send_finish(reason, detail)
+
+    def _send_token(self, sampled: SampledToken, trim_space: bool) -> None:
+        token = sampled.token
         piece = self.vocabulary.token_bytes[token]
+        self._num_sent += 1
         begins_text = not self._has_text and not self.detokenizer.parser.in_call
         trim = trim_space and self.vocabulary.adds_space and begins_text
         self._has_text |= bool(piece)
-        if piece.strip():
-            self.first_tokens = None
         delta = self.detokenizer.feed(token, piece.removeprefix(b" ") if trim else piece)
         described = Token(token, delta.content, sampled.logprob, not piece)
         logprob = self._token_logprob(sampled) if self.sampler.params.logprobs else None
         self.emit(TokenOutput(self.index, described, delta, logprob, None if self.alike is None else sampled))
-        if self.detokenizer.stopped:
-            self._finish("stop")
 
-    def _finish(self, reason: FinishReason, detail: str | None = None) -> None:
+    def _send_finish(self, reason: FinishReason, detail: str | None = None) -> None:
         self.finished = True
         text = self.detokenizer
         delta = text.flush()
         if reason == "stop" and text.has_tool_calls:
             reason = "tool_calls"
-        usage = self._num_generated, text.reasoning_tokens, self.num_cached_tokens or 0
+        usage = self._num_sent, text.reasoning_tokens, self.num_cached_tokens or 0
         cuts = text.stopped and not text.hit_markup, text.hit_markup
         self.emit(FinishOutput(self.index, delta, reason, detail or reason, *cuts, *usage))
 
     def _is_repeating(self) -> bool:
         if self._num_generated < _REPETITION_TOKENS:
+            return False
+        if self.tokens[-1] not in self.tokens[-1 - _MAX_PERIOD : -1]:  # the usual case, and quick
             return False
         tail, periods = self.tokens[-_REPETITION_TOKENS:], range(1, _MAX_PERIOD + 1)
         return any(tail[period] == tail[0] and tail[period:] == tail[:-period] for period in periods)

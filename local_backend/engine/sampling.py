@@ -4,7 +4,7 @@ import copy
 import functools
 import random
 from collections import Counter, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from local_backend.engine.scheduler import DraftTokens
+from local_backend.kernels import nucleus
 from local_backend.runners.runner import ModelRunner
-from local_backend.tensors import Bitmask, IntArray, to_device
+from local_backend.tensors import Bitmask, IntArray, to_device, to_host
 
 _MIN_TEMPERATURE = 1e-5  # below this, dividing by the temperature overflows
 _MAX_FACTOR = 1e20  # in float32, a larger temperature or penalty would overflow
 _SPARSE_MASK_BYTES = 256  # with at most this many nonzero bytes, only the allowed logits are computed
-_FEW_CANDIDATES = 512  # top_k and top_p seldom keep more tokens, and sorting them all is slow on a CPU
 _DENSE_BIAS_ENTRIES = 128  # a larger logit_bias is added as one vector
 _ALTERNATIVES = 8
 _NEVER = -1e4  # a log-probability
@@ -103,6 +103,9 @@ class SamplerState:
     ) -> None:
         self.params = params
         self._exempt = frozenset(exempt)
+        self._has_penalties = bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
         self._prompt_tokens = NO_TOKENS
         if params.repetition_penalty != 1:
             self._prompt_tokens = np.fromiter(set(prompt) - self._exempt, np.int64)
@@ -131,7 +134,7 @@ class SamplerState:
             self._uniforms.popleft()
 
     def record(self, token: int) -> None:
-        if token not in self._exempt:
+        if self._has_penalties and token not in self._exempt:
             self._counts[token] += 1
             self._penalise(self._offsets, token, self._counts[token])
 
@@ -166,6 +169,26 @@ class SampledToken(NamedTuple):
     top_logprobs: list[tuple[int, float]]
     raw_logprob: float = 0.0
     """Before the mask, if it was asked for."""
+
+
+class PendingTokens(NamedTuple):
+    """A step's tokens, which the device may still be computing."""
+
+    read: Callable[[], list[SampledToken]]
+    on_device: torch.Tensor | None = None
+    """Their ids, for a step that is launched before they are read."""
+
+
+def start_sampling(
+    runner: ModelRunner, states: torch.Tensor, inputs: list[SamplingInput], vocab_size: int, on_device: bool
+) -> PendingTokens:
+    """As `sample_batch`, but it does not wait for the device unless a row needs a second pass."""
+    is_one_pass = all(row.targets is None and row.alike is None for row in inputs)
+    has_sparse = runner.supports_partial_logits and any(map(_is_sparse, inputs))
+    if inputs and on_device and is_one_pass and not has_sparse:
+        return _start(runner.logits(states)[:, :vocab_size], inputs)
+    sampled = sample_batch(runner, states, inputs, vocab_size, on_device)
+    return PendingTokens(lambda: sampled)
 
 
 def sample_batch(
@@ -223,13 +246,26 @@ def _sample_sparse(
     ]
 
 
-def sample(logits: torch.Tensor, inputs: list[SamplingInput]) -> list[SampledToken]:
+def _start(logits: torch.Tensor, inputs: list[SamplingInput]) -> PendingTokens:
     count = min(max(row.num_alternatives for row in inputs), logits.shape[1])
-    sampled = []
-    for row, values in zip(inputs, sample_on_device(logits, inputs, count).tolist(), strict=True):
-        others = list(zip(map(int, values[2 : 2 + count]), values[2 + count :], strict=True))
-        wanted = [pair for pair in others[: row.num_alternatives] if pair[1] > -np.inf]
-        sampled.append(SampledToken(int(values[0]), values[1], wanted))
+    table = sample_on_device(logits, inputs, count)
+    read_table = to_host(table)
+
+    def read() -> list[SampledToken]:
+        sampled = []
+        for row, values in zip(inputs, read_table(), strict=True):
+            wanted = []
+            if count:
+                others = list(zip(map(int, values[2 : 2 + count]), values[2 + count :], strict=True))
+                wanted = [pair for pair in others[: row.num_alternatives] if pair[1] > -np.inf]
+            sampled.append(SampledToken(int(values[0]), values[1], wanted))
+        return sampled
+
+    return PendingTokens(read, table[:, 0])
+
+
+def sample(logits: torch.Tensor, inputs: list[SamplingInput]) -> list[SampledToken]:
+    sampled = _start(logits, inputs).read()
     if alike := {index: row.alike for index, row in enumerate(inputs) if row.alike is not None}:
         chosen = {index: np.array([sampled[index].token]) for index in alike}
         targets = [tokens if chosen[index] in tokens else chosen[index] for index, tokens in alike.items()]
@@ -258,7 +294,7 @@ def _random_rows(inputs: list[SamplingInput], logits: torch.Tensor) -> list[list
     groups: dict[bool, list[int]] = {}
     for index, row in enumerate(inputs):
         if row.uniform is not None:
-            is_wide = logits.is_cpu and _FEW_CANDIDATES < row.params.top_k < logits.shape[1]
+            is_wide = logits.is_cpu and nucleus.FEW_CANDIDATES < row.params.top_k < logits.shape[1]
             groups.setdefault(is_wide, []).append(index)
     return list(groups.values())
 
@@ -317,35 +353,13 @@ def _draw(scores: torch.Tensor, likeliest: torch.Tensor, inputs: list[SamplingIn
     temperature, top_p, min_p, last, uniform = to_device(np.array(table, np.float32), device).split(1, 1)
     weights = (scores / temperature).exp_()
     if limited := [count for count in counts if count < vocab_size]:
-        floor = _largest(weights, max(limited)).gather(1, last.long().clamp_(max=max(limited) - 1))
+        floor = nucleus.largest(weights, max(limited)).gather(1, last.long().clamp_(max=max(limited) - 1))
         weights *= (weights >= floor) | (last == vocab_size - 1)
     if kept := [count for count, one in zip(counts, settings, strict=True) if one.top_p < 1]:
-        weights *= weights >= _top_p_threshold(weights, top_p, max(kept))
+        weights *= weights >= nucleus.top_p_threshold(weights, top_p, max(kept))
     if any(one.min_p for one in settings):
         weights *= weights >= min_p
     bounds = weights.cumsum(-1)
     # Only a token with weight, so that rounding can never land on a masked one.
     found, tokens = ((bounds > uniform * bounds[:, -1:]) & (weights > 0)).max(-1, keepdim=True)
     return torch.where(found, tokens, likeliest)
-
-
-def _top_p_threshold(weights: torch.Tensor, top_p: torch.Tensor, max_kept: int) -> torch.Tensor:
-    """The smallest weight among the likeliest tokens that make up `top_p` of the whole."""
-    wanted = weights.sum(-1, keepdim=True) * top_p * (top_p < 1)
-    ordered = _largest(weights, min(max_kept, _FEW_CANDIDATES) if weights.is_cpu else max_kept)
-    threshold = _last_needed(ordered, wanted)
-    if ordered.shape[1] < max_kept and (is_flat := ordered.sum(-1) < wanted[:, 0]).any():
-        threshold[is_flat] = _last_needed(_largest(weights[is_flat], max_kept), wanted[is_flat])
-    return threshold * (top_p < 1)
-
-
-def _last_needed(ordered: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    last = (ordered.cumsum(-1) < wanted).sum(-1, keepdim=True).clamp_(max=ordered.shape[1] - 1)
-    return ordered.gather(1, last)
-
-
-def _largest(weights: torch.Tensor, count: int) -> torch.Tensor:
-    """Each row's `count` largest values, in descending order."""
-    if weights.is_cpu and count > _FEW_CANDIDATES:  # NumPy's sort is vectorised, and torch's is not
-        return torch.from_numpy(np.sort(weights.numpy())[:, ::-1][:, :count].copy())
-    return weights.topk(count).values

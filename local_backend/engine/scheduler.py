@@ -20,6 +20,13 @@ from local_backend.engine.fairness import PREFILL_SHARE, ChoiceGroup, FairShare
 _ATTENTION_PARITY = 4096  # about the position at which a token's attention costs as much as its weights
 
 
+class InFlightToken(NamedTuple):
+    """A sampled token that the host has not read yet: `sampled[row]`, on the device."""
+
+    sampled: Any
+    row: int
+
+
 @dataclass(eq=False)
 class Sequence:
     """What the scheduler and the runners know of a request."""
@@ -37,10 +44,16 @@ class Sequence:
     """If not, it keeps its place and its blocks, and sits out steps."""
     group: ChoiceGroup = field(default_factory=ChoiceGroup)
     images: tuple[PromptImage, ...] = ()
+    in_flight: InFlightToken | None = None
+    """It follows `tokens`, and is scheduled like them."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) if self.in_flight is None else len(self.tokens) + 1
 
     @property
     def num_pending(self) -> int:
-        return len(self.tokens) - self.num_computed
+        return self.length - self.num_computed
 
 
 class DraftTokens(NamedTuple):
@@ -72,20 +85,28 @@ class TokenSpan(NamedTuple):
 
     @property
     def tokens(self) -> list[int]:
-        drafted = [token for draft in self.drafts for token in draft.tokens]
-        return self.sequence.tokens[self.start : self.end] + drafted
+        """A token in flight is `-1 - row`, for the device to fill in."""
+        sequence = self.sequence
+        tokens = sequence.tokens[self.start : self.end]
+        if sequence.in_flight is not None and self.end > len(sequence.tokens):
+            tokens.append(-1 - sequence.in_flight.row)
+        for draft in self.drafts:
+            tokens += draft.tokens
+        return tokens
 
     @property
     def sample_offsets(self) -> list[int]:
         """The offsets in `tokens` whose logits are sampled from."""
-        if not self.is_last_chunk:
+        if self.end != self.sequence.length:
             return []
-        sizes = [len(draft.tokens) for draft in self.drafts]
-        return list(itertools.accumulate(sizes, initial=self.end - self.start - 1))
+        offsets = [self.end - self.start - 1]
+        for draft in self.drafts:
+            offsets.append(offsets[-1] + len(draft.tokens))
+        return offsets
 
     @property
     def is_last_chunk(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+        return self.end == self.sequence.length
 
 
 _S = TypeVar("_S", bound=Sequence)
@@ -127,11 +148,30 @@ class Scheduler(Generic[_S]):
 
     def schedule(self) -> list[tuple[_S, TokenSpan]]:
         self.remove_finished()
+        if (scheduled := self._schedule_decode()) is not None:
+            return scheduled
         self._share = self._fair_share()
         if self._allocate_running() and self.waiting:
             self._admit()
         counts = self._share_tokens([sequence for sequence in self._active() if sequence.ready])
         return [(one, TokenSpan(one, one.num_computed, one.num_computed + count)) for one, count in counts]
+
+    def _schedule_decode(self) -> list[tuple[_S, TokenSpan]] | None:
+        """The common step, in which nobody enters or gives way, and there is nothing to share out."""
+        free_slots = self.max_batch - len(self.running)
+        if free_slots < 0 or (free_slots and self.waiting) or self.long_rope_threshold < math.inf:
+            return None
+        scheduled, num_tokens = [], 0
+        for sequence in self.running:
+            start, end, table = sequence.num_computed, sequence.length, sequence.block_table
+            if not start or end - start > BLOCK_SIZE or sequence.group.size > 1:
+                return None
+            if end > len(table.blocks) * BLOCK_SIZE and not self.pool.allocate(table, end):
+                return None
+            if sequence.ready and end > start:
+                scheduled.append((sequence, TokenSpan(sequence, start, end)))
+                num_tokens += end - start
+        return scheduled if num_tokens <= self.max_step_tokens else None
 
     def may_draft(self, sequence: _S) -> bool:
         return not self._share.is_wide(sequence)
@@ -144,9 +184,10 @@ class Scheduler(Generic[_S]):
 
     def mark_computed(self, span: TokenSpan) -> None:
         """`span` holds only the accepted drafts."""
-        sequence = span.sequence
-        sequence.num_computed = span.draft_end
-        self.pool.cache_full_blocks(sequence.block_table, sequence.tokens, span.draft_end)
+        sequence, table = span.sequence, span.sequence.block_table
+        sequence.num_computed = end = span.draft_end
+        if end // BLOCK_SIZE > table.num_cached:
+            self.pool.cache_full_blocks(table, sequence.tokens, end)
 
     def remove(self, sequence: _S) -> None:
         self.running.remove(sequence)
@@ -233,7 +274,7 @@ class Scheduler(Generic[_S]):
             sequence.num_cached_tokens = sequence.num_computed
 
     def _next_step_end(self, sequence: _S, start: int) -> int:
-        return min(len(sequence.tokens), start + self.max_step_tokens)
+        return min(sequence.length, start + self.max_step_tokens)
 
     def _preempt(self, sequence: _S) -> None:
         self.remove(sequence)
@@ -314,7 +355,7 @@ class Scheduler(Generic[_S]):
         """Make it run from the cached prefix in `table`, if there are blocks for the rest."""
         pool, is_large = self.pool, self._share.is_large
         common, source = pool.match_partial_block(table, sequence.tokens) if self.copy_block else (0, 0)
-        length = len(sequence.tokens)
+        length = sequence.length
         if is_large(sequence) and not any(map(is_large, self.running)):
             # Small ones pass it in the queue, so it might never find all of its blocks free at once.
             pool.allocate(table, length)

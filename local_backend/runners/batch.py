@@ -89,9 +89,18 @@ def pack_inputs(spans: list[TokenSpan]) -> list[IntArray]:
     """Each token with its position and its slot, and the tokens whose logits are wanted."""
     tokens, positions, slots, sample_indices = (list[int]() for _ in range(4))
     for span in spans:
-        blocks, span_positions = span.blocks, range(span.start, span.draft_end)
-        sample_indices += [len(tokens) + offset for offset in span.sample_offsets]
+        blocks = span.blocks
+        for offset in span.sample_offsets:
+            sample_indices.append(len(tokens) + offset)
         tokens += span.tokens
-        positions += span_positions
-        slots += [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span_positions]
+        for at in range(span.start, span.draft_end):
+            positions.append(at)
+            slots.append(blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE)
     return [np.array(column, dtype=np.int64) for column in (tokens, positions, slots, sample_indices)]
+
+
+def fill_in_flight(tokens: torch.Tensor, spans: list[TokenSpan]) -> None:
+    """Put in the tokens that the last step sampled and the host has not read, on the device."""
+    if token := next((span.sequence.in_flight for span in spans if span.sequence.in_flight), None):
+        sampled = token.sampled.index_select(0, tokens.bitwise_not().clamp_(min=0))
+        torch.where(tokens < 0, sampled.long(), tokens, out=tokens)

@@ -11,7 +11,7 @@ import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.scheduler import Sequence, TokenSpan
-from local_backend.runners.batch import AttentionFactory, ForwardBatch, KVCache, pack_inputs
+from local_backend.runners.batch import AttentionFactory, ForwardBatch, KVCache, fill_in_flight, pack_inputs
 from local_backend.tensors import to_device
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -85,6 +85,7 @@ class RaggedRunner:
         device, columns = self.model.device, pack_inputs(spans)
         packed = to_device(np.concatenate(columns), device)
         tokens, positions, slots, sample_indices = packed.split(list(map(len, columns)))
+        fill_in_flight(tokens, spans)
         if long_rope:
             positions[-1] = int(self.long_rope_threshold)
         attention = self.make_attention(spans, device)

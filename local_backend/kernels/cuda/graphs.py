@@ -14,14 +14,16 @@ import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.scheduler import Sequence, TokenSpan
-from local_backend.kernels.cuda.paged_attention import SMALL_STEP, PagedAttention, make_tiles
-from local_backend.runners.batch import ForwardBatch, pack_inputs
+from local_backend.kernels.cuda.block_tables import DeviceBlockTables
+from local_backend.kernels.cuda.host_sync import RefuseHostSync
+from local_backend.kernels.cuda.paged_attention import PagedAttention
+from local_backend.runners.batch import ForwardBatch, fill_in_flight, pack_inputs
 from local_backend.runners.runner import RaggedRunner
-from local_backend.runners.transformers_model import TransformersModel
 from local_backend.tensors import to_device
 
-CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, SMALL_STEP)
-_MAX_BLOCKS = 2**17  # over all of a step's sequences; a step with more runs without a graph
+# A prompt's chunk beside 64 decoding streams makes 640 tokens, and more with their forced text.
+CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+_MAX_SAMPLED = 256  # rows; a transformers model's graph holds the logits of each
 _CAPTURE_LOCK = threading.Lock()
 
 
@@ -55,21 +57,9 @@ class GraphCapturer:
 
 
 def can_capture(model: Any) -> bool:
-    """Expert routing and length-dependent RoPE sync with the host, which a graph cannot capture."""
+    """Length-dependent RoPE asks the host for its longest position, and graphs would fix the answer."""
     rope_types = (str(getattr(module, "rope_type", "")) for module in model.modules())
-    has_experts = any("expert" in name for name, _ in model.named_modules())
-    return not has_experts and not any("dynamic" in kind or "longrope" in kind for kind in rope_types)
-
-
-def _assert_no_sync(work: Callable[[], object]) -> None:
-    """Raise if `work` waits for the GPU. In a capture that would leave torch's random generator unusable."""
-    with _CAPTURE_LOCK:
-        usual = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode(usual)
+    return not any("dynamic" in kind or "longrope" in kind for kind in rope_types)
 
 
 class CUDAGraphRunner:
@@ -80,15 +70,18 @@ class CUDAGraphRunner:
 
     def __init__(self, eager: RaggedRunner) -> None:
         self.cache_tokens, self.long_rope_threshold = eager.cache_tokens, eager.long_rope_threshold
-        self._eager, self.logits = eager, eager.logits
+        self.eager, self.logits = eager, eager.logits
         self._device = eager.model.device
-        self._inputs = torch.zeros(8 * SMALL_STEP + _MAX_BLOCKS, dtype=torch.long, device=self._device)
-        self._indices = torch.arange(SMALL_STEP, device=self._device)
+        self._inputs = torch.zeros(8 * CAPTURE_SIZES[-1], dtype=torch.long, device=self._device)
+        self._tables = DeviceBlockTables(self._device)
         self._padding = Sequence([0] * (BLOCK_SIZE + 1), BlockTable([eager.kv_cache.padding_block]))
         self._graphs: dict[int, CapturedGraph] = {}
-        if self._device.type == "cuda" and isinstance(eager.model, TransformersModel):  # ours never syncs
-            self._write_inputs([], 1)
-            _assert_no_sync(functools.partial(self._run, 1))
+        self._write_inputs([], CAPTURE_SIZES[0])
+        self._run(CAPTURE_SIZES[0])  # what a model sets up on its first pass may well wait
+        for size in CAPTURE_SIZES[0], CAPTURE_SIZES[-1]:  # experts may be run in another way for each
+            self._write_inputs([], size)
+            with RefuseHostSync(self._device):
+                self._run(size)
         capture = GraphCapturer()
         for size in reversed(CAPTURE_SIZES):  # the largest first, whose memory then serves the others
             self._write_inputs([], size)
@@ -97,27 +90,31 @@ class CUDAGraphRunner:
     def forward(self, spans: list[TokenSpan]) -> torch.Tensor:
         count = sum(span.num_tokens for span in spans)
         size = next((size for size in CAPTURE_SIZES if size >= count), None)
-        if size is None or sum(len(span.blocks) for span in spans) > _MAX_BLOCKS - SMALL_STEP:
-            return self._eager.forward(spans)
-        sample_indices = self._write_inputs(spans, size)
+        if size is None or (num_sampled := self._write_inputs(spans, size)) is None:
+            return self.eager.forward(spans)
         self._graphs[size].replay()
-        return self._graphs[size].output.index_select(0, sample_indices)
+        return self._graphs[size].output[:num_sampled].clone()
 
-    def _write_inputs(self, spans: list[TokenSpan], size: int) -> torch.Tensor:
-        """Write the step where the graph of `size` reads it. Returns the tokens whose logits are wanted."""
+    def _write_inputs(self, spans: list[TokenSpan], size: int) -> int | None:
+        """Write the step where the graph of `size` reads it. Returns its sampled rows, if it fits."""
         missing = size - sum(span.num_tokens for span in spans)
-        padding = [
+        padded = spans + [
             TokenSpan(self._padding, 0, min(BLOCK_SIZE, missing - at)) for at in range(0, missing, BLOCK_SIZE)
         ]
-        *columns, sample_indices = pack_inputs(spans + padding)
-        tiles, block_tables = make_tiles(spans + padding)
-        blanks = np.zeros(4 * size - len(tiles), np.int64), np.zeros(size - len(sample_indices), np.int64)
-        inputs = np.concatenate([*columns, tiles, blanks[0], sample_indices, blanks[1], block_tables])
-        self._inputs[: len(inputs)].copy_(to_device(inputs, self._device))
-        return self._inputs[7 * size : 7 * size + len(sample_indices)]
+        *columns, sample_indices = pack_inputs(padded)
+        if len(sample_indices) > _MAX_SAMPLED or (tiles := self._tables.make_tiles(padded, size)) is None:
+            return None
+        inputs = np.zeros(8 * size, np.int64)
+        inputs[: 3 * size] = np.concatenate(columns)
+        inputs[3 * size : 3 * size + len(tiles)] = tiles
+        inputs[7 * size : 7 * size + len(sample_indices)] = sample_indices
+        self._inputs[: 8 * size].copy_(to_device(inputs, self._device))
+        fill_in_flight(self._inputs[:size], spans)
+        return len(sample_indices)
 
     def _run(self, size: int) -> torch.Tensor:
-        tokens, positions, slots, tiles = self._inputs[: 7 * size].split([size, size, size, 4 * size])
-        attention = PagedAttention(tiles, self._inputs[8 * size :])
-        batch = ForwardBatch(tokens, positions, slots, self._indices[:size], attention, self._eager.kv_cache)
-        return self._eager.model.hidden_states(batch)
+        sizes = [size, size, size, 4 * size, min(size, _MAX_SAMPLED)]
+        tokens, positions, slots, tiles, sample_indices = self._inputs[: sum(sizes)].split(sizes)
+        attention = PagedAttention(tiles, self._tables.tensor)
+        batch = ForwardBatch(tokens, positions, slots, sample_indices, attention, self.eager.kv_cache)
+        return self.eager.model.hidden_states(batch)
