@@ -213,7 +213,7 @@ class Engine:
     def _forward(self, batch: ScheduledBatch, may_run_ahead: bool = False) -> Exception | None:
         """Run the model once, sample and accept, or return the model's error."""
         try:
-            num_rows = [len(span.sample_offsets) for _, span in batch]
+            num_rows = [span.num_sampled for _, span in batch]
             states = self._runner.forward([span for _, span in batch])
             # A GPU is still running the model, so the text and the masks cost no time here.
             self._send_text()
@@ -228,7 +228,7 @@ class Engine:
             return error
         row, in_flight = 0, []
         for (request, span), count in zip(batch, num_rows, strict=True):
-            if not count or not span.is_last_chunk or request.finished:
+            if not count or request.finished or span.end < len(request.tokens):
                 span = span._replace(drafts=())
             elif not request.ready:  # its mask was deferred, so its last token is run again
                 span, request.past_key_values = span._replace(end=span.end - 1, drafts=()), None
@@ -262,7 +262,9 @@ class Engine:
             position = len(request.tokens)
             if not request.finished:
                 self._accept(request, [sampled[row]], ())
-            if request.tokens[position : position + 1] != [sampled[row].token]:  # such as an end token
+            if (
+                len(request.tokens) == position or request.tokens[position] != sampled[row].token
+            ):  # an end token
                 valid[request] = position
         if not valid:
             return batch
@@ -291,7 +293,7 @@ def _sampling_inputs(batch: ScheduledBatch, num_rows: list[int]) -> list[Samplin
     """A row whose token is not wanted after all, as when forced text came after its launch, is greedy."""
     inputs: list[SamplingInput] = []
     for (request, span), count in zip(batch, num_rows, strict=True):
-        if count and request.ready and not request.finished and span.is_last_chunk:
+        if count and request.ready and not request.finished and span.end == len(request.tokens):
             try:
                 inputs += request.sampling_inputs(span.drafts)
                 continue

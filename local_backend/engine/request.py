@@ -79,6 +79,10 @@ def check_finite(sampled: SampledToken) -> None:
         )
 
 
+def _narrowed(mask: TokenMask, tokens: BoolMask) -> TokenMask:
+    return TokenMask(tokens if mask.allowed is None else tokens & mask.allowed, mask.instead_of_eos)
+
+
 @dataclass(eq=False, kw_only=True)
 class RequestState(EngineRequest):
     """One choice of a call, with its own constraint, sampler and stop rules."""
@@ -151,13 +155,10 @@ class RequestState(EngineRequest):
         elif self.stop_on_repetition and self._is_repeating():
             self._finish("length", "repetition")
         else:
-            self._mask, self.ready = self._narrowed(step), True
-
-    def _narrowed(self, mask: TokenMask) -> TokenMask:
-        if self.first_tokens is None:
-            return mask
-        allowed = self.first_tokens if mask.allowed is None else self.first_tokens & mask.allowed
-        return TokenMask(allowed, mask.instead_of_eos)
+            self._mask, self.ready = (
+                step if self.first_tokens is None else _narrowed(step, self.first_tokens),
+                True,
+            )
 
     def propose_drafts(self, proposer: DraftProposer, saving: float) -> tuple[DraftTokens, ...]:
         if not self.constraint.can_rewind or self.first_tokens is not None:
@@ -181,10 +182,10 @@ class RequestState(EngineRequest):
         self, sampled: list[SampledToken], drafts: tuple[DraftTokens, ...], proposer: DraftProposer
     ) -> int:
         """Append sampled tokens up to the first that differs from its draft. Returns the drafts accepted."""
-        proposed, self._skipped_draft = (*drafts, self._skipped_draft), None
         before, num_accepted = len(self.tokens), 0
-        for one, draft in zip(sampled, proposed, strict=True):
-            length = len(self.tokens)
+        skipped, self._skipped_draft = self._skipped_draft, None
+        for one in sampled:
+            length, draft = len(self.tokens), drafts[num_accepted] if num_accepted < len(drafts) else skipped
             self._accept_sampled(one)
             if draft is not None:
                 proposer.record(draft, one.token == draft.tokens[0])

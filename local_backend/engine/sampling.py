@@ -141,12 +141,15 @@ class SamplerState:
     def next_input(self, bitmask: Bitmask | None, drafts: Sequence[DraftTokens] = ()) -> SamplingInput:
         """The input for the token after `drafts`. Asking again gives the same random number."""
         params = self.params
-        drafted = [token for draft in drafts for token in draft.tokens if token not in self._exempt]
-        seen_tokens, offsets, uniform = NO_TOKENS, dict(self._offsets), None
-        if params.repetition_penalty != 1:
-            seen_tokens = np.concatenate([self._prompt_tokens, np.array([*self._counts, *drafted], np.int64)])
-        for token in drafted:
-            self._penalise(offsets, token, self._counts[token] + drafted.count(token))
+        seen_tokens, offsets, uniform = NO_TOKENS, self._offsets, None
+        if self._has_penalties:
+            drafted = [token for draft in drafts for token in draft.tokens if token not in self._exempt]
+            offsets = dict(offsets)
+            if params.repetition_penalty != 1:
+                generated = np.array([*self._counts, *drafted], np.int64)
+                seen_tokens = np.concatenate([self._prompt_tokens, generated])
+            for token in drafted:
+                self._penalise(offsets, token, self._counts[token] + drafted.count(token))
         if not params.is_greedy:
             while len(self._uniforms) <= len(drafts):
                 self._uniforms.append(self._random.random())
@@ -247,7 +250,7 @@ def _sample_sparse(
 
 
 def _start(logits: torch.Tensor, inputs: list[SamplingInput]) -> PendingTokens:
-    count = min(max(row.num_alternatives for row in inputs), logits.shape[1])
+    count = min(max([row.num_alternatives for row in inputs]), logits.shape[1])
     table = sample_on_device(logits, inputs, count)
     read_table = to_host(table)
 

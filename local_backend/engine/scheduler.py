@@ -77,7 +77,7 @@ class TokenSpan(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
-        return self.draft_end - self.start
+        return (self.draft_end if self.drafts else self.end) - self.start
 
     @property
     def blocks(self) -> list[int]:
@@ -85,11 +85,11 @@ class TokenSpan(NamedTuple):
 
     @property
     def tokens(self) -> list[int]:
-        """A token in flight is `-1 - row`, for the device to fill in."""
+        """A token in flight is `~row`, which is negative, for the device to fill in."""
         sequence = self.sequence
         tokens = sequence.tokens[self.start : self.end]
         if sequence.in_flight is not None and self.end > len(sequence.tokens):
-            tokens.append(-1 - sequence.in_flight.row)
+            tokens.append(~sequence.in_flight.row)
         for draft in self.drafts:
             tokens += draft.tokens
         return tokens
@@ -103,6 +103,10 @@ class TokenSpan(NamedTuple):
         for draft in self.drafts:
             offsets.append(offsets[-1] + len(draft.tokens))
         return offsets
+
+    @property
+    def num_sampled(self) -> int:
+        return 1 + len(self.drafts) if self.end == self.sequence.length else 0
 
     @property
     def is_last_chunk(self) -> bool:

@@ -8,6 +8,7 @@ Drafts come from text that the grammar forces, from prompt lookup (a passage tha
 copying), and from the end of a JSON value where that passage ends.
 """
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -30,19 +31,26 @@ class PromptLookup:
     def __init__(self, prompt_tokens: int) -> None:
         self._prompt_tokens = prompt_tokens
         self._text = bytearray()
-        self._num_indexed = 0
+        self._starts = [0]
+        """Where each token begins in the text, and then where the last one ends."""
 
     def continuation(self, tokens: list[int], vocabulary: Vocabulary) -> tuple[int, list[int]]:
         """How many of the reply's last bytes occur earlier, and the tokens that would follow them there."""
         text, token_bytes = self._text, vocabulary.token_bytes
-        text += b"".join([token_bytes[token] for token in tokens[self._num_indexed :]])
-        self._num_indexed, last = len(tokens), token_bytes[tokens[-1]]
+        starts, last = self._starts, token_bytes[tokens[-1]]
+        pieces = [token_bytes[token] for token in tokens[len(starts) - 1 :]]
+        text += b"".join(pieces)
+        starts += itertools.accumulate(map(len, pieces), initial=starts.pop())
         recent = [token_bytes[one] for one in tokens[max(self._prompt_tokens, len(tokens) - _MAX_NGRAM) :]]
         # Start after a value's opening quote: the text before it would match the schema in the prompt.
         begin = max((at + 1 for at, piece in enumerate(recent) if b'"' in piece), default=0)
         for first in range(begin, len(recent)):
             ngram = b"".join(recent[first:])
             for end in itertools.islice(self._match_ends(ngram), _MAX_MATCHES):
+                after = bisect.bisect_left(starts, end)
+                if starts[after] == end and tokens[after - 1] == tokens[-1]:  # no need to tokenize it again
+                    following = tokens[after : bisect.bisect_right(starts, end + _COPIED_BYTES) - 1]
+                    return len(ngram), list(itertools.takewhile(token_bytes.__getitem__, following))
                 passage = (last + text[end : end + _COPIED_BYTES]).decode(errors="ignore")
                 encoded = vocabulary.encode_exact(passage.encode())
                 if encoded[:1] == tokens[-1:]:  # or " a" would match the start of " also"

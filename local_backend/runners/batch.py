@@ -89,11 +89,18 @@ def pack_inputs(spans: list[TokenSpan]) -> list[IntArray]:
     """Each token with its position and its slot, and the tokens whose logits are wanted."""
     tokens, positions, slots, sample_indices = (list[int]() for _ in range(4))
     for span in spans:
-        blocks = span.blocks
+        sequence, start, end, drafts = span
+        blocks = sequence.block_table.blocks
+        if end == start + 1 == sequence.length and not drafts:  # decode, which is most spans
+            sample_indices.append(len(tokens))
+            tokens.append(sequence.tokens[start] if sequence.in_flight is None else ~sequence.in_flight.row)
+            positions.append(start)
+            slots.append(blocks[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE)
+            continue
         for offset in span.sample_offsets:
             sample_indices.append(len(tokens) + offset)
         tokens += span.tokens
-        for at in range(span.start, span.draft_end):
+        for at in range(start, span.draft_end):
             positions.append(at)
             slots.append(blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE)
     return [np.array(column, dtype=np.int64) for column in (tokens, positions, slots, sample_indices)]

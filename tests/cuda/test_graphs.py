@@ -29,7 +29,7 @@ def test_padded_steps_in_static_buffers(monkeypatch):
     monkeypatch.setattr(graphs, "CAPTURE_SIZES", (1, 4, 12))  # so that some steps are too large for any
     runner = selection.choose_runner(random_model(family, **settings), 112, 112)
     sizes, load, buffer = set(), runner._write_inputs, runner._inputs.data_ptr()
-    monkeypatch.setattr(runner, "_write_inputs", lambda spans, size: sizes.add(size) or load(spans, size))
+    monkeypatch.setattr(runner, "_write_inputs", lambda *given: sizes.add(given[1]) or load(*given))
     assert_matches_plain_forward(runner, random_model(family, **settings))
     assert sizes >= {4, 12}
     assert runner._inputs.data_ptr() == buffer

@@ -51,8 +51,10 @@ class DeviceBlockTables:
         tiles, first = list[int](), 0
         for span, offset in zip(spans, offsets, strict=True):
             start, end = span.start, span.draft_end
-            for at in range(start, end, size):
-                tiles += first + at - start, min(size, end - at), at, offset
+            while end - start > size:
+                tiles += first, size, start, offset
+                first, start = first + size, start + size
+            tiles += first, end - start, start, offset
             first += end - start
         return tiles
 
@@ -61,7 +63,7 @@ class DeviceBlockTables:
         offsets, places, added = list[int](), list[int](), list[int]()
         changed: list[tuple[_Extent, list[int]]] = []
         for span in spans:
-            blocks = span.blocks
+            blocks = span.sequence.block_table.blocks
             extent = self._extents.get(id(blocks))
             if extent is None or len(blocks) > extent.room:
                 extent = _Extent(self._end, max(_MIN_ROOM, 2 * len(blocks)), [])

@@ -88,16 +88,16 @@ class CUDAGraphRunner:
             self._graphs[size] = capture(functools.partial(self._run, size))
 
     def forward(self, spans: list[TokenSpan]) -> torch.Tensor:
-        count = sum(span.num_tokens for span in spans)
+        count = sum([span.num_tokens for span in spans])
         size = next((size for size in CAPTURE_SIZES if size >= count), None)
-        if size is None or (num_sampled := self._write_inputs(spans, size)) is None:
+        if size is None or (num_sampled := self._write_inputs(spans, size, count)) is None:
             return self.eager.forward(spans)
         self._graphs[size].replay()
         return self._graphs[size].output[:num_sampled].clone()
 
-    def _write_inputs(self, spans: list[TokenSpan], size: int) -> int | None:
+    def _write_inputs(self, spans: list[TokenSpan], size: int, count: int = 0) -> int | None:
         """Write the step where the graph of `size` reads it. Returns its sampled rows, if it fits."""
-        missing = size - sum(span.num_tokens for span in spans)
+        missing = size - count
         padded = spans + [
             TokenSpan(self._padding, 0, min(BLOCK_SIZE, missing - at)) for at in range(0, missing, BLOCK_SIZE)
         ]
