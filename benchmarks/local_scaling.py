@@ -27,7 +27,7 @@ PARTS = {
     "matrix products": (fp16_linear._FP16Linear, "__call__"),
     "attention": (TorchAttention, "__call__"),
     "norms, RoPE, activation": (runner.RaggedRunner, "forward"),
-    "sampling": (engine, "sample_batch"),
+    "sampling": (engine, "start_sampling"),
     "masks": (RequestState, "sampling_inputs"),
     "draft tokens": (RequestState, "propose_drafts"),
     "grammar and text": (RequestState, "accept"),

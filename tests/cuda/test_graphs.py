@@ -6,7 +6,7 @@ import torch
 from benchmarks.gpu import rehearsal
 from hfclient import Client, LocalOptions
 from local_backend.engine import sampling
-from local_backend.kernels.cuda import graphs, paged_attention
+from local_backend.kernels.cuda import graphs, host_sync, paged_attention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading.loader import choose_dtype
 from local_backend.runners import selection
@@ -15,6 +15,15 @@ from tests.support.parts import random_model, save_small
 from tests.support.runners import assert_matches_plain_forward
 
 ONE_LAYER = {"num_hidden_layers": 1, "num_key_value_heads": 1, "sliding_window": 24}
+EXPERTS = {
+    "Mixtral": {"num_local_experts": 4},
+    "Qwen3Moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "GptOss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "DeepseekV3": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    | {"first_k_dense_replace": 0, "moe_intermediate_size": 16, "q_lora_rank": 8, "kv_lora_rank": 8}
+    | {"num_key_value_heads": 4, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    | {"sliding_window": None},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -36,10 +45,28 @@ def test_padded_steps_in_static_buffers(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:local_backend")
-def test_a_model_that_asks_the_host_gets_the_kernel_and_no_graphs():
-    runner = selection.choose_runner(random_model("Mixtral", **ONE_LAYER, num_local_experts=2), 112, 112)
+@pytest.mark.parametrize("family", EXPERTS)
+def test_mixtures_of_experts_get_graphs(monkeypatch, family):
+    monkeypatch.setattr(graphs, "CAPTURE_SIZES", (4, 28))
+    runner = selection.choose_runner(random_model(family, **ONE_LAYER | EXPERTS[family]), 112, 112)
+    assert isinstance(runner, graphs.CUDAGraphRunner)  # whose logits the self-check has compared
+    assert runner.sizes == (4, 28)
+
+
+def test_a_model_that_waits_for_the_gpu_keeps_the_kernel_and_gets_no_graphs():
+    model = random_model("Mixtral", **ONE_LAYER | EXPERTS["Mixtral"])
+    model.set_experts_implementation("eager")  # a loop over the experts that were hit
+    with pytest.warns(RuntimeWarning, match="without CUDA graphs.*waits for the GPU"):
+        runner = selection.choose_runner(model, 112, 112)
     assert isinstance(runner, RaggedRunner)
-    assert runner.make_attention == paged_attention.PagedAttention.from_spans
+    assert runner.make_attention is not TorchAttention
+
+
+def test_only_the_sizes_that_do_not_wait_are_captured(monkeypatch):
+    monkeypatch.setattr(host_sync, "_has_grouped_kernel", lambda rows: len(rows) <= 2 * 4)
+    model = random_model("Mixtral", **ONE_LAYER | EXPERTS["Mixtral"])
+    model.set_experts_implementation("grouped_mm")
+    assert selection.choose_runner(model, 112, 112).sizes == (1, 4)
 
 
 def without_triton(name, grid, **arguments):

@@ -142,6 +142,30 @@ def test_under_pressure_every_sequence_reads_its_own_prefix_and_no_block_leaks(s
     assert any(sequence.num_cached_tokens for sequence in lengths)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_shortcut_for_decode_schedules_what_the_full_scheduler_does(seed):
+    def run(has_shortcut):
+        rng, scheduler = random.Random(seed), Scheduler(BlockPool(num_blocks), 4, 40, step_overhead=2)
+        shortcut, taken, steps = scheduler._schedule_decode, [], []
+        scheduler._schedule_decode = lambda: (
+            (taken.append(shortcut()), taken[-1])[1] if has_shortcut else None
+        )
+        sequences = [one for size in (3, 70, 9, 20, 5, 30) for one in add_call(scheduler, [size] * size, 1)]
+        sequences += add_call(scheduler, [1] * 8, 6)
+        while scheduler.sequences:
+            spans = sorted((sequences.index(one), span) for one, span in scheduler.schedule())
+            steps.append([(number, span.start, span.end) for number, span in spans])
+            for _, span in spans:
+                scheduler.mark_computed(span)
+                if not (sequence := span.sequence).num_pending:
+                    sequence.tokens += [7] * rng.choice([1, 1, 1, 1, 9, 20])
+                    sequence.finished = len(sequence.tokens) > 120
+        return steps, any(taken)
+
+    num_blocks = 14 + 4 * seed
+    assert run(has_shortcut=True) == (run(has_shortcut=False)[0], True)
+
+
 def test_a_long_queue_adds_nothing_to_a_step_and_forgets_what_was_cancelled():
     class Watched(Sequence):
         looks = 0

@@ -15,9 +15,10 @@ import torch
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.scheduler import Sequence, TokenSpan
 from local_backend.kernels.cuda.block_tables import DeviceBlockTables
-from local_backend.kernels.cuda.host_sync import RefuseHostSync
+from local_backend.kernels.cuda.host_sync import HostSyncError, RefuseHostSync
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.runners.batch import ForwardBatch, fill_in_flight, pack_inputs
+from local_backend.runners.fused_llama import FusedLlama
 from local_backend.runners.runner import RaggedRunner
 from local_backend.tensors import to_device
 
@@ -76,20 +77,29 @@ class CUDAGraphRunner:
         self._tables = DeviceBlockTables(self._device)
         self._padding = Sequence([0] * (BLOCK_SIZE + 1), BlockTable([eager.kv_cache.padding_block]))
         self._graphs: dict[int, CapturedGraph] = {}
-        self._write_inputs([], CAPTURE_SIZES[0])
-        self._run(CAPTURE_SIZES[0])  # what a model sets up on its first pass may well wait
-        for size in CAPTURE_SIZES[0], CAPTURE_SIZES[-1]:  # experts may be run in another way for each
-            self._write_inputs([], size)
-            with RefuseHostSync(self._device):
-                self._run(size)
+        # Our own layers never wait for the GPU.
+        self.sizes = CAPTURE_SIZES if isinstance(eager.model, FusedLlama) else self._sizes_without_sync()
         capture = GraphCapturer()
-        for size in reversed(CAPTURE_SIZES):  # the largest first, whose memory then serves the others
+        for size in reversed(self.sizes):  # the largest first, whose memory then serves the others
             self._write_inputs([], size)
             self._graphs[size] = capture(functools.partial(self._run, size))
 
+    def _sizes_without_sync(self) -> tuple[int, ...]:
+        """On many cards, experts run without a wait only for a few tokens. Raises if no size does."""
+        for count, size in enumerate(CAPTURE_SIZES):
+            self._write_inputs([], size)
+            try:
+                with RefuseHostSync(self._device):
+                    self._run(size)
+            except HostSyncError:
+                if not count:
+                    raise
+                return CAPTURE_SIZES[:count]
+        return CAPTURE_SIZES
+
     def forward(self, spans: list[TokenSpan]) -> torch.Tensor:
         count = sum([span.num_tokens for span in spans])
-        size = next((size for size in CAPTURE_SIZES if size >= count), None)
+        size = next((size for size in self.sizes if size >= count), None)
         if size is None or (num_sampled := self._write_inputs(spans, size, count)) is None:
             return self.eager.forward(spans)
         self._graphs[size].replay()

@@ -14,6 +14,10 @@ _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _INDEXING = {_ATEN.index, _ATEN.index_put, _ATEN.index_put_, _ATEN._index_put_impl_}
 
 
+class HostSyncError(Exception):
+    """An operator would make the host wait."""
+
+
 class RefuseHostSync(TorchDispatchMode):
     """Raises at the first operator that would make the host wait for `device`."""
 
@@ -27,7 +31,7 @@ class RefuseHostSync(TorchDispatchMode):
             if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         if self._waits(operator, args, kwargs):
-            raise NotImplementedError(f"the model's {operator.overloadpacket.__name__} waits for the GPU")
+            raise HostSyncError(f"the model's {operator.overloadpacket.__name__} waits for the GPU")
         return operator(*args, **kwargs)
 
     def _waits(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -35,7 +39,7 @@ class RefuseHostSync(TorchDispatchMode):
         if name is _ATEN.copy_:
             return bool(args[0].device != args[1].device)
         if name is _ATEN._to_copy:
-            return bool(kwargs.get("device", args[0].device).type != args[0].device.type)
+            return bool((kwargs.get("device") or args[0].device).type != args[0].device.type)
         if not any(isinstance(one, torch.Tensor) and one.device.type == kind for one in args):
             return False
         if name in _INDEXING:  # a boolean index is counted on the host, and a host's index is uploaded
@@ -44,13 +48,13 @@ class RefuseHostSync(TorchDispatchMode):
         if name is _ATEN.repeat_interleave:
             return kwargs.get("output_size") is None
         if "grouped_mm" in name.__name__:
-            return name is not _ATEN._grouped_mm or not has_grouped_kernel(args[0])
+            return name is not _ATEN._grouped_mm or not _has_grouped_kernel(args[0])
         if name is _ATEN.lift_fresh:  # `torch.tensor(..., device=...)` has uploaded it unseen
             return kind == "cuda"
         return not _NEEDS_VALUES.isdisjoint(operator.tags)
 
 
-def has_grouped_kernel(like: torch.Tensor) -> bool:
+def _has_grouped_kernel(like: torch.Tensor) -> bool:
     """Otherwise torch reads each expert's offsets on the host, and loops."""
     if not like.is_cuda:
         return True
