@@ -10,10 +10,12 @@ import pytest
 import torch
 
 from hfclient import AsyncClient, Client, ContextOverflow, LocalOptions
+from local_backend.constraints import reply
 from local_backend.constraints.base import StepDeferred, TokenConstraint, TokenMask
-from local_backend.engine import loaded_model, request
+from local_backend.engine import request
 from local_backend.engine.engine import Engine
 from local_backend.loading.memory import kv_cache_budget
+from tests.support.overlap import schedule_as_on_cuda
 from tests.support.parts import SENTENCE, Say, random_model, save_small, small_tokenizer
 
 ENDLESS = {"logit_bias": {2: -100}}
@@ -59,7 +61,7 @@ class AlternatingMask(TokenMask):
 @pytest.fixture
 def constrain(monkeypatch):
     """Sets the constraint of the calls that are begun from now on, and have none of their own."""
-    return lambda make: monkeypatch.setattr(loaded_model, "TokenConstraint", make)
+    return lambda make: monkeypatch.setattr(reply, "TokenConstraint", make)
 
 
 @pytest.fixture
@@ -88,8 +90,13 @@ async def texts(client, prompt=SENTENCE, **settings):
 
 
 @pytest.mark.filterwarnings("ignore:.*ragged batches")
-@pytest.mark.parametrize("family", ["Mistral", "Bloom"])
-def test_a_deferred_step_holds_up_no_other_call_and_changes_no_token(tmp_path, run, constrain, family):
+@pytest.mark.parametrize(("family", "overlaps"), [("Mistral", False), ("Mistral", True), ("Bloom", False)])
+def test_a_deferred_step_holds_up_no_other_call_and_changes_no_token(
+    tmp_path, run, constrain, monkeypatch, family, overlaps
+):
+    if overlaps:
+        schedule_as_on_cuda(monkeypatch, always_ahead=True)
+
     async def test(client):
         plain = await texts(client)
         constrain(Alternating)

@@ -1,17 +1,16 @@
 """Overlap scheduling: a step is launched before the last one's tokens are read, and no answer changes."""
 
-import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 import hfclient as hf
 from hfclient import Client, Generate, Guide, LocalOptions, Regex, Write
-from local_backend.engine import engine, sampling
+from local_backend.engine import sampling
 from local_backend.engine.request import RequestState
 from local_backend.runners.runner import RaggedRunner
+from tests.support.overlap import schedule_as_on_cuda
 from tests.support.parts import SENTENCE, Person, random_model, save_small
 
 ENDLESS = {"logit_bias": {2: -100}}
@@ -25,9 +24,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def events(monkeypatch):
     """Makes the engine act as on a GPU, and lists its launches and its reads."""
-    as_on_cuda = SimpleNamespace(is_cuda=lambda device: True, can_sample_on=lambda device: True)
-    monkeypatch.setattr(engine, "selection", as_on_cuda)
-    monkeypatch.setattr(sampling, "_is_sparse", lambda row: False)
+    schedule_as_on_cuda(monkeypatch)
     seen, forward = [], RaggedRunner.forward
 
     def launch(runner, spans):
@@ -87,8 +84,7 @@ def expected(folder):
 def test_answers_are_those_of_the_plain_path(
     folder, expected, events, monkeypatch, always, callers, cache_tokens
 ):
-    if always:  # even where forced text makes many of the early launches useless
-        monkeypatch.setattr(engine, "_MIN_GAIN", math.inf)
+    schedule_as_on_cuda(monkeypatch, always_ahead=always)
     with (
         Client(folder, backend="local", local=LocalOptions(cache_tokens=cache_tokens)) as client,
         ThreadPoolExecutor(callers) as pool,
@@ -122,7 +118,7 @@ def test_text_is_sent_after_the_next_launch(folder, events, monkeypatch):
 
 
 def test_an_end_token_that_is_replaced_leaves_no_trace_in_the_cache(folder, events, monkeypatch):
-    monkeypatch.setattr(engine, "_MIN_GAIN", math.inf)
+    schedule_as_on_cuda(monkeypatch, always_ahead=True)
     template = "{% for turn in messages %}<s>{{ turn.content }}</s>{% endfor %}<think>"
     replies = []
     for fast_paths in (True, False):
