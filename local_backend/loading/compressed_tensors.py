@@ -37,7 +37,9 @@ def check_experts(name: str, keys: Iterable[str]) -> None:
 
 def decompress(model: Any) -> None:
     """Leave plain layers. The library's own would go on rounding their inputs."""
-    model.hf_quantizer.compressor.decompress_model(model)
+    if quantizer := getattr(model, "hf_quantizer", None):
+        quantizer.compressor.decompress_model(model)
+        quantizer.remove_quantization_config(model)
     importlib.import_module("compressed_tensors.offload").remove_dispatch(model, onload_tensors=True)
     for module in model.modules():
         vars(module).pop("forward", None)
@@ -46,4 +48,3 @@ def decompress(model: Any) -> None:
                 if key not in ("weight", "bias"):
                     delattr(module, key)
             module.to(model.dtype)
-    model.hf_quantizer.remove_quantization_config(model)

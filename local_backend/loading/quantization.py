@@ -109,8 +109,10 @@ def _validate(name: str, method: str, settings: dict[str, Any], device: torch.de
 
 def finish(model: Any, method: Quantization | None, *, for_adapter: bool) -> Any:
     """Dequantise what could not be as it was read."""
-    if method and method.name == "compressed-tensors" and not method.settings["dequantize"]:
+    if method and method.name == "compressed-tensors":
         compressed_tensors.decompress(model)
+    if method and method.name == "mxfp4" and method.settings["dequantize"] and model.dtype == torch.float32:
+        return model.float()  # older versions of transformers leave the experts in bfloat16
     # bitsandbytes is slow off CUDA, and would round a merged adapter away.
     if method and method.name == "bitsandbytes" and (for_adapter or model.device.type != "cuda"):
         return model.dequantize(model.dtype)

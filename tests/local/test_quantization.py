@@ -32,8 +32,10 @@ def fetched(monkeypatch):
         raise FileNotFoundError(name)
 
     monkeypatch.setattr(kernels, "get_kernel", fetch)
-    monkeypatch.setattr(hub_kernels, "get_kernel_hub", fetch)
-    monkeypatch.setattr(hub_kernels, "_kernels_kernelize", lambda model, **kwargs: asked.append("layers"))
+    monkeypatch.setattr(hub_kernels, "get_kernel_hub", fetch, raising=False)
+    monkeypatch.setattr(
+        hub_kernels, "_kernels_kernelize", lambda model, **kwargs: asked.append("layers"), raising=False
+    )
     yield asked
     assert asked == []
 
