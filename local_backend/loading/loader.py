@@ -116,6 +116,8 @@ def _load(
             if generation_config.eos_token_id is None:
                 generation_config.eos_token_id = model.generation_config.eos_token_id
             model.generation_config = generation_config
+    if stack:
+        tokenizer_files.check_added_tokens(files.name, base, tokenizer, model, trust)
     return model, tokenizer
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import transformers
 
+from hfclient import errors
 from hfclient.types.settings import LocalOptions
-from local_backend.loading.failures import reading
+from local_backend.loading.failures import examples, reading
 from local_backend.loading.hub import ModelFiles
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "tiktoken.model")
@@ -29,6 +30,21 @@ def load(base: ModelFiles, adapters: list[ModelFiles], config: Any, options: Loc
         for end in filter(None, (content.get("eos_token") for content in later)):
             tokenizer.eos_token = end["content"] if isinstance(end, dict) else end
     return tokenizer
+
+
+def check_added_tokens(name: str, base: ModelFiles, tokenizer: Any, model: Any, trust: bool) -> None:
+    """Refuse an adapter's new tokens if they have no embeddings. A token for padding needs none."""
+    rows = model.get_input_embeddings().weight.shape[0]
+    if len(tokenizer) <= rows:
+        return
+    with reading(base, "tokenizer"):
+        known = transformers.AutoTokenizer.from_pretrained(base.path, **base.arguments(trust)).get_vocab()
+    beyond = {token for token, index in tokenizer.get_vocab().items() if index >= rows}
+    if added := sorted(beyond - {tokenizer.pad_token, *known}):
+        raise errors.Unsupported(
+            f"The adapter {name} adds tokens, but lacks their embeddings: {examples(added)}.",
+            hint="Save it with save_pretrained(..., save_embedding_layers=True).",
+        )
 
 
 def _chat_template(files: ModelFiles) -> str | dict[str, str] | None:

@@ -137,6 +137,8 @@ def test_an_adapter_that_was_trained_beside_a_vision_tower(tmp_path):
     )
     model = transformers.AutoModelForImageTextToText.from_config(config)
     assert_merged(tmp_path / "adapter", train(tmp_path, lora("q_proj", "qkv"), model))
+    text_alone = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", use_kernels=False)
+    assert_merged(tmp_path / "adapter", train(tmp_path, model=text_alone, is_saved=True))
 
 
 def test_an_adapter_on_an_adapter(tmp_path):
@@ -183,6 +185,19 @@ def test_added_tokens_need_their_embeddings(tmp_path):
     assert_merged(tmp_path / "adapter", reference)
     train(tmp_path, lora(modules_to_save=["embed_tokens"]), rows=301, save_embedding_layers=False)
     assert "lacks their input or output embeddings" in str(refusal(tmp_path / "adapter"))
+
+
+def test_a_tokenizer_that_outgrew_the_embeddings(tmp_path):
+    reference = train(tmp_path)
+    own = copy.deepcopy(small_tokenizer())
+    own.add_tokens(["<image>"])
+    own.save_pretrained(tmp_path / "base")
+    own.add_special_tokens({"pad_token": "[PAD]"})
+    own.save_pretrained(tmp_path / "adapter")
+    assert_merged(tmp_path / "adapter", reference)
+    own.add_tokens(["<new>"])
+    own.save_pretrained(tmp_path / "adapter")
+    assert "lacks their embeddings: <new>." in str(refusal(tmp_path / "adapter"))
 
 
 def test_whole_weights_beside_an_adapter(tmp_path):

@@ -135,6 +135,17 @@ def test_fine_grained_fp8(tmp_path, family, settings, scales):
     assert_same_logits(tmp_path, save_fp8(tmp_path, random_model(family, **settings), (16, 16), scales))
 
 
+def test_fp8_that_is_named_in_the_text_config(tmp_path):
+    config = transformers.Mistral3Config(
+        text_config=random_config("Mistral"), vision_config=random_config("PixtralVision", patch_size=2)
+    )
+    reference = save_fp8(tmp_path, transformers.AutoModelForImageTextToText.from_config(config), (16, 16))
+    content = json.loads((tmp_path / "config.json").read_text())
+    content["text_config"]["quantization_config"] = content.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(content))
+    assert_same_logits(tmp_path, reference)
+
+
 def test_fp8_with_static_activation_scales(tmp_path):
     reference = save_fp8(tmp_path, random_model(), (16, 16), activation_scheme="static")
     key = "model.layers.0.mlp.up_proj.activation_scale"
