@@ -30,6 +30,7 @@ from hfclient.errors import (
 from hfclient.schemas import SchemaReport, check_schema
 from hfclient.types.constraints import Choice, Generate, Grammar, Guide, Regex, Write
 from hfclient.types.evidence import Evidence
+from hfclient.types.images import Image
 from hfclient.types.quoted import Quoted
 from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, Status, TextGeneration, Token
 from hfclient.types.settings import LocalOptions
@@ -58,6 +59,7 @@ __all__ = [
     "Grammar",
     "Guide",
     "HFClientError",
+    "Image",
     "LocalOptions",
     "ModelLoading",
     "NotFound",

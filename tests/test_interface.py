@@ -40,7 +40,7 @@ PUBLIC = {
         APIError AsyncChatStream AsyncClient AsyncTextStream AuthError BadRequest BatchItem ChatCompletion
         ChatCompletionChunk ChatStream Choice Client ColdStartTimeout ConnectionFailed ContextOverflow
         EndpointFailed EndpointPaused Evidence
-        Generate Grammar Guide HFClientError LocalOptions ModelLoading NotFound
+        Generate Grammar Guide HFClientError Image LocalOptions ModelLoading NotFound
         OutputError OutputInvalid OutputTruncated PaymentRequired ProtocolError Quoted RateLimited Regex
         RequestTimeout SchemaReport ServerError ServerInfo Status StreamInterrupted TextGeneration
         TextStream Token Unsupported UsageError Write check_schema map_dataset
@@ -103,7 +103,8 @@ assert not hfclient.ChatCompletion.__pydantic_complete__  # building validators 
 hfclient.Client("org/m")
 assert "asyncio" not in sys.modules
 hfclient.AsyncClient("org/m"), hfclient.Client("org/m", backend="local")
-assert not {"torch", "transformers", "jsonschema", "starlette", "ray", "opentelemetry"} & set(sys.modules)
+heavy = {"torch", "transformers", "jsonschema", "starlette", "ray", "opentelemetry", "PIL"}
+assert not heavy & set(sys.modules)
 assert threading.active_count() == 1
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,8 +2,9 @@
 
 import pytest
 
-from hfclient import Choice, ContextOverflow, NotFound, Unsupported
+from hfclient import Choice, ContextOverflow, Image, NotFound, Unsupported
 from tests.support.parts import Person, check_published, weather, weather_lessons
+from tests.support.vision import asking, noise
 
 GREEDY = {"temperature": 0, "max_tokens": 60}
 
@@ -62,6 +63,8 @@ def test_refusals(ollama, connect, ollama_url):
         ollama.text_generation("word " * 2000)
     with pytest.raises(NotFound):
         connect("absent", base_url=ollama_url).text_generation("Hi")
+    with pytest.raises(Unsupported, match="reads only text"):
+        ollama.chat(asking("What is this?", Image(noise(0))))
     for ignored in ({"top_k": 5}, {"n": 2}, {"tools": [weather], "tool_choice": "required"}):
         with pytest.raises(Unsupported):
             ollama.chat("Hi", **ignored)

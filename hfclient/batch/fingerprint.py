@@ -20,6 +20,7 @@ from hfclient.errors import UsageError
 from hfclient.structured.schema.from_type import plain_schema
 from hfclient.structured.schema.traversal import Schema, walk
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
+from hfclient.types.images import Image, identify
 from hfclient.types.request import Request
 from hfclient.types.wire import Message
 
@@ -103,6 +104,10 @@ def _version_1_turn(turn: Any) -> dict[str, Any]:
         message.setdefault("content", "")
     if "content" not in message and "tool_calls" not in message:
         raise TypeError("not a message of version 1")
+    if isinstance(content := message.get("content"), Image):
+        message["content"] = [identify(content)]
+    elif isinstance(content, list | tuple):
+        message["content"] = [identify(part) if isinstance(part, Image) else part for part in content]
     return message
 
 

@@ -19,6 +19,7 @@ from hfclient.cli.refusals import RefusalWatch
 from hfclient.cli.rows.accuracy import Accuracy
 from hfclient.cli.rows.examples import Examples
 from hfclient.cli.rows.output import OutputFile
+from hfclient.cli.rows.pictures import RowPictures
 from hfclient.cli.rows.reader import FORMATS, read_rows, source_name
 from hfclient.cli.rows.requests import Requests
 from hfclient.cli.rows.results import Results
@@ -36,6 +37,12 @@ _RETRY_HINT = (
 @click.option("-o", "--output", required=True, metavar="OUT", help="A .csv or .tsv file, or else JSON Lines.")
 @click.option("--template", metavar="TEXT", help="Each row's prompt, with {column} for its values.")
 @click.option("--system", metavar="TEXT", help="The system message.")
+@click.option(
+    "--image",
+    multiple=True,
+    metavar="COLUMN|FILE",
+    help="A picture: a column of paths, a path with {column} in it, or one file for all. May be repeated.",
+)
 @examples_option
 @click.option("--labels", metavar="COLUMN", help="The right answers. Prints the accuracy of each field.")
 @number_option("--concurrency", "N", "The most requests at once.  [default: 16, and more with --local]")
@@ -68,7 +75,7 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
     _check_distinct(**{"file of examples": options["examples"]}, **paths, checkpoint=checkpoint)
     if source == options["examples"] == "-":
         raise CommandError("Standard input cannot be both IN and --examples. Put one of them in a file.")
-    template = PromptTemplate(options["template"], options["system"])
+    template = PromptTemplate(options["template"], options["system"], RowPictures(options["image"]))
     examples = Examples(options["examples"], answer_format, template, options["labels"])
     rows = read_rows(source, template, options["input_format"], options["encoding"], options["sheet"])
     params |= {"validation_retries": options["validation_retries"], **examples.params}
@@ -78,7 +85,13 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
         if options["labels"] is not None:
             accuracy = Accuracy(options["labels"], source_name(source), answer_format, params.get("locale"))
             accuracy.check(requests, template, {text for text, _ in examples.pairs})
-        results = Results(requests, results_file, answer_format, has_confidence="confidence" in params)
+        results = Results(
+            requests,
+            results_file,
+            answer_format,
+            has_confidence="confidence" in params,
+            has_pictures=bool(template.pictures.names),
+        )
         settings["model"] = requests.choose_model(settings["model"])
         with connect(settings, has_progress_bar=True) as (client, status):
             run = {"concurrency": options["concurrency"], "checkpoint": checkpoint}

@@ -3,12 +3,12 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
 
-from hfclient import ChatCompletion, ChatStream, HFClientError, TextGeneration, TextStream
+from hfclient import ChatCompletion, ChatStream, HFClientError, Image, TextGeneration, TextStream
 from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.connection import client_options, connect, fallback_options
 from hfclient.cli.errors import BAD_ANSWER, CommandError, format_error
@@ -25,6 +25,9 @@ _MAX_PROMPT_SIZE = 64 << 20
 @click.command()
 @click.argument("message", nargs=-1)
 @click.option("--system", metavar="TEXT", help="The system message.")
+@click.option(
+    "--image", multiple=True, metavar="FILE", help="A picture to go with the message. May be repeated."
+)
 @examples_option
 @generation_options
 @client_options
@@ -32,6 +35,7 @@ _MAX_PROMPT_SIZE = 64 << 20
 def chat(
     message: Sequence[str],
     system: str | None,
+    image: Sequence[str],
     examples: str | None,
     answer_format: AnswerFormat,
     params: Any,
@@ -45,12 +49,19 @@ def chat(
     """
     example_file = Examples(examples, answer_format)
     params |= example_file.params
-    turns = _interactive_turns() if not message and _stdin_is_tty() else [_read_prompt(message)]
-    history = [{"role": "system", "content": system}] if system else []
+    pictures = [Image(path) for path in image]
+    if not message and _stdin_is_tty():
+        turns: Iterable[str] = _interactive_turns()
+    else:
+        turns = [_read_prompt(message, may_be_empty=bool(pictures))]
+    history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     answered = False
     with example_file.naming_rows(), connect(settings) as (client, status):
         for turn in turns:
-            messages = [*history, {"role": "user", "content": turn}]
+            content: object = turn
+            if pictures and not answered:
+                content = [*pictures, turn] if turn else pictures
+            messages = [*history, {"role": "user", "content": content}]
             try:
                 result = _print_answer(client.chat_stream(messages, **params), answer_format, status)
             except (HFClientError, CommandError) as error:
@@ -98,13 +109,13 @@ def _stdin_is_tty() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def _read_prompt(words: Sequence[str]) -> str:
+def _read_prompt(words: Sequence[str], *, may_be_empty: bool = False) -> str:
     """The words, and then what is piped in. A lone `-` is standard input, even at a terminal."""
     dash = " ".join(words) == "-"
     argument = "" if dash else " ".join(words)
     piped = _read_stdin() if sys.stdin is not None and (dash or not _stdin_is_tty()) else ""
     prompt = "\n\n".join(part for part in (argument, piped) if part.strip())
-    if not prompt:
+    if not (prompt or may_be_empty):
         raise click.UsageError("There is no prompt. Pass one as an argument, or on standard input.")
     return prompt
 

@@ -32,6 +32,7 @@ _CONNECTION_CODES = ("disconnected", "tls_failed", "unreachable")
 _KEYWORD_OF = {
     **dict.fromkeys((*_CONNECTION_CODES, "protocol_error"), "base_url"),
     "invalid_endpoint": "base_url",
+    "unsupported_quantization": "Use an unquantised copy, or run",  # others name a package to install
     "endpoint_paused": "resume_paused",
     "context_overflow": "max_tokens",
 }
@@ -49,6 +50,7 @@ HINTS = {
     "deadline_while_loading": "Raise --deadline, or run `hfclient wait` first.",
     "deadline_while_queued": "Raise --deadline, or the rate limit.",
     "endpoint_paused": "Resume it in its settings, or pass --resume-paused, which starts its billing.",
+    "image_is_url": "Download it, and pass the file.",
     "invalid_endpoint": "Pass a URL as --base-url.",
     "invalid_environment": "Check SSL_CERT_FILE and the *_PROXY variables (SOCKS needs httpx[socks]).",
     "invalid_key": "Check that {key_flag} or HFCLIENT_API_KEY was copied whole and alone.",
@@ -76,6 +78,7 @@ HINTS = {
     "unauthorized": "Pass a valid {key_flag}. For Hugging Face's hosts, setting HF_TOKEN also works.",
     "unsupported_constraint": "Use a schema, name another server with --dialect, or use --local.",
     "unsupported_grammar": "Use --schema or --regex, or --local.",
+    "unsupported_quantization": "Use an unquantised copy, or run it on a server such as vLLM (--base-url).",
 }
 
 

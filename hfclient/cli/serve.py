@@ -65,7 +65,11 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
     help="Requests running or queued. Further ones get a 429.",
 )
 @click.option(
-    "--max-body", type=_POSITIVE, default=Config.max_body // MIB, metavar="MIB", help="The largest request."
+    "--max-body",
+    type=_POSITIVE,
+    default=Config.max_body // MIB,
+    metavar="MIB",
+    help=f"The largest request. If it is not given, pictures may add {Config.picture_room // MIB} more.",
 )
 @click.option(
     "--drain-timeout",
@@ -91,6 +95,8 @@ def serve(settings: dict[str, Any], max_body: int, defaults: dict[str, Any] | No
         clients = make_clients(AsyncClient, settings | {"defaults": defaults})
     except TypeError as error:
         raise CommandError(f"--defaults: {str(error).removeprefix('defaults() got ')}") from None
+    if click.get_current_context().get_parameter_source("max_body") is not click.core.ParameterSource.DEFAULT:
+        config["picture_room"] = 0
     server = Server(clients[0], Config(max_body=max_body * MIB, **config))
     received: list[int] = []
 

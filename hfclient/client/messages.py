@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import os
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from hfclient.client.plain_json import dump, not_json, plain_json
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
 from hfclient.limits import Limit, check_size
+from hfclient.types.images import Image, as_part, check_images, is_pillow_image
 from hfclient.types.json import Json, objects_in
 from hfclient.types.provider_fields import PROVIDER_FIELDS, REASONING_ALIASES
 from hfclient.types.request import PREFIX_KEYS
@@ -50,6 +52,9 @@ def list_messages(source: Any) -> list[Any]:
 def check_messages(source: object) -> list[Json]:
     turns = list_messages(source)
     check_size("messages", turns)
+    check_images(
+        [one for turn in turns for one in _images_in(_fields(turn).get("content"))], "The conversation"
+    )
     messages = [_message(f"messages[{index}]", item) for index, item in enumerate(turns)]
     return cast("list[Json]", plain_json("messages", messages))
 
@@ -58,6 +63,12 @@ def _message(name: str, item: Any) -> Json:
     check_time()
     fields = _dump_message(name, item) if isinstance(item, pydantic.BaseModel) else _fields(item)
     if not isinstance(role := fields.get("role"), str):
+        if isinstance(item, str | Image):
+            raise UsageError(
+                f'{name} must be a dict with a "role".',
+                code="invalid_message",
+                hint='Text and pictures go in one: {"role": "user", "content": [text, Image(...)]}.',
+            )
         raise UsageError(
             f'{name} must be a dict with a "role".',
             code="invalid_message",
@@ -79,12 +90,33 @@ def _message(name: str, item: Any) -> Json:
     if role in ("tool", "function") and "content" in fields:
         # A model's dump has no nulls, which in a tool's data mean something.
         result = _fields(item).get("content", fields["content"])
-        message["content"] = _tool_result(f"{name}'s content", _as_list(result))
+        result = _parts(name, result) if _images_in(result) else _as_list(result)
+        message["content"] = _tool_result(f"{name}'s content", result)
+    elif isinstance(_as_list(message.get("content")), list | Image):
+        message["content"] = _parts(name, message["content"])
     elif role == "assistant" and "tool_calls" not in message:
         message.setdefault("content", "")
     if not isinstance(_as_list(message.get("content", "" if "tool_calls" in message else None)), str | list):
         raise UsageError(f'{name} needs a "content": a string, or a list of parts.')
     return message
+
+
+def _images_in(content: object) -> list[Image]:
+    parts = _as_list(content)
+    return [part for part in (parts if isinstance(parts, list) else [parts]) if isinstance(part, Image)]
+
+
+def _parts(name: str, content: object) -> list[object]:
+    parts = [content] if isinstance(content, Image) else _as_list(content)
+    for part in parts:
+        check_time()
+        if isinstance(part, bytes | os.PathLike) or is_pillow_image(part):
+            raise UsageError(
+                f"{name}'s content holds a bare {type(part).__name__}.",
+                code="invalid_message",
+                hint="If it is a picture, pass it as hfclient.Image(...).",
+            )
+    return list(map(as_part, parts))
 
 
 def _dump_message(name: str, item: pydantic.BaseModel) -> Json:
@@ -107,7 +139,7 @@ def _protocol_fields(name: str, message: Json) -> Json:
         raise UsageError(
             f"{name} has images, which OpenAI's protocol takes only as parts of the content.",
             code="invalid_message",
-            hint='Pass each as {"type": "image_url", "image_url": {"url": ...}}.',
+            hint='Put them there: "content": [text, Image(...)].',
         )
     known = _MESSAGE_KEYS | _REASONING_KEYS if "tool_calls" in message else _MESSAGE_KEYS
     kept = {key: value for key, value in message.items() if key in known and value is not False}

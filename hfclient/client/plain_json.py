@@ -10,6 +10,7 @@ import pydantic
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
 from hfclient.limits import check_size
+from hfclient.types.images import Image
 
 _SLICE = 1 << 20
 
@@ -60,6 +61,8 @@ def dump(value: Any) -> object:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Image):
+        raise TypeError("it holds an Image, whose place is directly in a message's list of content")
     raise TypeError(f"it holds a {type(value).__name__}")
 
 

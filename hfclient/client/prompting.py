@@ -13,8 +13,9 @@ from hfclient.limits import Limit
 from hfclient.structured import instructions
 from hfclient.structured.formats import Format
 from hfclient.types.constraints import Choice, JsonSchema
+from hfclient.types.images import Image, as_part, check_images
 from hfclient.types.json import Json
-from hfclient.types.request import Request
+from hfclient.types.request import ExampleInput, Request
 
 if TYPE_CHECKING:
     from hfclient.structured.examples import ExampleSet
@@ -32,7 +33,11 @@ class Prompting(NamedTuple):
 
     @classmethod
     def for_call(
-        cls, request: Request, form: Format | None, examples: list[tuple[str, Any]], max_examples: int | None
+        cls,
+        request: Request,
+        form: Format | None,
+        examples: list[tuple[ExampleInput, Any]],
+        max_examples: int | None,
     ) -> Prompting:
         if not examples:
             return cls()
@@ -47,15 +52,19 @@ class Prompting(NamedTuple):
         if self.examples is None or request.messages is None:
             return request
         turns: list[Json] = []
-        for text, answer in self.examples.nearest(last_user_text(request.messages), self.max_examples):
-            turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+        nearest = self.examples.nearest(last_user_text(request.messages), self.max_examples)
+        parts = [part for given, _ in nearest if not isinstance(given, str) for part in given]
+        check_images([part for part in parts if isinstance(part, Image)], "The choice of examples")
+        for given, answer in nearest:
+            content = given if isinstance(given, str) else list(map(as_part, given))
+            turns += [{"role": "user", "content": content}, {"role": "assistant", "content": answer}]
         system = list(
             itertools.takewhile(lambda turn: turn["role"] in instructions.SYSTEM_ROLES, request.messages)
         )
         return dataclasses.replace(request, messages=[*system, *turns, *request.messages[len(system) :]])
 
 
-def check_examples(given: object) -> list[tuple[str, Any]]:
+def check_examples(given: object) -> list[tuple[ExampleInput, Any]]:
     """Their answers are checked later, against the format."""
     if given is None:
         return []
@@ -66,10 +75,20 @@ def check_examples(given: object) -> list[tuple[str, Any]]:
     EXAMPLES.check(len(pairs), "examples")
     for index, pair in enumerate(pairs):
         is_pair = isinstance(pair, Sequence) and not isinstance(pair, str) and len(pair) == 2
-        if not (is_pair and isinstance(pair[0], str)):
+        if not (is_pair and _is_input(pair[0])):
             raise example_error(index, "is not a pair of a text and an answer", _PAIRS)
-    EXAMPLE_CHARACTERS.check(sum(len(text) for text, _ in pairs), "examples")
-    return [(text, answer) for text, answer in pairs]
+    parts = [part for one, _ in pairs for part in (one if isinstance(one, list | tuple) else [one])]
+    EXAMPLE_CHARACTERS.check(sum(len(part) for part in parts if isinstance(part, str)), "examples")
+    return [(tuple(one) if isinstance(one, list) else one, answer) for one, answer in pairs]
+
+
+def _is_input(given: object) -> bool:
+    """A text, a picture, or a list of both."""
+    if not isinstance(given, list | tuple):
+        return isinstance(given, str | Image)
+    return all(isinstance(part, str | Image) for part in given) and not all(
+        isinstance(part, str) for part in given
+    )
 
 
 def last_user_text(messages: list[Json]) -> str:

@@ -21,6 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hfclient.backends.http.protocols.tgi import ERROR_PREFIXES
 from hfclient.server import openai_routes, tgi_routes
+from hfclient.server.body import PictureBytes
 from hfclient.server.config import Config
 from hfclient.server.errors import HTTPError, retry_later
 from hfclient.server.metrics import MetricsMiddleware
@@ -188,20 +189,23 @@ class GenerationEndpoint:
             raise retry_later(429, "rate_limit_exceeded", f"{message} Try again soon.")
 
     async def _read_body(self, request: Request) -> bytes:
-        self._check_body_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
+        room = self.config.picture_room if "messages" in self.request_model.model_fields else 0
+        self._check_body_size(int(request.headers.get("content-length", 0)), room)
+        body, pictures = bytearray(), PictureBytes()
         with anyio.move_on_after(self.config.stall_timeout):
             async with contextlib.aclosing(request.stream()) as chunks:
                 async for chunk in chunks:
-                    self._check_body_size(len(body) + len(chunk))
                     body += chunk
+                    if len(body) > self.config.max_body:
+                        self._check_body_size(len(body), min(room, pictures.count(body)))
             return bytes(body)
         headers = {"Connection": "close"}
         raise HTTPError(408, "request_timeout", "The body did not arrive in time.", headers=headers)
 
-    def _check_body_size(self, size: int) -> None:
-        if size > (limit := self.config.max_body):
-            message = f"The body is past this server's limit of {limit:,} bytes."
+    def _check_body_size(self, size: int, pictures: int) -> None:
+        if size - pictures > (limit := self.config.max_body):
+            more = f", and {self.config.picture_room:,} more for pictures" if pictures else ""
+            message = f"The body is past this server's limit of {limit:,} bytes{more}."
             raise HTTPError(413, "body_too_large", message)
 
 

@@ -1,6 +1,7 @@
 """Read a request's JSON, within limits. The parser holds the GIL, and a value of 3 bytes may take 70."""
 
 import json
+import re
 
 import pydantic
 import pydantic_core
@@ -16,6 +17,31 @@ BODY_NESTING = Limit(200, "levels of JSON nesting", "Flatten it. In a schema, us
 NUMBER_DIGITS = Limit(4_300, "digits", "Send a smaller number.")
 
 _BRIEF_BYTES = 64 * 1024
+# In a text that only shows such JSON, the quotes are escaped.
+_PICTURE = re.compile(rb'"url"\s{0,9}:\s{0,9}"data:image')
+_PICTURE_START = 40  # bytes, at least as many as that matches
+
+
+class PictureBytes:
+    """Counts the bytes of a body's data URLs while it arrives."""
+
+    def __init__(self) -> None:
+        self._total = self._read = 0
+        self._is_inside = False
+
+    def count(self, body: bytearray) -> int:
+        """`body` has only grown since the last call."""
+        while True:
+            if self._is_inside:
+                quote = body.find(b'"', self._read)
+                end = len(body) if quote < 0 else quote
+                self._total, self._read, self._is_inside = self._total + end - self._read, end, quote < 0
+                if self._is_inside:
+                    return self._total
+            if not (start := _PICTURE.search(body, self._read)):
+                self._read = max(self._read, len(body) - _PICTURE_START)
+                return self._total
+            self._read, self._is_inside = start.end(), True
 
 
 def parse_body(body: bytes) -> Json:

@@ -19,6 +19,8 @@ class Config:
     allowed_hosts: tuple[str, ...] = ()
     max_requests: int = 128
     max_body: int = 4 * MIB
+    picture_room: int = 60 * MIB
+    """How much of a chat's data URLs does not count towards `max_body`."""
     drain_timeout: float = 30.0
     stall_timeout: float = 60.0
     """How long a client may take to send its body, or leave an answer unread, before it is dropped."""

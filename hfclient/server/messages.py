@@ -14,7 +14,8 @@ from pydantic import AfterValidator, Field
 from hfclient.client.messages import MESSAGES, check_messages
 from hfclient.isolation import bounded, check_time, uncounted
 from hfclient.server.body import invalid_field
-from hfclient.types.json import Json
+from hfclient.types.images import PICTURES, headers, read_data_url
+from hfclient.types.json import Json, objects_in
 from hfclient.types.provider_fields import PROVIDER_FIELDS
 
 _Item = TypeVar("_Item")
@@ -138,7 +139,19 @@ def read_messages(value: object) -> list[Json]:
     """The messages as the client would send them. Many take seconds, which a worker then spends."""
     if isinstance(value, list):
         MESSAGES.check(len(value), "The conversation")
-    return bounded(_read_messages, value, subject="The conversation", seconds=_CPU_SECONDS)
+    messages = bounded(_read_messages, value, subject="The conversation", seconds=_CPU_SECONDS)
+    _check_pictures(messages)
+    return messages
+
+
+def _check_pictures(messages: list[Json]) -> None:
+    """Only the limits. What it can read is for the backend to say."""
+    parts = [part for message in messages for part in objects_in(message.get("content"))]
+    urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+    PICTURES.check(len(urls), "The conversation")
+    for number, url in enumerate(urls, 1):
+        with uncounted():
+            headers.check_limits(read_data_url(url, f"Picture {number}"), f"Picture {number}")
 
 
 def _read_messages(value: object) -> list[Json]:

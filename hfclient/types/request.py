@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from hfclient.types.constraints import Constraint
+from hfclient.types.images import Image
+from hfclient.types.json import objects_in
 from hfclient.types.wire import Message
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any] | Message]
+ExampleInput: TypeAlias = str | Image | Sequence[str | Image]
 Task = Literal["chat", "completion"]
 PREFIX_KEYS = ("prefix", "partial")
 """How providers mark a last assistant message that is to be continued."""
@@ -46,7 +49,7 @@ class Params(TypedDict, total=False):
     grammar: object
     source: str | None
     locale: str | None
-    examples: Iterable[tuple[str, Any]] | None
+    examples: Iterable[tuple[ExampleInput, Any]] | None
     max_examples: int | None
     """`None` shows them all. Unset, it is 5."""
     show_schema: bool | None
@@ -88,6 +91,11 @@ class Request:
     closes: bool = False
     """`on_limit="close"`."""
     confidence: bool = False
+
+    @property
+    def has_pictures(self) -> bool:
+        parts = (part for turn in self.messages or () for part in objects_in(turn.get("content")))
+        return any(part.get("type") == "image_url" for part in parts)
 
     @property
     def n(self) -> int:

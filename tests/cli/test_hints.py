@@ -21,7 +21,11 @@ PYTHON_ONLY_CODES = {
     *("batch_cancelled", "invalid_tool", "needs_fallback"),
     *("needs_format", "needs_repair", "tool_called"),
 }
-RESEND = "Send a result's .message back as it is."  # it has no code of its own
+# These have no code of their own. The second is about the script that trained an adapter.
+KEPT = (
+    "Send a result's .message back as it is.",
+    "Save it with save_pretrained(..., save_embedding_layers=True).",
+)
 
 
 def strings(node, module):
@@ -60,8 +64,8 @@ def default_code(node):
 def test_each_hint_that_speaks_python_has_a_replacement():
     found = [hint for hint in library_hints() if PYTHON.search(LOCAL_OPTIONS.sub("", hint[2]))]
     assert len(found) > 20
-    known = {*HINTS, *PYTHON_ONLY_CODES, None}
-    assert [(name, code, text) for name, code, text in found if code not in known and text != RESEND] == []
+    known = {*HINTS, *PYTHON_ONLY_CODES, "gguf_model", None}  # whose hint holds the command to run
+    assert [(name, code, text) for name, code, text in found if code not in known and text not in KEPT] == []
 
 
 def test_each_replacement_is_for_a_code_that_exists_and_speaks_no_python():

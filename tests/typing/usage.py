@@ -3,8 +3,10 @@
 
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 from typing import Any, Literal, assert_type
 
+import PIL.Image
 from pydantic import BaseModel
 
 from hfclient import (
@@ -15,6 +17,7 @@ from hfclient import (
     Choice,
     Client,
     Generate,
+    Image,
     Quoted,
     Regex,
     Token,
@@ -117,3 +120,11 @@ def production() -> None:
     assert_type(client.with_options(model="other", defaults={"temperature": 0}), Client)
     assert_type(AsyncClient.from_env(endpoint="acme/llama", resume_paused=True), AsyncClient)
     Client("m", requests_per_minute="many")  # type: ignore[arg-type]
+
+
+def pictures(client: Client) -> None:
+    parts = ["Which?", Image("a.png"), Image(Path("a.png")), Image(b""), Image(PIL.Image.new("RGB", (1, 1)))]
+    client.chat(
+        [{"role": "user", "content": parts}], examples=[(Image("b.png"), "b"), (["Hi", Image("c.png")], "c")]
+    )
+    Image(1)  # type: ignore[arg-type]

@@ -77,6 +77,8 @@ class HttpBackend(Backend):
     async def _run(self, request: Request, context: CallContext) -> BackendReply:
         """Sends the request, and again while a refusal names something that it can do without."""
         server = await self._detector.server_for(request, context)
+        if request.has_pictures:
+            await self._detector.check_vision(server, context)
         recalled = concessions = self._memory.recall(request)
         prepared = await offload(context.runtime, partial(concessions.encode, request, server), context)
         # A token limit that we chose ourselves must not be what overflows.

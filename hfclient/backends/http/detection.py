@@ -41,6 +41,7 @@ class ServerDetector:
         self._key_refused = False
         self._learnt_nothing = False
         self._cached: DetectedServer | None = None
+        self._vision_models: set[str | None] = set()
 
     async def server_for(self, request: Request, context: CallContext) -> DetectedServer:
         """Probes only if the request depends on the answer."""
@@ -59,6 +60,23 @@ class ServerDetector:
             if not context.is_last_retry:
                 raise
             return assumed  # the route that generates may work all the same
+
+    async def check_vision(self, server: DetectedServer, context: CallContext) -> None:
+        """Raise if the server says that its model reads only text."""
+        route = server.dialect.capabilities_route
+        if route is None or server.model in self._vision_models:
+            return
+        listed = (await self._get(context, route, awake=False, body={"model": server.model})).get(
+            "capabilities"
+        )
+        if isinstance(listed, list) and "vision" not in listed:
+            raise errors.Unsupported(
+                f"{server.model} reads only text, and the messages have a picture.",
+                code="no_vision",
+                hint="Use a vision model.",
+            )
+        if listed:
+            self._vision_models.add(server.model)
 
     async def ready(self, context: CallContext) -> DetectedServer:
         if self._named is servers.router.DIALECT and self._model is not None:
@@ -169,12 +187,14 @@ class ServerDetector:
         self._learnt_nothing, self._cached = not (listed or about), server
         return server
 
-    async def _get(self, context: CallContext, path: str | None, awake: bool) -> Json:
+    async def _get(
+        self, context: CallContext, path: str | None, awake: bool, body: Json | None = None
+    ) -> Json:
         """A route's JSON object; empty if the server has no such route."""
         if path is None:
             return {}
         try:
-            exchange = await send(self._transport, self._endpoint, context, path)
+            exchange = await send(self._transport, self._endpoint, context, path, body)
         except errors.AuthError:  # a key may be allowed to generate, and nothing else
             self._key_refused = True
             return {}
@@ -201,7 +221,7 @@ def _is_portable(request: Request) -> bool:
     """Whether no dialect would mend the request, or warn of it."""
     if request.task != "chat" or request.constraint is not None or request.params.keys() - _PORTABLE:
         return False
-    if request.closes or request.confidence:
+    if request.closes or request.confidence or request.has_pictures:
         return False
     # Of a past turn with both text and calls, TGI loses the calls and `transformers serve` the text.
     return not any("tool_calls" in message for message in request.messages or ())

@@ -34,7 +34,7 @@ class Accuracy:
         self._only_field = field_of(column, answer_format)
         """The field that the column is named after, as long as no label is a whole answer."""
 
-    def check(self, requests: Requests, template: PromptTemplate, example_inputs: Collection[str]) -> None:
+    def check(self, requests: Requests, template: PromptTemplate, example_inputs: Collection[object]) -> None:
         """Refuse labels that cannot be scored, before anything is sent."""
         if normalize_name(self._column) not in map(normalize_name, requests.columns):
             has = list_columns(requests.columns)

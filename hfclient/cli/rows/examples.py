@@ -19,6 +19,8 @@ from hfclient.cli.rows.template import PromptTemplate
 from hfclient.cli.rows.workbook import read_workbook
 from hfclient.cli.terminal import note, pluralize
 from hfclient.cli.text import LineReader, to_text
+from hfclient.structured.instructions import text_of
+from hfclient.types.request import ExampleInput
 
 
 class Examples:
@@ -36,7 +38,7 @@ class Examples:
         self._columns = ExampleColumns(answer_format, template, labels)
         self._options = {option.casefold(): option for option in answer_format.options}
         self._places: list[str] = []
-        self.pairs: list[tuple[str, str]] = []
+        self.pairs: list[tuple[ExampleInput, str]] = []
         if path is not None:
             self._read(path)
 
@@ -109,7 +111,7 @@ class Examples:
         pairs = [(place, [fields.get(first), fields.get(second)]) for place, fields in rows]
         return [("the first row", header), *pairs]
 
-    def _read_pair(self, row: Any, where: str) -> tuple[str, str] | None:
+    def _read_pair(self, row: Any, where: str) -> tuple[ExampleInput, str] | None:
         if isinstance(row, dict) and len(self._columns.candidates(row)) == 1:
             row = _exchange(row.get("messages")) or row
         if isinstance(row, list) and len(row) == 2:
@@ -123,9 +125,11 @@ class Examples:
             return None
         return self._prompt(row, source, where), self._answer(row, columns, where)
 
-    def _prompt(self, row: dict[str, Any], source: str | None, where: str) -> str:
+    def _prompt(self, row: dict[str, Any], source: str | None, where: str) -> ExampleInput:
         """As the batch would word it, so that the examples look like its rows."""
         if source is not None:
+            if self._template and (names := self._template.pictures.names):
+                raise CommandError(f'{where}: an example needs the columns of a row, such as "{names[0]}".')
             if isinstance(row[source], dict | list):
                 raise CommandError(f'{where}: "{source}" is the input, so it must be text.')
             row = {(self._template and self._template.only_column) or "prompt": row[source]}
@@ -134,6 +138,9 @@ class Examples:
         turns = [turn for turn in messages if isinstance(turn, dict) and turn["role"] != "system"]
         if not messages:
             raise CommandError(f"{where}: there is an answer, and no input. Fill it in, or remove the row.")
+        if len(turns) == 1 and template.pictures.are_given:  # those for all rows are shown only once
+            own, text = template.pictures.own(row, where), text_of(turns[0])
+            return (*own, text) if own and text else tuple(own) or text
         if len(turns) != 1 or not isinstance(turns[0].get("content"), str):
             raise CommandError(f"{where}: an example's input must be one message of text.")
         return str(turns[0]["content"])

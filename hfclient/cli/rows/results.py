@@ -17,12 +17,19 @@ class Results:
     """Counts the items, and keeps them in a temporary file until the output's columns are known."""
 
     def __init__(
-        self, requests: Requests, file: IO[bytes], answer_format: AnswerFormat, *, has_confidence: bool
+        self,
+        requests: Requests,
+        file: IO[bytes],
+        answer_format: AnswerFormat,
+        *,
+        has_confidence: bool,
+        has_pictures: bool,
     ) -> None:
         self._requests = requests
         self._results = Spool[RowResult](file)
         self._format = answer_format
         self._has_evidence = has_confidence or answer_format.has_quotes
+        self._unsent = "The row names no picture" if has_pictures else "The row's prompt is empty"
         self._extras: set[str] = set()
         self.answered = self._resumed = self._failed = self._tokens = self._cut = 0
         self.truncated = 0
@@ -84,7 +91,7 @@ class Results:
 
     def _result(self, row: InputRow, item: BatchItem[Any]) -> RowResult:
         if (chat := item.result) is None:
-            empty = "UsageError: The row's prompt is empty, so it was not sent."
+            empty = f"UsageError: {self._unsent}, so it was not sent."
             return RowResult(
                 None, None, format_error(item.error) if item.error and row.messages else empty, {}
             )

@@ -40,6 +40,7 @@ _BUSY = re.compile(
     r"|(high|heavy) (demand|traffic|load)|(over|at) capacity|capacity (is )?(exceeded|exhausted)",
     re.IGNORECASE,
 )
+_NO_VISION = "image input is not supported"  # llama.cpp sends it with a 500
 _FAILED = re.compile(r"endpoint is in error", re.IGNORECASE)
 _PAUSED = re.compile(r"endpoint is paused|Bad Request: Invalid state", re.IGNORECASE)
 
@@ -197,6 +198,8 @@ def _classify(status: int, text: str, body: ErrorBody, *, can_sleep: bool) -> ty
         return errors.AuthError
     if status == 400 and _NO_CREDIT.search(said):
         return errors.PaymentRequired
+    if _NO_VISION in said:
+        return errors.BadRequest
     text = text[:4000]
     if _PAUSED.search(said):
         return errors.EndpointPaused

@@ -41,6 +41,8 @@ class Dialect:
     version_key: str = "version"
     confirms: Callable[[Json, Json], bool] = lambda model, about: True
     needs_model: bool = True
+    capabilities_route: str | None = None
+    """Where it lists what a model can do. It must be asked, since it drops pictures in silence."""
 
     native: Mapping[Task, _Encoder] = field(default_factory=dict)
     """The tasks that use another protocol than OpenAI's."""

@@ -67,6 +67,7 @@ DIALECT = Dialect(
     matches=lambda model: True,
     about_route="/api/version",
     confirms=lambda model, about: isinstance(about.get("version"), str) or model.get("owned_by") == "library",
+    capabilities_route="/api/show",
     native={"completion": _encode_completion},
     unsupported=ollama.UNSUPPORTED
     | dict.fromkeys(("top_k", "min_p", "repetition_penalty"), "needs_modelfile"),

@@ -353,6 +353,10 @@ def _render_messages(messages: object) -> str:
     if not (messages and isinstance(messages, list) and all(isinstance(one, dict) for one in messages)):
         raise UsageError("messages must be a non-empty list of objects")
     turns = [(message["role"], message.get("content") or "") for message in messages]
-    return "\n".join(
-        f"{role} {text if isinstance(text, str) else encode(text).decode()}" for role, text in turns
-    )
+    return "\n".join(f"{role} {_render_content(content)}" for role, content in turns)
+
+
+def _render_content(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    return re.sub(r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]*", "image", encode(content).decode())  # not text
