@@ -258,6 +258,8 @@ class LocalReply:
         return self._edited.popleft()
 
     def _add_requests(self, requests: Sequence[EngineRequest]) -> None:
+        for request in requests:  # each goes on from the call's prompt
+            request.images = self._group.requests[0].images
         self._requests += requests
         if requests and not self._is_closed:
             assert self._submit is not None

@@ -24,8 +24,12 @@ from local_backend.engine.outputs import EngineOutput
 from local_backend.engine.request import RequestState
 from local_backend.engine.sampling import SamplerState, SamplingParams
 from local_backend.loading import loader, memory
+from local_backend.loading.processor import ProcessorFiles, has_vision_tower
 from local_backend.runners.selection import choose_runner
 from local_backend.tokenizer.vocabulary import Vocabulary
+from local_backend.vision.model import VisionModel
+from local_backend.vision.parts import picture_parts
+from local_backend.vision.prompts import BuiltPrompt, PicturePrompts
 
 _DEFAULT_CONTEXT_LENGTH = 8192
 
@@ -66,7 +70,14 @@ class LoadedModel:
         positions: int = getattr(config, "max_position_embeddings", None) or fallback
         device = model.device  # read first, since the runner may take the weights out of the model
         max_tokens = positions * options.max_batch
+        self._processor_files = files = ProcessorFiles(name, model, options, token)
+        vision = VisionModel(model) if has_vision_tower(model) else None
         runner = choose_runner(model, options.cache_tokens, max_tokens, fast_paths=options.fast_paths)
+        self._picture_prompts: PicturePrompts | None = None
+        if vision is not None:
+            self._picture_prompts = PicturePrompts(
+                vision, runner, files, tokenizer, self._vocabulary, options
+            )
         self.context_length = min(positions, runner.cache_tokens)
         self._cache_is_the_limit = runner.cache_tokens < positions
         self.engine = Engine(runner, self._vocabulary, device, options)
@@ -76,7 +87,7 @@ class LoadedModel:
         params, vocabulary = request.params, self._vocabulary
         tools = ToolOptions.from_params(params)
         try:
-            prompt, layout = self._prompts.build(request, tools, self.context_length)
+            prompts, prompt, layout, images = self._build_prompt(request, tools)
         except ContextOverflow as error:
             raise self._overflow(summary(error), None) from None
         room = self._room_after(len(prompt))
@@ -89,11 +100,9 @@ class LoadedModel:
         constraint = None if tools.must_call else request.constraint
         max_tokens = min(room, params.get("max_tokens") or self._defaults.max_new_tokens or room)
         source = Source(request.source, request.locale)
-        plan = AnswerPlan(
-            request, source, layout, self._prompts.markers, prompt, max_tokens, sampling.is_greedy
-        )
+        plan = AnswerPlan(request, source, layout, prompts.markers, prompt, max_tokens, sampling.is_greedy)
         make_constraint, unenforced = compile_reply(
-            plan, constraint, tools, self._matchers, vocabulary, self._prompts.markers
+            plan, constraint, tools, self._matchers, vocabulary, prompts.markers
         )
         if request.closes:
             self._check_room(plan, room)
@@ -109,12 +118,13 @@ class LoadedModel:
             return RequestState(
                 list(prompt),
                 group=group,
+                images=images,
                 index=index,
                 max_tokens=max_tokens,
                 stop_on_repetition="max_tokens" not in params and not request.closes,
                 constraint=make_constraint(),
                 sampler=sampler.for_choice(seed),
-                detokenizer=Detokenizer(plan.layout, self._prompts.markers.symbols, params.get("stop", ())),
+                detokenizer=Detokenizer(plan.layout, prompts.markers.symbols, params.get("stop", ())),
                 vocabulary=vocabulary,
                 trim_space=is_new_text and not isinstance(constraint, Compiled),
                 alike=end_tokens(vocabulary, "string") if plan.judges_nulls else None,
@@ -140,6 +150,13 @@ class LoadedModel:
             is_complete,
             editor,
         )
+
+    def _build_prompt(self, request: Request, tools: ToolOptions) -> BuiltPrompt:
+        if not picture_parts(request.messages or []):
+            return BuiltPrompt(self._prompts, *self._prompts.build(request, tools, self.context_length))
+        if self._picture_prompts is None:
+            raise self._processor_files.without_tower()
+        return self._picture_prompts.build(request, tools, self.context_length)
 
     def _check_room(self, plan: AnswerPlan, room: int) -> None:
         """Refuse now a call that could not be closed."""

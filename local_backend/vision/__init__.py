@@ -1,0 +1,1 @@
+"""Pictures: from a message's parts to the prompt's tokens, and on to the model."""
