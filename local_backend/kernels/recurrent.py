@@ -81,8 +81,10 @@ class RecurrentStep:
             self._windows[taps] = self._plan_convolution(taps)
         windows, tails = self._windows[taps]
         rows = torch.cat([history.index_select(0, self._slots).flatten(0, 1), inputs])
-        history.index_copy_(0, self._slots, rows[tails])
-        output = (rows[windows] * weight).sum(1)
+        history.index_copy_(0, self._slots, rows.index_select(0, tails).view(len(self._slots), -1, channels))
+        output = rows.index_select(0, windows[0]) * weight[0]
+        for tap in range(1, taps):
+            output.addcmul_(rows.index_select(0, windows[tap]), weight[tap])
         return (output if bias is None else output.add_(bias)).to(inputs.dtype)
 
     def scan(
@@ -107,8 +109,9 @@ class RecurrentStep:
         outputs = []
         for slots, tokens in self._groups:
             chunks, rows, width = tokens.shape
-            inputs = packed[tokens].transpose(2, 3).flatten(1, 2).split(sizes, 3)
-            state = states[slots]
+            gathered = packed.index_select(0, tokens.view(-1)).unflatten(0, tokens.shape)
+            inputs = gathered.transpose(2, 3).flatten(1, 2).split(sizes, 3)
+            state = states[slots] if isinstance(slots, slice) else states.index_select(0, slots)
             output = (_scan_token if width == 1 else _scan_chunks)(state.flatten(0, 1), *inputs)
             if not isinstance(slots, slice):
                 states.index_copy_(0, slots, state)
@@ -122,19 +125,18 @@ class RecurrentStep:
         return state if self._fresh is None else state.index_fill_(0, self._fresh, 0)
 
     def _plan_convolution(self, taps: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each token's inputs and each span's last ones, as rows of: all spans' histories, then the batch."""
+        """Each tap's inputs and each span's last ones, as rows of: all spans' histories, then the batch."""
         lengths, offsets, kept = self._lengths, self._offsets, taps - 1
 
-        def rows(spans: IntArray, places: IntArray) -> torch.Tensor:
-            in_history = (spans[:, None] + 1) * kept + places
-            in_batch = len(lengths) * kept + offsets[spans, None] + places
-            return to_device(np.where(places < 0, in_history, in_batch), self._device)
+        def rows(spans: IntArray, places: IntArray) -> IntArray:
+            in_history = (spans + 1) * kept + places
+            return np.where(places < 0, in_history, len(lengths) * kept + offsets[spans] + places)
 
         spans = np.arange(len(lengths))
         owners = np.repeat(spans, lengths)
-        places = np.arange(len(owners)) - offsets[owners]
-        windows = rows(owners, places[:, None] + np.arange(-kept, 1))
-        return windows, rows(spans, lengths[:, None] + np.arange(-kept, 0))
+        windows = rows(owners, np.arange(len(owners)) - offsets[owners] + np.arange(-kept, 1)[:, None])
+        tails = rows(spans[:, None], lengths[:, None] + np.arange(-kept, 0))
+        return to_device(windows, self._device), to_device(tails.ravel(), self._device)
 
     def _plan_scan(self, slots: IntArray) -> tuple[list[_ScanGroup], torch.Tensor]:
         """The groups, and where each token's output is among theirs."""
