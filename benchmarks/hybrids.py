@@ -5,6 +5,7 @@ The weights are random and nothing is downloaded. It fails if 16 callers get les
 
 import argparse
 import contextlib
+import json
 import sys
 import tempfile
 import time
@@ -76,7 +77,8 @@ def save_model(folder: str, family: str, size: str) -> int:
         getattr(transformers, f"{name}Config")(**settings | own)
     )
     model.bfloat16().save_pretrained(folder)
-    build_tokenizer([PROMPT], vocab_size).save_pretrained(folder)
+    # A real tokenizer would know the schema's words too.
+    build_tokenizer([PROMPT, json.dumps(Customer.model_json_schema())], vocab_size).save_pretrained(folder)
     return int(model.num_parameters())
 
 
@@ -135,7 +137,10 @@ def main() -> None:
                     with choice:
                         rates = measure(folder, arguments)
                     for work, (one, many) in rates.items():
-                        print(f"{label}  {path:<11}{work:<7}{one:>9.0f}{many:>7.0f}{many / one:>7.1f}", flush=True)
+                        print(
+                            f"{label}  {path:<11}{work:<7}{one:>9.0f}{many:>7.0f}{many / one:>7.1f}",
+                            flush=True,
+                        )
                         if path == "batched":
                             ratios.append(many / one)
     if min(ratios) < TARGET:

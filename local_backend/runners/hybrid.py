@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from local_backend.engine.block_pool import BLOCK_SIZE
-from local_backend.engine.scheduler import TokenSpan
+from local_backend.engine.scheduler import Sequence, TokenSpan
 from local_backend.kernels.recurrent import RecurrentStep, StateCache
+from local_backend.loading.memory import is_out_of_memory
 from local_backend.runners.mixers import RaggedMixers
 from local_backend.runners.runner import RaggedRunner
 
@@ -39,7 +39,6 @@ class HybridRunner(RaggedRunner):
         self.prefix_caching = False
         self.state_cache = StateCache(self.max_sequences)
         self._slots = weakref.WeakValueDictionary[int, StateSlot]()
-        self._rebuild_tokens = _REBUILD_TOKENS
 
     @property
     def num_free_slots(self) -> int:
@@ -53,13 +52,21 @@ class HybridRunner(RaggedRunner):
     def _forward_in_slots(self, spans: list[TokenSpan]) -> torch.Tensor:
         self._assign_slots(spans)
         for span in spans:
-            slot = span.sequence.past_key_values
-            if slot.num_consumed > span.start:
-                slot.num_consumed = 0
-            while slot.num_consumed < span.start:
-                end = min(span.start, slot.num_consumed + self._rebuild_tokens)
-                self._advance([TokenSpan(span.sequence, slot.num_consumed, end)])
+            if span.sequence.past_key_values.num_consumed != span.start:
+                self._rebuild(span.sequence, span.start)
         return self._advance(spans)
+
+    def _rebuild(self, sequence: Sequence, end: int) -> None:
+        slot, size = sequence.past_key_values, min(end, _REBUILD_TOKENS)
+        if slot.num_consumed > end:
+            slot.num_consumed = 0
+        while (start := slot.num_consumed) < end:
+            try:
+                self._advance([TokenSpan(sequence, start, min(end, start + size))])
+            except Exception as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                size //= 2  # the engine can shrink only the passes that it schedules
 
     def _assign_slots(self, spans: list[TokenSpan]) -> None:
         """The lowest free slots, which keeps them dense. Then those that are cheapest to rebuild."""
@@ -88,18 +95,11 @@ class HybridRunner(RaggedRunner):
         slots = [span.sequence.past_key_values for span in spans]
         indices, lengths = [slot.index for slot in slots], [span.end - span.start for span in spans]
         fresh = [slot.index for slot in slots if not slot.num_consumed]
-        try:
-            with self.mixers.running(
-                RecurrentStep(self.state_cache, indices, lengths, fresh, self.model.device)
-            ):
-                states = super().forward(spans)
-        except BaseException:
-            for slot in slots:  # some layers have moved on, and others have not
-                slot.num_consumed = 0
-            # It may have run out of memory, and the engine cannot make a rebuild's passes smaller.
-            self._rebuild_tokens = max(BLOCK_SIZE, min(self._rebuild_tokens, sum(lengths) // 2))
-            raise
-        self._rebuild_tokens = max(self._rebuild_tokens, min(sum(lengths), _REBUILD_TOKENS))
+        step = RecurrentStep(self.state_cache, indices, lengths, fresh, self.model.device)
+        for slot in slots:  # if the pass fails, some layers will have moved on and others not
+            slot.num_consumed = 0
+        with self.mixers.running(step):
+            states = super().forward(spans)
         for slot, span in zip(slots, spans, strict=True):
             slot.num_consumed = span.end
         return states

@@ -22,7 +22,7 @@ from local_backend.kernels.cuda import graphs
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory
-from local_backend.runners import fused_llama, mixers, self_check, transformers_model
+from local_backend.runners import fused_llama, llama4, mixers, self_check, transformers_model
 from local_backend.runners.hybrid import HybridRunner
 from local_backend.runners.runner import ModelRunner, RaggedRunner, SequentialRunner, long_rope_threshold_of
 from local_backend.runners.self_check import CHECK_CACHE_TOKENS, SelfCheck
@@ -75,7 +75,7 @@ def _layer_types(model: Any) -> list[str]:
 def _checked_ragged_runner(model: Any, check: SelfCheck) -> RaggedRunner:
     """Switch the model to ragged attention and check it."""
     layers, runner = set(_layer_types(model)), _ragged_runner(model)
-    attends = not layers or bool(layers & {*_ATTENTION_LAYERS, "hybrid"})
+    attends = not layers or bool(layers & {*_ATTENTION_LAYERS, "chunked_attention", "hybrid"})
     if attends and "position_ids" not in inspect.signature(model.forward).parameters:
         raise NotImplementedError("it cannot be told its tokens' positions")
     model.set_attn_implementation(transformers_model.ATTENTION)
@@ -96,6 +96,8 @@ def _ragged_runner(model: Any) -> RaggedRunner:
     known = _ATTENTION_LAYERS | _FEED_FORWARD_LAYERS
     if len(recurrent) == sum(kind in _RECURRENT_LAYERS for kind in layers):
         known |= _RECURRENT_LAYERS
+    if chunked := llama4.attention_layers(model):
+        known |= {"chunked_attention"}
     if others := set(layers) - known:
         raise NotImplementedError(f"it has layers of type {', '.join(sorted(others))}")
     ragged, threshold = transformers_model.TransformersModel(model), long_rope_threshold_of(model)
@@ -105,6 +107,8 @@ def _ragged_runner(model: Any) -> RaggedRunner:
         )
     if recurrent or getattr(model, "_is_stateful", False):
         raise NotImplementedError("it is recurrent")
+    if chunked:
+        return llama4.Llama4Runner(ragged, TorchAttention, CHECK_CACHE_TOKENS, threshold, chunked)
     return RaggedRunner(ragged, TorchAttention, CHECK_CACHE_TOKENS, threshold)
 
 

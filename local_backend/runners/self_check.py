@@ -1,8 +1,10 @@
 """Checks at load: runners against the model's own forward pass, and kernels against plain PyTorch."""
 
+import contextlib
 import math
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,66 +23,126 @@ from local_backend.runners.runner import ModelRunner, RaggedRunner
 _R = TypeVar("_R", bound=ModelRunner)
 
 _LONG, _SHORT = 21, 9
+_FLOAT32_TOLERANCE = 1e-3
+_HALF_TOLERANCES = 0.05, 0.25  # the least and the most
 CHECK_CACHE_TOKENS = 3 * BLOCK_SIZE
 _WINDOW = 24
 # Where each sequence's new tokens start and end: decode, jump-forward and prefill, in two sizes of step.
 _ATTENTION_CASES = [(150, 151), (0, 7), (61, 70)], [(40, 41), (5, SMALL_STEP + 6)]
 
 
+class _CheckTexts(NamedTuple):
+    """A short and a long sequence, and the logits that the model's own forward pass gives after each."""
+
+    short: list[int]
+    long: list[int]
+    expected: torch.Tensor
+
+
 class SelfCheck:
-    """Two short sequences, and the logits that the model's own forward pass gives for them."""
+    """Holds runners to the model's own forward pass.
+
+    Rounding can change the choice of an expert, and with it the logits of one text by any amount, whereas a
+    fault shows on every text. So where rounding matters, a runner that misses on the first text is tried on
+    more, and passes if two of them agree.
+    """
 
     def __init__(self, model: Any) -> None:
         """Raises `Unsupported` unless the model is a working causal language model."""
         self._model, name, hint = model, type(model).__name__, "Use a causal language model."
+        count = _number_of_texts(model)
         try:
             vocab_size = model.config.get_text_config().vocab_size
-            ids = [(7 * step + 11) % vocab_size for step in range(_LONG + _SHORT)]
-            self.long, self.short = ids[:_LONG], ids[_LONG:]
-            self.expected = [self._reference(tokens)[-1] for tokens in (self.short, self.long)]
+            ids = (7 * torch.arange(count * (_LONG + _SHORT)).view(count, -1) + 11) % vocab_size
+            long, short = ids.split([_LONG, _SHORT], 1)
+            on_short = self._reference(short)
+            expected = torch.stack([on_short[:, -1], self._reference(long)[:, -1]], 1)
+            self._tolerance = self._measure_tolerance(short, on_short)
             # In a causal model, the first token's logits are the same whatever follows it.
-            firsts = [self._reference([self.long[0], *rest[:8]])[0] for rest in (self.short, self.long[1:])]
+            firsts = self._reference(torch.cat([short[:, :1], long[:, : _SHORT - 1]], 1))[:, 0]
         except Exception as error:
             if memory.is_out_of_memory(error):
                 raise
             raise Unsupported(f"{name} cannot run on text alone: {error!r}.", hint=hint) from error
-        if not all(logits.isfinite().all() for logits in self.expected):
+        if not expected[0].isfinite().all():
             hint = 'Try LocalOptions(dtype="float32"), and check that the weights are intact.'
             raise Unsupported(f"The logits of {name} are not numbers.", hint=hint)
-        if self._error(*firsts) > 1:
+        if _second_least(map(self._error, firsts, on_short[:, 0])) > 1:
             raise Unsupported(f"{name} reads text in both directions, as an encoder does.", hint=hint)
+        self._texts = list(map(_CheckTexts, short.tolist(), long.tolist(), expected))
+        self.short, self.long, _ = self._texts[0]
 
-    def _reference(self, tokens: list[int]) -> torch.Tensor:
-        ids = torch.tensor([tokens], device=self._model.device)
-        logits: torch.Tensor = self._model(input_ids=ids, use_cache=False).logits[0].float()
-        return logits
+    def _reference(self, ids: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self._model(input_ids=ids.to(self._model.device), use_cache=False).logits
+        return logits.float()
+
+    def _measure_tolerance(self, ids: torch.Tensor, logits: torch.Tensor) -> float:
+        """The share of the logits' spread that rounding explains. Deep models amplify it the most."""
+        if self._model.dtype == torch.float32:
+            return _FLOAT32_TOLERANCE
+
+        def nudge(module: torch.nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
+            signs = torch.arange(output.shape[-1], device=output.device).square().sin().sign()
+            return (output * (1 + torch.finfo(output.dtype).eps * signs)).to(output.dtype)
+
+        # Embeddings that differ in their last bit make every later operation round differently.
+        with contextlib.ExitStack() as hooks:
+            for module in self._model.modules():
+                if isinstance(module, torch.nn.Embedding):
+                    hooks.enter_context(module.register_forward_hook(nudge))
+            noise = float(((self._reference(ids) - logits).norm(dim=-1) / _spread(logits)).nanmedian())
+        least, most = _HALF_TOLERANCES
+        return min(most, max(least, 2 * noise))
 
     def _error(self, ours: torch.Tensor, theirs: torch.Tensor) -> float:
         """The distance between two sets of logits, where rounding explains up to 1."""
-        dtype = self._model.dtype
-        # Against their spread, since a large common offset would hide a real difference.
-        spread = (theirs - theirs.mean()).norm() * (1e-3 if dtype == torch.float32 else 0.1)
-        allowed = spread + 2 * torch.finfo(dtype).eps * theirs.norm() + 1e-9
-        return float(((ours - theirs).norm() / allowed).nan_to_num(math.inf))
+        last_bit = torch.finfo(self._model.dtype).eps * theirs.norm()
+        allowed = self._tolerance * _spread(theirs) + 2 * last_bit + 1e-9
+        return float(((ours - theirs).norm() / allowed).nan_to_num(math.inf, math.inf))
 
     def error(self, runner: ModelRunner) -> float:
-        """Runs both sequences, interleaved and in two chunks each. Above 1, the runner is wrong."""
-        long, short = Sequence(self.long, BlockTable([2, 0])), Sequence(self.short, BlockTable([1]))
+        """Above 1, the runner is wrong."""
+        errors = [self._errors(runner, self._texts[0])]
+        if 1 < max(errors[0]) < math.inf:  # rounding never explains logits that are not numbers
+            errors += [self._errors(runner, texts) for texts in self._texts[1:]]
+        return max(map(_second_least, zip(*errors, strict=True)))
+
+    def _errors(self, runner: ModelRunner, texts: _CheckTexts) -> list[float]:
+        """Runs both sequences, interleaved. After a first chunk, one decodes and one takes several tokens."""
+        long, short = Sequence(texts.long, BlockTable([2, 0])), Sequence(texts.short, BlockTable([1]))
         if not runner.prefix_caching and runner.long_rope_threshold >= _LONG:
-            long.tokens, short.tokens = self.long[:-1], self.short[:-4]  # as prompts, so that caches are made
+            long.tokens, short.tokens = texts.long[:-1], texts.short[:-4]  # prompts, so that caches are made
         runner.forward([TokenSpan(long, 0, _LONG - 1), TokenSpan(short, 0, _SHORT - 4)])
-        long.tokens, short.tokens = self.long, self.short
+        long.tokens, short.tokens = texts.long, texts.short
         states = runner.forward([TokenSpan(short, _SHORT - 4, _SHORT), TokenSpan(long, _LONG - 1, _LONG)])
-        pairs = list(zip(runner.logits(states), self.expected, strict=True))
+        pairs = list(zip(runner.logits(states), texts.expected, strict=True))
         if runner.supports_partial_logits:
-            some = torch.arange(1, min(256, len(self.expected[0])), 2, device=states.device)
-            pairs.append((runner.logits(states, some)[0], self.expected[0][some]))
-        return max(self._error(ours, theirs) for ours, theirs in pairs)
+            some = torch.arange(1, min(256, len(texts.expected[0])), 2, device=states.device)
+            pairs.append((runner.logits(states, some)[0], texts.expected[0][some]))
+        return [self._error(ours, theirs) for ours, theirs in pairs]
 
     def verify(self, runner: _R) -> _R:
         if self.error(runner) > 1:
             raise ArithmeticError("its logits differ from those of the ordinary forward pass")
         return runner
+
+
+def _number_of_texts(model: Any) -> int:
+    has_experts = any("expert" in name or "moe" in name for name, _ in model.named_modules())
+    if model.dtype == torch.float32:
+        return 3 if has_experts else 1
+    return 8 if has_experts else 3
+
+
+def _second_least(errors: Iterable[float]) -> float:
+    """Or the only one."""
+    return max(sorted(errors)[:2])
+
+
+def _spread(logits: torch.Tensor) -> torch.Tensor:
+    """Errors are measured against it, since a large common offset would hide a real difference."""
+    spread: torch.Tensor = (logits - logits.mean(-1, keepdim=True)).norm(dim=-1)
+    return spread
 
 
 def attention_error(

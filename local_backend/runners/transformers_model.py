@@ -12,6 +12,7 @@ import transformers
 from local_backend.runners.batch import AttentionConfig, ForwardBatch
 
 ATTENTION = "hfclient_ragged"
+_UNUSED_BY_ATTENTION = {"position_ids", "cache_position", "logits_to_keep"}
 
 
 class TransformersModel:
@@ -50,11 +51,15 @@ def _attend(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
-    **ignored: Any,
+    **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [1, head, token, dimension], and returns [1, token, head, dimension]."""
     if attention_mask is not None:
         raise NotImplementedError("the model makes an attention mask of its own")
+    # Such as the keys that an indexer picked, which are all of them in a text as short as the self-check's.
+    for name, argument in others.items():
+        if isinstance(argument, torch.Tensor) and name not in _UNUSED_BY_ATTENTION:
+            raise NotImplementedError(f"its attention takes {name}")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale = query.shape[2] ** -0.5 if scaling is None else scaling
     kv = torch.cat([key.flatten(1), value.flatten(1)], 1)

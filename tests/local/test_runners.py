@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from hfclient import Client, ContextOverflow, OutputTruncated, Regex, Unsupported
+from local_backend.engine.scheduler import Sequence, TokenSpan
 from local_backend.runners import selection, transformers_model
 from local_backend.runners.runner import RaggedRunner, SequentialRunner
 from tests.support.parts import SENTENCE, random_config, random_model, save_small
@@ -27,6 +28,11 @@ DYNAMIC = {
     "max_position_embeddings": 56,
     "rope_parameters": {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0},
 }
+# Its fourth layer has no chunks and no RoPE, and scales its queries by their position.
+LLAMA4 = EXPERTS | {"num_hidden_layers": 4, "intermediate_size_mlp": 48, "floor_scale": 24, "attn_scale": 1.0}
+# Its indexer picks 24 keys. Published ones have 64 heads.
+DEEPSEEK_V32 = {"index_topk": 24, "index_n_heads": 32, "index_head_dim": 16, "num_key_value_heads": 4}
+DEEPSEEK_V32 |= {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 RAGGED = {
     "Llama": {},
     "Llama-biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -42,6 +48,8 @@ RAGGED = {
     "Phi3-longrope": LONGROPE,
     "GptOss": MIXED | EXPERTS,  # attention sinks
     "GPT2": {},
+    "Llama4Text": LLAMA4 | {"attention_chunk_size": 32},
+    "Llama4Text-untuned": LLAMA4 | {"attention_chunk_size": 16, "attn_temperature_tuning": False},
 }
 FUSED = {"Llama", "Llama-biased", "Llama-yarn", "Mistral", "Qwen2", "Qwen3"}
 SEQUENTIAL = {
@@ -50,7 +58,8 @@ SEQUENTIAL = {
     "Bloom": {},  # ALiBi
     "Jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},  # a hybrid of Mamba-1
     "Roberta": {"is_decoder": True, "pad_token_id": 0},  # goes wrong if it is told them
-    "Llama4Text": {**EXPERTS, "attention_chunk_size": 24, "intermediate_size_mlp": 48},
+    "Llama4Text-odd": LLAMA4 | {"attention_chunk_size": 24},  # chunks that end inside a block
+    "DeepseekV32": DEEPSEEK_V32,
     "OpenAIGPT": {},  # has no cache
 }
 
@@ -143,6 +152,33 @@ def test_nothing_runs_past_a_table_of_positions(tmp_path, family):
             client.text_generation("#", response_format=Regex("#{40}[ab]"))
         with pytest.raises(ContextOverflow):
             client.text_generation("#" * 32)
+
+
+@torch.inference_mode()
+def test_an_indexer_whose_scores_tie_runs_as_in_generate():
+    """With few heads, many keys score exactly 0, and `topk` breaks ties by the length of the row."""
+    settings = DEEPSEEK_V32 | {"index_n_heads": 2}
+    with pytest.warns(RuntimeWarning, match="one request at a time"):
+        runner = selection.choose_runner(random_model("DeepseekV32", **settings), 112, 112, fast_paths=False)
+    reference, sequence, start = random_model("DeepseekV32", **settings), Sequence(list(range(3, 13))), 0
+    generated = reference.generate(
+        torch.tensor([sequence.tokens]), max_length=70, output_logits=True, return_dict_in_generate=True
+    )
+    for logits in generated.logits:
+        torch.testing.assert_close(runner.forward([TokenSpan(sequence, start, len(sequence.tokens))]), logits)
+        start = len(sequence.tokens)
+        sequence.tokens.append(int(logits.argmax()))
+    at_once = reference(generated.sequences).logits[0, 9:-1]
+    assert (at_once - torch.cat(generated.logits)).abs().max() > 0.5  # transformers differs from itself
+
+
+def test_an_attention_that_takes_more_than_ours_is_not_batched():
+    model = build("Gemma2")
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda module, args, kwargs: (args, kwargs | {"indices": torch.zeros(1)}), with_kwargs=True
+    )
+    with pytest.warns(RuntimeWarning, match="its attention takes indices"):
+        assert isinstance(selection.choose_runner(model, 112, 112), SequentialRunner)
 
 
 def test_the_sequential_runners_cache_is_bounded_by_memory(monkeypatch):
