@@ -1,6 +1,7 @@
 """Hybrid models through `Client`: tokens a second for 1 and 16 callers, batched and on the sequential path.
 
-The weights are random and nothing is downloaded. It fails if 16 callers get less than four times what one does.
+The weights are random, and nothing is downloaded. The prompts are short and the schema is not shown, since
+batching does not speed up prefill on a CPU. It fails if 16 callers get less than four times what one does.
 """
 
 import argparse
@@ -83,7 +84,7 @@ def save_model(folder: str, family: str, size: str) -> int:
 
 
 def throughput(client: Client, callers: int, settings: dict[str, Any], clock: Callable[[], float]) -> float:
-    """Tokens a second, prompts included. They are sampled, so that callers do not all pick the same experts."""
+    """Tokens a second, prompts included. Sampled, so that callers do not all pick the same experts."""
 
     def ask(number: int) -> int:
         result = client.chat(f"{PROMPT} {number}.", temperature=1, seed=number, **settings)

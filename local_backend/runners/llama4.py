@@ -24,7 +24,7 @@ from local_backend.tensors import to_device
 _ATTENTION_CLASS = "transformers.models.llama4.modeling_llama4.Llama4TextAttention"
 
 
-def attention_layers(model: torch.nn.Module) -> list[Any]:
+def attention_layers(model: Any) -> list[Any]:
     """Empty for any other model, and for chunks that end inside a block."""
     return [
         module
@@ -46,7 +46,7 @@ class Llama4Runner(RaggedRunner):
 
     @contextlib.contextmanager
     def _adapted(self) -> Iterator[None]:
-        """Only for a pass: selection changes `make_attention`, and others use the model's own forward pass."""
+        """For one pass only: selection changes `make_attention`, and others call the model itself."""
         plain, is_tuned = self.make_attention, self.layers[0].attn_temperature_tuning
         self.make_attention = partial(self._plan, plain, is_tuned)
         for layer in self.layers:
