@@ -15,8 +15,8 @@ def choose(model):
     return selection.choose_runner(model.bfloat16(), 112, 112, fast_paths=False)
 
 
-def mixture(seed):
-    model = random_model("Mixtral", num_hidden_layers=4, **EXPERTS).requires_grad_(False)
+def mixture(seed, **settings):
+    model = random_model("Mixtral", **EXPERTS | {"num_hidden_layers": 4} | settings).requires_grad_(False)
     torch.manual_seed(seed)
     model.model.embed_tokens.weight.normal_(0, 0.2)
     return model
@@ -41,11 +41,10 @@ def test_experts_that_flip_on_rounding_do_not_cost_batching(monkeypatch):
 
 @torch.inference_mode()
 def test_a_deep_model_gets_a_wider_tolerance_up_to_a_limit():
-    settings = [{}, {"num_hidden_layers": 16}, {"num_hidden_layers": 32, "initializer_range": 1.0}]
-    calm, deep, chaotic = (
-        self_check.SelfCheck(random_model("Llama", **one).bfloat16())._tolerance for one in settings
-    )
-    assert 0.05 <= calm < deep < chaotic == 0.25
+    deep = {"num_hidden_layers": 16}
+    models = random_model("Llama"), random_model("Llama", **deep), mixture(0, initializer_range=1.0, **deep)
+    calm, noisy, chaotic = (self_check.SelfCheck(model.bfloat16())._tolerance for model in models)
+    assert 0.05 <= calm < noisy < chaotic == 0.25
 
 
 def a_wrong_scale(spans, query, cache, config):
