@@ -11,6 +11,9 @@ _LLAMA_3 = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 1
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "initializer_range": 0.05}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "vocab_size": 128256}
 _WINDOWS = {**_SMALL, "sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+_HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 TOY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "initializer_range": 0.2}
 TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 1000}
 
@@ -21,6 +24,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "soft cap": ("Gemma2", {**_WINDOWS, "attn_logit_softcapping": 2.0}),
     "sinks": ("GptOss", {**_WINDOWS, "num_local_experts": 2, "num_experts_per_tok": 2}),
     "position table": ("GPT2", _SMALL),
+    "experts": ("Qwen3Moe", _SMALL | _EXPERTS),
+    "hybrid": ("Qwen3_5Text", _SMALL | _HYBRID),
 }
 _TEMPLATE = "{% for turn in messages %}<s>{{ turn.role }}\n{{ turn.content }}</s>{% endfor %}<s>assistant\n"
 
@@ -29,12 +34,18 @@ def build_model(shape: str, device: torch.device, dtype: torch.dtype, overrides:
     """The same weights at every call."""
     family, sizes = SHAPES[shape]
     sizes = {**sizes, **overrides, "max_position_embeddings": 8192, "tie_word_embeddings": shape == "1B"}
-    if "layer_types" in sizes:
+    if shape == "hybrid":
+        sizes["num_hidden_layers"] = 2
+    elif "layer_types" in sizes:
         sizes["layer_types"] = sizes["layer_types"][: sizes["num_hidden_layers"]]
     config = getattr(transformers, f"{family}Config")(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=2)
     torch.manual_seed(0)
     with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # a recurrent state must decay slowly for a wrong one to show
+            parameter.data.fill_(-3)
+    return model
 
 
 def build_tokenizer(texts: list[str], size: int) -> Any:

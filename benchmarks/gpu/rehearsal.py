@@ -11,10 +11,19 @@ from local_backend.kernels.cuda import graphs, paged_attention
 from local_backend.runners import selection, self_check
 
 
-def record(work: Callable[[], torch.Tensor]) -> graphs.CapturedGraph:
+class RecordedGraph:
     """Like a graph, it takes no arguments and always leaves its result in the same place."""
-    output = work()
-    return graphs.CapturedGraph(lambda: output.copy_(work()), output)
+
+    def __init__(self, work: Callable[[], torch.Tensor]) -> None:
+        self._work, self.output = work, work()
+
+    def replay(self) -> None:
+        self.output.copy_(self._work())
+
+
+def record(work: Callable[[], torch.Tensor]) -> graphs.CapturedGraph:
+    graph = RecordedGraph(work)
+    return graphs.CapturedGraph(graph.replay, graph.output)
 
 
 @contextlib.contextmanager

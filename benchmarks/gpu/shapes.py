@@ -1,10 +1,12 @@
 """The layers of today's models. CI compiles the kernels for each, and scripts/gpu-check runs them."""
 
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 
-from local_backend.runners.batch import AttentionConfig, LayerCache
+from local_backend.runners.batch import AttentionConfig, ForwardBatch, KVCache, LayerCache
+from local_backend.runners.layer_ops import HeadLayout, RMSNorm
 
 
 class HeadShape(NamedTuple):
@@ -46,3 +48,29 @@ LAYER_SHAPES = {
     "Qwen2.5 7B": (3584, 18944, False),
     "Qwen3 32B": (5120, 25600, True),
 }
+
+
+def run_layer(
+    make_ops: Any, name: str, count: int, dtype: torch.dtype, device: torch.device
+) -> list[torch.Tensor]:
+    """What each fused operation gives for `count` random tokens, which are the same in any dtype."""
+    (hidden, intermediate, has_norms), (heads, kv_heads, size, *_) = LAYER_SHAPES[name], HEAD_SHAPES[name]
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device=device).bfloat16().to(dtype)
+
+    def norm(width: int) -> RMSNorm:
+        return RMSNorm(SimpleNamespace(weight=random(width), variance_epsilon=1e-6))
+
+    ops = make_ops(HeadLayout(heads, kv_heads, size, torch.logspace(0, -4, size // 2, device=device), 1.2))
+    slots = torch.arange(2 * count, 0, -1, device=device)[count:]  # a slice, aligned as it may be
+    batch = ForwardBatch(slots, slots, slots, slots, lambda query, *_: query, KVCache(count + 16))
+    qkv, norms = random(count, (heads + 2 * kv_heads) * size), (norm(size), norm(size)) if has_norms else None
+    return [
+        ops.add_norm(random(count, hidden), None, norm(hidden))[1],
+        *ops.add_norm(random(count, hidden), random(count, hidden), norm(hidden)),
+        ops.attend(batch, qkv, ops.rotation(slots, dtype), norms, AttentionConfig(1.0)),
+        batch.kv_cache.layer(0, qkv, kv_heads, size).kv[slots],
+        ops.silu_product(random(count, 2 * intermediate)),
+    ]

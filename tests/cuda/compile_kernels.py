@@ -16,11 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu.shapes import HEAD_SHAPES, LAYER_SHAPES
+from benchmarks.gpu.shapes import HEAD_SHAPES, run_layer
 from local_backend.kernels.cuda import paged_attention, tuning
 from local_backend.kernels.cuda.triton_ops import TritonOps
-from local_backend.runners.batch import ForwardBatch, KVCache
-from local_backend.runners.layer_ops import HeadLayout, RMSNorm
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 # Graphs of each kind and an eager step, whose inputs are slices with any alignment.
@@ -63,19 +61,8 @@ def attention(name, dtype):
 
 
 def layer(name, dtype):
-    hidden, intermediate, has_norms = LAYER_SHAPES[name]
-    heads, cache, config = HEAD_SHAPES[name].layer(dtype, torch.device("cpu"))
-    size = cache.key_size
-    ops = TritonOps(HeadLayout(heads, cache.heads, size, torch.ones(size // 2), 1.0))
-    norm = RMSNorm(SimpleNamespace(weight=torch.ones(hidden, dtype=dtype), variance_epsilon=1e-6))
-    for at, count in enumerate((1, 2, 64)):
-        x, slots = torch.empty(count, hidden, dtype=dtype), torch.zeros(at + count, dtype=torch.long)[at:]
-        ops.add_norm(x, None, norm)
-        ops.add_norm(x, x, norm)
-        batch = ForwardBatch(slots, slots, slots, slots, lambda *given: None, KVCache(16))
-        qkv = x.new_empty(count, (heads + 2 * cache.heads) * size)
-        ops.attend(batch, qkv, ops.rotation(slots, dtype), (norm, norm) if has_norms else None, config)
-        ops.silu_product(x.new_empty(count, 2 * intermediate))
+    for count in (1, 2, 3):
+        run_layer(TritonOps, name, count, dtype, torch.device("cpu"))
 
 
 def main(capability, shared_memory, jobs):

@@ -104,7 +104,7 @@ def test_blocks_that_the_card_refuses_are_tried_once(monkeypatch):
     monkeypatch.setattr(paged_attention, "_refused", set())
     layer, rows = "several blocks of rows, odd sizes", [(30, 35)]
     assert_matches_plain_attention(layer, rows)
-    assert (refused[0], refused[-1]) == (64, 16)
+    assert (refused[0], refused[-1]) == (32, 16)
     refused.clear()
     assert_matches_plain_attention(layer, rows)
     assert not refused

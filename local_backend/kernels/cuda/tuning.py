@@ -32,7 +32,8 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
         return Card(8, 99 * 1024)
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.major, properties.shared_memory_per_block_optin)
+    usual = properties.shared_memory_per_block  # AMD's cards have no more to opt in to
+    return Card(properties.major, getattr(properties, "shared_memory_per_block_optin", usual))
 
 
 def padded_size(size: int, least: int = 16) -> int:
@@ -61,7 +62,7 @@ def kernel_configs(rows: int, key: int, value: int, itemsize: int, card: Card) -
 
     # The accumulator must fit in registers, which float32 shares with operands, as it has no tensor cores.
     # More than 64 rows would fit for small heads, but a decoding stream in a mixed step pays for them all.
-    rows = min(padded_size(rows), 64, max(16, 2**16 // itemsize // width))
+    rows = min(padded_size(rows), 128 // itemsize, max(16, 2**16 // itemsize // width))
     config = double_buffered(rows, min(64, max(16, 2**15 // itemsize // width)))
     spills = rows * width >= 2**14 and not is_async(rows)
     if config.keys == 64 and (spills or 2 * shared_memory(config) > card.shared_memory):
