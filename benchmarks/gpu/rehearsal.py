@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -29,12 +30,18 @@ def record(work: Callable[[], torch.Tensor]) -> graphs.CapturedGraph:
 @contextlib.contextmanager
 def rehearsal() -> Iterator[None]:
     """With smaller steps, since the interpreter takes milliseconds for each program of a grid."""
-    from triton.runtime.interpreter import interpreter_builder
+    from triton.runtime import interpreter
+
+    def patch_tensor(tensor: Any, scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
+        """Triton 3.6 reads a loop's bounds in a way that NumPy 2.4 refuses."""
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     # The interpreter spends a third of its time on overflow checks whose results it ignores.
-    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     with (
-        mock.patch.object(interpreter_builder, "options", options),
+        mock.patch.object(interpreter.interpreter_builder, "options", options),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
         mock.patch.object(selection, "is_cuda", return_value=True),
         mock.patch.multiple(graphs, GraphCapturer=lambda: record, CAPTURE_SIZES=(1, 4, 12, 28)),
         mock.patch.multiple(paged_attention, SMALL_STEP=28, _MAX_SPLITS=2),
