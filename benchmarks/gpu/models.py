@@ -23,10 +23,11 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "windows": ("Qwen3", {**_WINDOWS, "use_sliding_window": True}),
     "soft cap": ("Gemma2", {**_WINDOWS, "attn_logit_softcapping": 2.0}),
     "sinks": ("GptOss", {**_WINDOWS, "num_local_experts": 2, "num_experts_per_tok": 2}),
-    "position table": ("GPT2", _SMALL),
+    "position table": ("GPT2", _SMALL | {"pad_token_id": None}),  # as GPT-2 has none
     "experts": ("Qwen3Moe", _SMALL | _EXPERTS),
     "hybrid": ("Qwen3_5Text", _SMALL | _HYBRID),
 }
+_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TEMPLATE = "{% for turn in messages %}<s>{{ turn.role }}\n{{ turn.content }}</s>{% endfor %}<s>assistant\n"
 
 
@@ -38,7 +39,7 @@ def build_model(shape: str, device: torch.device, dtype: torch.dtype, overrides:
         sizes["num_hidden_layers"] = 2
     elif "layer_types" in sizes:
         sizes["layer_types"] = sizes["layer_types"][: sizes["num_hidden_layers"]]
-    config = getattr(transformers, f"{family}Config")(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    config = getattr(transformers, f"{family}Config")(**_TOKENS | sizes)
     torch.manual_seed(0)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

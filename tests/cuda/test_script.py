@@ -25,6 +25,7 @@ def test_gpu_check_runs_every_step_at_toy_size(tmp_path, share):
     assert all(step["passed"] for step in steps.values())
     if share == "parity":
         assert steps["parity, 1B"]["has graphs"]
+        assert steps["parity, experts"]["has graphs"]
 
 
 @pytest.mark.parametrize(
