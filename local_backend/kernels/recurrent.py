@@ -12,7 +12,6 @@ state exactly as it is, and are scanned together a chunk at a time.
 """
 
 import math
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -140,26 +139,30 @@ class RecurrentStep:
 
     def _plan_scan(self, slots: IntArray) -> tuple[list[_ScanGroup], torch.Tensor]:
         """The groups, and where each token's output is among theirs."""
-        buckets = defaultdict(list)
-        for span, length in enumerate(self._lengths.tolist()):
-            # Decode, then forced tokens, then prompts within a factor of two.
-            buckets[0 if length == 1 else (max(length, _SHORT_SPAN) - 1).bit_length()].append(span)
-        groups, layouts, count = [], [], int(self._lengths.sum())
-        for members in buckets.values():
-            own, lengths = slots[members], self._lengths[members, None]
-            first, stop = int(own.min()), int(own.max()) + 1
-            chunks = -(-lengths.max() // _CHUNK)
-            width = -(-lengths.max() // chunks)
-            places = np.arange(chunks * width)
-            tokens = np.where(places < lengths, self._offsets[members, None] + places, count)
-            # A short span costs less than copying its state out and back in.
-            in_place = stop - first <= len(members) * (2 if len(places) <= _SHORT_SPAN else 1)
+        # Prompts within a factor of two, then forced tokens, then decode.
+        classes = [0 if n == 1 else (max(n, _SHORT_SPAN) - 1).bit_length() for n in self._lengths.tolist()]
+        waiting, count = np.array(classes), int(self._lengths.sum())
+        groups, layouts = [], []
+        while (longest := waiting.max()) >= 0:
+            members = waiting == longest
+            first, stop = int(slots[members].min()), int(slots[members].max()) + 1
+            length = self._lengths[members].max()
+            # Rows of padding cost less than copying the others' states out and back in, if they are short.
+            rows_per_span = 3 if length == 1 else 2 if length <= _SHORT_SPAN else 1
+            in_place = stop - first <= rows_per_span * members.sum()
+            if in_place:  # shorter spans take the rows that would be padding
+                members = (waiting >= 0) & (first <= slots) & (slots < stop)
+            waiting[members] = -1
+            chunks = -(-length // _CHUNK)
+            places = np.arange(chunks * -(-length // chunks))
+            is_real = places < self._lengths[members, None]
+            tokens = np.where(is_real, self._offsets[members, None] + places, count)
             if in_place:
                 by_slot = np.full((stop - first, len(places)), count)
-                by_slot[own - first] = tokens
+                by_slot[slots[members] - first] = tokens
                 tokens = by_slot
-            layout = np.ascontiguousarray(tokens.reshape(-1, chunks, width).swapaxes(0, 1))
-            where = slice(first, stop) if in_place else to_device(own, self._device)
+            layout = np.ascontiguousarray(tokens.reshape(len(tokens), chunks, -1).swapaxes(0, 1))
+            where = slice(first, stop) if in_place else to_device(slots[members], self._device)
             groups.append(_ScanGroup(where, to_device(layout, self._device)))
             layouts.append(layout.ravel())
         return groups, to_device(np.argsort(np.concatenate(layouts))[:count], self._device)

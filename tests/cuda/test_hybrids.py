@@ -1,4 +1,4 @@
-"""Hybrids as on a GPU: under the paged attention kernel, and with no wait for the host."""
+"""Hybrids and Llama 4 as on a GPU: under the paged attention kernel, and with no wait for the host."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from local_backend.runners import selection, transformers_model
 from local_backend.runners.hybrid import HybridRunner
 from tests.cuda.test_devices import DeviceChecker
 from tests.support.hybrids import hybrid_model
+from tests.support.parts import random_model
 
 
 @pytest.mark.parametrize(
@@ -41,3 +42,23 @@ def test_a_hybrid_gets_the_attention_kernel_and_no_graphs():
         runner = selection.choose_runner(hybrid_model("Lfm2", num_key_value_heads=1), 112, 112)
     assert isinstance(runner, HybridRunner)
     assert runner.make_attention == PagedAttention.from_spans
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:local_backend")
+@torch.inference_mode()
+def test_llama_4_past_its_chunks_under_the_attention_kernel():
+    settings = {"num_local_experts": 1, "num_key_value_heads": 1, "no_rope_layers": [1, 0]}
+    settings |= {
+        "intermediate_size_mlp": 48,
+        "attention_chunk_size": 16,
+        "floor_scale": 24,
+        "attn_scale": 1.0,
+    }
+    sequence = Sequence(list(range(3, 43)), BlockTable([2, 0, 1]))
+    with rehearsal.rehearsal():
+        runner = selection.choose_runner(random_model("Llama4Text", **settings), 48, 48)
+        runner.forward([TokenSpan(sequence, 0, 28)])
+        found = runner.forward([TokenSpan(sequence, 28, 40)])
+    assert runner.make_attention == PagedAttention.from_spans
+    expected = random_model("Llama4Text", **settings)(torch.tensor([sequence.tokens])).logits[:, -1]
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-3)
