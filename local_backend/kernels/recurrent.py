@@ -56,6 +56,16 @@ class _ScanGroup(NamedTuple):
     """[chunk, row, token]. Padding is the token after the batch's last."""
 
 
+class _ScanInputs(NamedTuple):
+    """Each is [chunk, row, token, ...]. A span has a row for each group of heads that share their keys."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    log_decay: torch.Tensor
+    beta: torch.Tensor | None = None
+
+
 class RecurrentStep:
     """One step's convolutions and scans, planned once. Each call takes the next tensor of the cache."""
 
@@ -109,9 +119,9 @@ class RecurrentStep:
         for slots, tokens in self._groups:
             chunks, rows, width = tokens.shape
             gathered = packed.index_select(0, tokens.view(-1)).unflatten(0, tokens.shape)
-            inputs = gathered.transpose(2, 3).flatten(1, 2).split(sizes, 3)
+            inputs = _ScanInputs(*gathered.transpose(2, 3).flatten(1, 2).split(sizes, 3))
             state = states[slots] if isinstance(slots, slice) else states.index_select(0, slots)
-            output = (_scan_token if width == 1 else _scan_chunks)(state.flatten(0, 1), *inputs)
+            output = (_scan_token if width == 1 else _scan_chunks)(state.flatten(0, 1), inputs)
             if not isinstance(slots, slice):
                 states.index_copy_(0, slots, state)
             by_token = output.view(chunks, rows, groups, -1, width, value_size).permute(0, 1, 4, 2, 3, 5)
@@ -168,15 +178,9 @@ class RecurrentStep:
         return groups, to_device(np.argsort(np.concatenate(layouts))[:count], self._device)
 
 
-def _scan_token(
-    state: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    log_decay: torch.Tensor,
-    beta: torch.Tensor | None = None,
-) -> torch.Tensor:
+def _scan_token(state: torch.Tensor, inputs: _ScanInputs) -> torch.Tensor:
     """`_scan_chunks` for a single token, in far fewer calls."""
+    query, key, value, log_decay, beta = inputs
     rows, _, heads, size = state.shape
     matrix = state.flatten(2)
     state.mul_(log_decay[0, ..., None].clamp(min=_MIN_LOG_DECAY).exp_())
@@ -188,19 +192,13 @@ def _scan_token(
     return query @ matrix
 
 
-def _scan_chunks(
-    state: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    log_decay: torch.Tensor,
-    beta: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Updates `state`, which is [row, key, head, value]. The other inputs are [chunk, row, token, ...].
+def _scan_chunks(state: torch.Tensor, inputs: _ScanInputs) -> torch.Tensor:
+    """Updates `state`, which is [row, key, head, value].
 
     Within a chunk the recurrence unrolls to attention among its tokens, so the state is read and written only
     once for each. Returns [chunk, row, head, token, value].
     """
+    query, key, value, log_decay, beta = inputs
     (rows, _, heads, size), width = state.shape, key.shape[2]
     matrix, value = state.flatten(2), value.unflatten(3, (heads, size)).transpose(2, 3)
     total = log_decay.clamp(min=_MIN_LOG_DECAY).mT.cumsum(3)[..., None]
