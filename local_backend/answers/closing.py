@@ -16,8 +16,10 @@ from hfclient.structured.streaming.reasoning import ReasoningTags
 from local_backend.answers.endings import Ending
 from local_backend.answers.parts import SEPARATOR, JsonPart, ReplyPart, Spot
 from local_backend.answers.plan import AnswerPlan, count_values, words_of
+from local_backend.chat.arguments import ArgumentReader
 from local_backend.chat.parser import ParsedDelta, ToolCallFragment
 from local_backend.engine.outputs import TokenOutput
+from local_backend.tokenizer.markers import SYMBOL
 
 _LOOP_TOKENS = 160  # of repeats. Fewer may be a right answer, such as a list of zeros
 _LOOP_DIGITS = 28  # in a JSON number, which the grammar itself ends at 40
@@ -45,9 +47,15 @@ class _Section:
     """A part in its reply. `number` is a tool call's, or `_REASONING` or `_CONTENT`."""
 
     def __init__(
-        self, number: int, part: ReplyPart, outputs: list[TokenOutput], closed: tuple[str, ...]
+        self,
+        number: int,
+        tool: str | None,
+        part: ReplyPart,
+        outputs: list[TokenOutput],
+        closed: tuple[str, ...],
     ) -> None:
         self.number = number
+        self.tool = tool
         self.part = part
         self.outputs = outputs
         self.closed = closed
@@ -55,6 +63,10 @@ class _Section:
         self.loops = LoopDetector()
         self.marks: list[tuple[int, int]] = []
         """After each token that left nothing held back: the text's length, and the number of tokens."""
+        self.written = ""
+        """Where the model does not write arguments as JSON, its own text."""
+        self.written_by: dict[int, int] = {}
+        """The length of that, by the number of tokens."""
 
     def mark_before(self, offset: int) -> tuple[int, int] | None:
         index = bisect.bisect_right(self.marks, offset, key=lambda mark: mark[0])
@@ -71,6 +83,8 @@ class _Cut(NamedTuple):
     keep: int
     rest: str
     ending: Ending
+    written: str
+    """`rest` and the ending, as the model would write them."""
 
 
 class Closer:
@@ -161,13 +175,18 @@ class Closer:
                 continue
             if (section := self._section) is None or section.number != number:
                 part = ReplyPart() if number == _REASONING else self._plan.new_part(name)
-                section = self._section = _Section(number, part, self.outputs, self.closed)
+                section = self._section = _Section(number, name, part, self.outputs, self.closed)
                 if number == _REASONING:
                     self._tags = self._tags or self._reasoning_tags()
             self._spots += [(section, spot) for spot in section.part.feed(text)]
             section.loops.feed(text)
-            if text and self._data.endswith(text.encode()):
+            if text and not delta.written and self._data.endswith(text.encode()):
                 section.marks.append((len(section.part.text), len(self.outputs)))
+        if delta.written and (section := self._section) is not None:
+            section.written += delta.written
+            if self._data.endswith(SYMBOL.sub("", delta.written).encode()):
+                section.marks.append((len(section.part.text), len(self.outputs)))
+                section.written_by[len(self.outputs)] = len(section.written)
 
     def _raise_floor(self, section: _Section, settled: int) -> None:
         """To the last spot that is before any suspected repeats, and that leaves room."""
@@ -189,7 +208,12 @@ class Closer:
         mark = section.mark_before(spot.offset)
         if mark is None or mark[1] < self.num_safe or (ending := section.part.ending(spot)) is None:
             return None
-        return _Cut(section, mark[1], section.part.text[mark[0] : spot.offset], ending)
+        rest, members = section.part.text[mark[0] : spot.offset], self._plan.layout.syntax.members
+        if members is None or section.tool is None:
+            return _Cut(section, mark[1], rest, ending, rest + ending.text)
+        whole = members.write(section.part.text[: spot.offset] + ending.text)
+        kept = section.written[: section.written_by[mark[1]]]
+        return _Cut(section, mark[1], rest, ending, whole[len(kept) :]) if whole.startswith(kept) else None
 
     def _num_values(self, cut: _Cut) -> int:
         if cut.section.number == _REASONING:
@@ -198,8 +222,8 @@ class Closer:
 
     def _fits(self, cut: _Cut, reserve: int) -> bool:
         room = self._plan.max_tokens - cut.keep - reserve * self._num_values(cut) - len(self._suffix(cut))
-        text = cut.rest + cut.ending.text
-        return len(text.encode()) <= room or len(self._plan.encode(text)) <= room
+        text = cut.written
+        return len(text.encode(errors="surrogatepass")) <= room or len(self._plan.encode(text)) <= room
 
     def _suffix(self, cut: _Cut) -> list[int]:
         """The tokens that follow the section."""
@@ -233,12 +257,29 @@ class Closer:
         ending = cut.ending
         if at_limit and ending.closer not in ('"', "]"):  # only a string or a list can have run away
             return False
-        return bool(ending.ended and ending.ended[0])  # more follows, unless it is the root that ends
+        is_inner = bool(ending.ended and ending.ended[0])  # more follows, unless it is the root that ends
+        return is_inner and self._closer_text(cut) is not None
+
+    def _closer_text(self, cut: _Cut) -> str | None:
+        """What the model would write to end the innermost value."""
+        section, ending, layout = cut.section, cut.ending, self._plan.layout
+        if layout.syntax.members is None or section.tool is None:
+            # A number has no closer, so the separator that the grammar expects must end it.
+            return cut.rest + (ending.closer or ending.text[:1])
+        kept = section.written[: section.written_by[cut.keep]]
+        reader = ArgumentReader(layout.syntax.members, layout.outlines[section.tool])
+        value_end = len(reader.feed(kept)[0] + cut.rest + ending.closer)
+        before = reader.json
+        reader.feed(cut.written)
+        end = reader.ends.get(value_end)
+        # Half of a string may read as another type.
+        if end is None or not reader.json.startswith(before + cut.rest + ending.closer):
+            return None
+        return cut.written[: end - len(kept) + (0 if ending.closer else 1)]
 
     def _resume(self, cut: _Cut) -> Resume:
         section, ending = cut.section, cut.ending
-        # A number has no closer, so the separator that the grammar expects must end it.
-        tokens = self._plan.encode(cut.rest + (ending.closer or ending.text[:1]))
+        tokens = self._plan.encode(self._closer_text(cut) or "")
         if section.number == _REASONING:
             assert self._tags is not None
             tokens += self._plan.markers.encode(self._tags.closing)
@@ -255,9 +296,10 @@ class Closer:
         self.closed = tuple(dict.fromkeys([*section.closed, *closed]))
         if section.number == _REASONING:
             answer = self._plan.shortest.delta
-            delta = ParsedDelta(text, answer.content, answer.calls)
+            delta = ParsedDelta(text, answer.content, answer.calls, answer.written)
         elif section.number == _CONTENT:
             delta = ParsedDelta(content=text)
         else:
             delta = ParsedDelta(calls=[ToolCallFragment(section.number, None, text)])
-        return Finish(self._plan.encode(text) + self._suffix(cut), delta)
+            delta.written = cut.written if section.written else ""
+        return Finish(self._plan.encode(cut.written) + self._suffix(cut), delta)

@@ -9,6 +9,7 @@ end it, since `",` and `"}` are a choice of layout and not of the value.
 
 import itertools
 import math
+import os
 import re
 import weakref
 from bisect import bisect_left, bisect_right
@@ -16,11 +17,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hfclient.structured.streaming.cursor import MAX_OPTIONS, JsonCursor, options_of
+from hfclient.structured.grammar.notation import SYMBOL, MemberSyntax, read_json, type_of
+from hfclient.structured.grammar.outline import SchemaOutline
+from hfclient.structured.streaming.cursor import MAX_OPTIONS, JsonCursor, Scalar, options_of
 from hfclient.structured.streaming.json_text import pointer_to
 from hfclient.types.constraints import Choice
 from hfclient.types.evidence import Evidence
 from local_backend.answers.plan import AnswerPlan
+from local_backend.chat.arguments import ArgumentReader
 from local_backend.engine.scoring import Probe
 from local_backend.tensors import IntArray
 from local_backend.tokenizer.vocabulary import Vocabulary
@@ -30,6 +34,7 @@ _MAX_BRANCHES = 4 * MAX_OPTIONS  # for one reply
 _ENDS = {
     "string": re.compile(rb'"'),
     "bare": re.compile(rb"[\s,\]}]"),
+    "word": re.compile(rb"[\s,\]})]"),
     "message": re.compile(rb"(?!)"),
     "phrase": re.compile(rb" ?[\n.,;:!?)\]}\"]"),
 }
@@ -51,6 +56,13 @@ class Branch(NamedTuple):
     probes: list[Probe]
 
 
+class _Spelling(NamedTuple):
+    """A value's text, and the tokens that would end it."""
+
+    text: str
+    enders: IntArray
+
+
 class _Value(NamedTuple):
     """A scalar of the reply."""
 
@@ -70,14 +82,15 @@ class Scoring:
         self._plan = plan
         self._tokens = tokens
         self._room = room
-        pieces = [plan.vocabulary.token_bytes[token] for token in tokens]
+        symbols, token_bytes = plan.markers.symbols, plan.vocabulary.token_bytes
+        pieces = [_bytes(symbols[token]) if token in symbols else token_bytes[token] for token in tokens]
         self._data = b"".join(pieces)
         self._starts = list(itertools.accumulate(map(len, pieces), initial=0))
         self._values: list[_Value] = []
         self.branches = [Branch(tokens, [])]
         places, end = [], len(self._data)
         for document in reversed(documents):  # reasoning comes first, and may hold the same text
-            if document.text and (start := self._data.rfind(document.text.encode(), 0, end)) >= 0:
+            if document.text and (start := self._data.rfind(_bytes(document.text), 0, end)) >= 0:
                 places.append((document, end := start))
         for document, start in reversed(places):
             self._add_document(document, start)
@@ -114,58 +127,111 @@ class Scoring:
         return self.branches[branch].tokens + (self._plan.encode('"') if has_quote else [])
 
     def _add_document(self, document: Document, start: int) -> None:
-        text, request = document.text, self._plan.request
-        if (schema := self._plan.schema_of(document.tool)) is None:
-            labels = request.constraint.options if isinstance(request.constraint, Choice) else ()
-            options = {label: label for label in labels} if len(labels) <= MAX_OPTIONS else {}
-            self._add_value(
-                document.pointer, text, start, options, "message" if request.task == "chat" else "phrase"
-            )
-            return
-        cursor = JsonCursor(schema.outline)
-        cursor.feed(text)
-        cursor.finish()
-        offset = 0
-        for scalar in cursor.scalars:
-            start, offset = start + len(text[offset : scalar.start].encode()), scalar.start
-            pointer, written = document.pointer + pointer_to(scalar.path), text[scalar.start : scalar.end]
-            self._add_value(pointer, written, start, options_of(scalar.shapes) or {}, None)
+        plan, text = self._plan, document.text
+        if (schema := plan.schema_of(document.tool)) is None:
+            constraint = plan.request.constraint
+            labels = constraint.options if isinstance(constraint, Choice) else ()
+            enders = end_tokens(plan.vocabulary, "message" if plan.request.task == "chat" else "phrase")
+            if closing := plan.layout.wrapper.closing:
+                enders = np.union1d(enders, plan.encode(closing)[:1])
+            options = {one: (one, _Spelling(one, enders)) for one in labels if len(labels) <= MAX_OPTIONS}
+            self._add_value(document.pointer, text, _Spelling(text, enders), start, options)
+        elif document.tool is not None and (members := plan.layout.syntax.members):
+            self._add_members(document, start, members)
+        else:
+            offset = 0
+            for scalar in _scalars(schema.outline, text):
+                start, offset = start + len(text[offset : scalar.start].encode()), scalar.start
+                pointer, written = document.pointer + pointer_to(scalar.path), text[scalar.start : scalar.end]
+                names = options_of(scalar.shapes) or {}
+                options = {one: (name, self._in_json(one)) for one, name in names.items()}
+                self._add_value(pointer, written, self._in_json(written), start, options)
+
+    def _add_members(self, document: Document, start: int, syntax: MemberSyntax) -> None:
+        """For arguments that are not written as JSON."""
+        outline, text = self._plan.layout.outlines[str(document.tool)], document.text
+        reader = ArgumentReader(syntax, outline)
+        reader.feed(text)
+        for scalar in _scalars(outline, reader.json):
+            if (span := reader.spans.get(scalar.start)) is None:
+                continue
+            names, is_nested = options_of(scalar.shapes) or {}, len(scalar.path) > 1
+            written = reader.json[scalar.start : scalar.end]
+            parts = {one: self._in_members(one, syntax, is_nested) for one in (written, *names)}
+            # Options of different types differ in what leads up to them too.
+            leads = [text[span.lead : span.start], *(parts[one][0] for one in names)]
+            shared = len(os.path.commonprefix(leads))
+            options = {
+                one: (name, _Spelling(parts[one][0][shared:] + parts[one][1].text, parts[one][1].enders))
+                for one, name in names.items()
+            }
+            own = _Spelling(text[span.lead + shared : span.end], parts[written][1].enders)
+            place = start + len(_bytes(text[: span.lead + shared]))
+            self._add_value(document.pointer + pointer_to(scalar.path), written, own, place, options)
+
+    def _in_json(self, text: str) -> _Spelling:
+        body, kind = (text[:-1], "string") if text.startswith('"') else (text, "bare")
+        return _Spelling(body, end_tokens(self._plan.vocabulary, kind))
+
+    def _in_members(self, text: str, syntax: MemberSyntax, is_nested: bool) -> tuple[str, _Spelling]:
+        """What leads up to a JSON scalar, and its own spelling."""
+        value = read_json(text)
+        lead, body, end = (syntax.nested if is_nested else syntax.scalars).scalar(value)
+        if not is_nested:
+            lead, end = syntax.assign(type_of(value)) + lead, end + syntax.terminator
+        if (token := self._plan.markers.tokens.get(end[:1])) is not None:
+            return lead, _Spelling(body, np.array([token]))
+        return lead, _Spelling(body, end_tokens(self._plan.vocabulary, end[:1] or "word"))
 
     def _add_value(
-        self, pointer: str, written: str, start: int, options: dict[str, str], ends: str | None
+        self,
+        pointer: str,
+        written: str,
+        own: _Spelling,
+        start: int,
+        options: dict[str, tuple[str, _Spelling]],
     ) -> None:
-        """`start` is in the reply's bytes. Without `ends`, the value is JSON."""
+        """`start` is in the reply's bytes. `options` has the name and the spelling of each one's text."""
         first = bisect_right(self._starts, start) - 1
         lead = self._data[self._starts[first] : start]
-        branches = {text: self._option(first, lead, text, ends) for text in options}
+        branches = {text: self._option(first, lead, spelling) for text, (_, spelling) in options.items()}
         too_many = len(self.branches) + len(branches) > _MAX_BRANCHES
         if too_many or any(len(one.tokens) >= self._room for one in branches.values()):
             branches = {}
-        numbers = {text: (options[text], len(self.branches) + index) for index, text in enumerate(branches)}
+        numbers = {
+            text: (options[text][0], len(self.branches) + index) for index, text in enumerate(branches)
+        }
         self.branches += branches.values()
         probes = self.branches[0].probes
         known = len(probes)
         if not branches:
-            body, enders = self._split(written, ends)
-            last = bisect_left(self._starts, start + len(body))
+            end = start + len(_bytes(own.text))
+            last = bisect_left(self._starts, end)
             wanted = _probes(self._tokens, first, last)
-            if self._starts[last] == start + len(body) and last < self._room:  # or the last token ends it too
-                wanted.append(Probe(last, enders))
+            if self._starts[last] == end and last < self._room:  # or the last token ends it too
+                wanted.append(Probe(last, own.enders))
             # A token that ends one value and begins the next counts for the first.
             taken = probes[-1].position if probes else -1
             probes += [one for one in wanted if one.position > taken]
         self._values.append(_Value(pointer, written, slice(known, len(probes)), numbers))
 
-    def _option(self, first: int, lead: bytes, text: str, ends: str | None) -> Branch:
-        body, enders = self._split(text, ends)
-        tokens = self._tokens[:first] + self._plan.vocabulary.encode_exact(lead + body)
-        return Branch(tokens, [*_probes(tokens, first, len(tokens)), Probe(len(tokens), enders)])
+    def _option(self, first: int, lead: bytes, spelling: _Spelling) -> Branch:
+        text = SYMBOL.split(spelling.text)[0]
+        plain = self._plan.vocabulary.encode_exact(lead + text.encode())
+        tokens = self._tokens[:first] + plain + self._plan.encode(spelling.text[len(text) :])
+        return Branch(tokens, [*_probes(tokens, first, len(tokens)), Probe(len(tokens), spelling.enders)])
 
-    def _split(self, text: str, ends: str | None) -> tuple[bytes, IntArray]:
-        """A value without its closing quote, and the tokens that would end it."""
-        if ends is None:
-            text, ends = (text[:-1], "string") if text.startswith('"') else (text, "bare")
-        return text.encode(), end_tokens(self._plan.vocabulary, ends)
+
+def _bytes(text: str) -> bytes:
+    """It may hold the symbols of special tokens."""
+    return text.encode(errors="surrogatepass")
+
+
+def _scalars(outline: SchemaOutline, text: str) -> list[Scalar]:
+    cursor = JsonCursor(outline)
+    cursor.feed(text)
+    cursor.finish()
+    return cursor.scalars
 
 
 def _probes(tokens: list[int], first: int, end: int) -> list[Probe]:
@@ -173,10 +239,13 @@ def _probes(tokens: list[int], first: int, end: int) -> list[Probe]:
 
 
 def end_tokens(vocabulary: Vocabulary, kind: str) -> IntArray:
+    """`kind` is a key of `_ENDS`, or else the one character that follows a value."""
     known = _END_TOKENS.setdefault(vocabulary, {})
     if kind not in known:
-        tokens = [token for token, piece in enumerate(vocabulary.token_bytes) if _ENDS[kind].match(piece)]
-        known[kind] = np.array([*tokens, *(() if kind == "string" else vocabulary.end_tokens)], np.int64)
+        pattern = _ENDS.get(kind) or re.compile(re.escape(kind.encode()))
+        tokens = [token for token, piece in enumerate(vocabulary.token_bytes) if pattern.match(piece)]
+        may_end = kind in _ENDS and kind != "string"
+        known[kind] = np.array([*tokens, *(vocabulary.end_tokens if may_end else ())], np.int64)
     return known[kind]
 
 

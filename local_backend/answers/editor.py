@@ -5,7 +5,7 @@ that score it. Each request has a number of its own, which its outputs carry in 
 """
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -78,9 +78,7 @@ class _ChoiceEditor:
         self._index = request.index
         self._request = request
         self._closer = (
-            Closer(plan, lambda: self._request.detokenizer.parser.reasoning.tags)
-            if plan.request.closes
-            else None
+            Closer(plan, lambda: self._request.detokenizer.parser.thought) if plan.request.closes else None
         )
         self._judge = NullJudge(plan, []) if plan.judges_nulls else None
         self._outputs: list[TokenOutput] = []
@@ -265,11 +263,14 @@ def _ids(outputs: list[TokenOutput]) -> list[int]:
 
 def _documents(deltas: list[ParsedDelta]) -> list[Document]:
     """A reply's tool calls or, if it has none, its content."""
-    fragments = [call for delta in deltas for call in delta.calls]
-    documents = []
-    for number, group in itertools.groupby(fragments, lambda call: call.number):
-        first, *others = group
-        documents.append(
-            Document(f"/{number}", first.name, "".join(one.arguments for one in (first, *others)))
-        )
+    names: list[str] = []
+    texts: dict[int, str] = defaultdict(str)
+    written: dict[int, str] = defaultdict(str)
+    for delta in deltas:
+        for call in delta.calls:
+            if call.name is not None:
+                names.append(call.name)
+            texts[call.number] += call.arguments
+        written[len(names) - 1] += delta.written
+    documents = [Document(f"/{n}", name, written[n] or texts[n]) for n, name in enumerate(names)]
     return documents or [Document("", None, "".join(delta.content for delta in deltas))]

@@ -18,8 +18,8 @@ from hfclient.types.constraints import Choice, Regex
 from hfclient.types.request import Request
 from local_backend.answers.endings import Ending, Endings
 from local_backend.answers.parts import JsonPart, PatternPart, ReplyPart
-from local_backend.chat.parser import ParsedDelta, ReplyLayout, ToolCallFragment
-from local_backend.chat.tools import with_call_id
+from local_backend.chat.layout import ReplyLayout
+from local_backend.chat.parser import ParsedDelta, ToolCallFragment
 from local_backend.constraints.explore import find_ending
 from local_backend.constraints.passages import BoundSchema
 from local_backend.constraints.sources import LarkSource
@@ -111,11 +111,11 @@ class AnswerPlan:
         )
 
     def encode(self, text: str) -> list[int]:
-        return self.vocabulary.encode_exact(text.encode()) if text else []
+        return self.markers.encode(text)
 
     def end_of_calls(self, count: int) -> list[int]:
-        last = with_call_id(self.layout.syntax.last, count)
-        return self.markers.encode(last) if last else []
+        last = self.layout.syntax.fill(self.layout.syntax.last, count)
+        return self.encode(last)
 
     @functools.cached_property
     def shortest(self) -> WholeAnswer:
@@ -130,7 +130,8 @@ class AnswerPlan:
             found = [self._whole(ending) for ending in filter(None, [self._endings(self.content).whole])]
         elif self.request.constraint is not None:
             found = [
-                WholeAnswer(self.encode(text), ParsedDelta(content=text), 1) for text in self._short_texts
+                WholeAnswer(self._answer_tokens(text), ParsedDelta(content=text), 1)
+                for text in self._short_texts
             ]
         else:
             found = [WholeAnswer([], ParsedDelta(), 0)]
@@ -142,17 +143,25 @@ class AnswerPlan:
             )
         return min(found, key=lambda answer: len(answer.tokens))
 
+    def _answer_tokens(self, text: str) -> list[int]:
+        return self.markers.encode(self.layout.wrapper.opening) + self.encode(text)
+
     def _whole(self, ending: Ending) -> WholeAnswer:
-        return WholeAnswer(self.encode(ending.text), ParsedDelta(content=ending.text), count_values(ending))
+        return WholeAnswer(
+            self._answer_tokens(ending.text), ParsedDelta(content=ending.text), count_values(ending)
+        )
 
     def _shortest_call(self, frame: str, name: str | None) -> WholeAnswer | None:
         if name not in self.tools or (ending := self._endings(self.tools[name]).whole) is None:
             return None
-        space = " " if self.layout.syntax.middle.endswith(" ") else ""
-        tokens = [*self.markers.encode(frame), *self.encode(space + ending.text), *self.end_of_calls(1)]
-        return WholeAnswer(
-            tokens, ParsedDelta(calls=[ToolCallFragment(0, name, ending.text)]), count_values(ending)
+        syntax = self.layout.syntax
+        space = " " if syntax.middle.endswith(" ") else ""
+        written = syntax.members.write(ending.text) if syntax.members else space + ending.text
+        tokens = [*self.markers.encode(frame), *self.encode(written), *self.end_of_calls(1)]
+        delta = ParsedDelta(
+            calls=[ToolCallFragment(0, name, ending.text)], written=written if syntax.members else ""
         )
+        return WholeAnswer(tokens, delta, count_values(ending))
 
     @functools.cached_property
     def _short_texts(self) -> list[str]:

@@ -12,8 +12,8 @@ from typing import Any
 
 from hfclient.errors import BadRequest
 from local_backend.chat import messages
+from local_backend.chat.formats import DEFAULT_SYNTAX, ReplyFormat, ToolCallSyntax
 from local_backend.chat.template import ChatMessage, ChatTemplate, Tool
-from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax
 
 _LABEL = str(10**14 + secrets.randbelow(10**14))  # digits, which no filter of a template changes
 
@@ -23,8 +23,7 @@ class ConversationRenderer:
     """Renders one request's conversation."""
 
     template: ChatTemplate
-    syntax: ToolCallSyntax | None
-    """The template's own, if it has one."""
+    format: ReplyFormat
     variables: Mapping[str, Any]
     continues: bool
     """The prompt ends inside the last message."""
@@ -51,17 +50,29 @@ class ConversationRenderer:
         self, history: list[ChatMessage], tools: list[Tool]
     ) -> Iterator[tuple[list[ChatMessage], list[Tool], ToolCallSyntax]]:
         """Ways to pass a conversation and its tools: the model's own first, and the plainest last."""
-        if self.syntax or not tools:
-            syntax = self.syntax or DEFAULT_SYNTAX
-            # Some templates concatenate the description, and fail if it is missing.
-            shown = [{**tool, "function": _with_description(tool["function"])} for tool in tools]
-            yield history, shown, syntax
+        own = self.format.syntax
+        if (
+            own
+            and own.members
+            and not all(own.members.can_write(one["function"]["parameters"]) for one in tools)
+        ):
+            own = None
+        if own or not tools:
+            syntax, turns, shown = own or DEFAULT_SYNTAX, history, []
+            if self.format.shows_tools:
+                # Some templates concatenate the description, and fail if it is missing.
+                shown = [{**tool, "function": _with_description(tool["function"])} for tool in tools]
+            elif tools:
+                turns = messages.with_tools(history, tools, syntax)
+            yield messages.with_own_ids(turns, syntax), shown, syntax
             if messages.has_tool_turns(history):
-                yield messages.with_short_ids(history), shown, syntax
-                yield messages.with_calls_as_text(history, syntax), shown, syntax
+                yield messages.with_short_ids(turns), shown, syntax
+                if own:
+                    yield messages.with_calls_as_text(turns, syntax, keep_results=True), shown, syntax
+                yield messages.with_calls_as_text(turns, syntax), shown, syntax
         if tools:
             as_text = messages.with_calls_as_text(history, DEFAULT_SYNTAX)
-            yield messages.with_tools(as_text, tools), [], DEFAULT_SYNTAX
+            yield messages.with_tools(as_text, tools, DEFAULT_SYNTAX), [], DEFAULT_SYNTAX
 
     def _render(self, turns: list[ChatMessage], tools: list[Tool]) -> str:
         if not self.continues:

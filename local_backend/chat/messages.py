@@ -5,13 +5,14 @@ import copy
 import hashlib
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from hfclient.errors import BadRequest, Unsupported
 from hfclient.structured.instructions import with_instruction, without_redundant_titles
 from hfclient.types.request import PREFIX_KEYS
+from local_backend.chat.formats import ToolCallSyntax
 from local_backend.chat.template import ChatMessage, Tool
-from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax
 
 RESULT_TAGS = ("<tool_response", "</tool_response")
 CALL_TAGS = ("<tool_call", "</tool_call")
@@ -77,6 +78,26 @@ def has_tool_turns(turns: list[ChatMessage]) -> bool:
     return any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
 
 
+def count_calls(turns: list[ChatMessage]) -> int:
+    return sum(len(turn.get("tool_calls", ())) for turn in turns)
+
+
+def with_own_ids(turns: list[ChatMessage], syntax: ToolCallSyntax) -> list[ChatMessage]:
+    """Where the model writes ids, each call gets back the one that it wrote. Callers have random ones."""
+    if syntax.call_id(0, "") is None:
+        return turns
+    turns, ids = copy.deepcopy(turns), dict[str, str | None]()
+    syntax = replace(syntax, num_earlier=0)
+    for turn in turns:
+        for number, call in enumerate(turn.get("tool_calls", ())):
+            given = str(call.get("id"))
+            ids[given] = call["id"] = syntax.call_id(number, call["function"]["name"])
+        syntax = replace(syntax, num_earlier=syntax.num_earlier + count_calls([turn]))
+        if (answered := str(turn.get("tool_call_id"))) in ids and turn["role"] == "tool":
+            turn["tool_call_id"] = ids[answered]
+    return turns
+
+
 def with_short_ids(turns: list[ChatMessage]) -> list[ChatMessage]:
     """Mistral's templates take only ids of nine letters and digits."""
 
@@ -93,7 +114,9 @@ def with_short_ids(turns: list[ChatMessage]) -> list[ChatMessage]:
     return turns
 
 
-def with_calls_as_text(turns: list[ChatMessage], syntax: ToolCallSyntax) -> list[ChatMessage]:
+def with_calls_as_text(
+    turns: list[ChatMessage], syntax: ToolCallSyntax, *, keep_results: bool = False
+) -> list[ChatMessage]:
     """Write tool calls as assistant text and their results as user text, keeping the roles alternating."""
     written: list[ChatMessage] = []
     after_result = False
@@ -102,7 +125,7 @@ def with_calls_as_text(turns: list[ChatMessage], syntax: ToolCallSyntax) -> list
         if functions := [call["function"] for call in turn.get("tool_calls", ())]:
             calls = syntax.write([(function["name"], _json(function["arguments"])) for function in functions])
             turn = {"role": role, "content": f"{content}\n{calls}" if content else calls}
-        elif role == "tool":
+        elif role == "tool" and not keep_results:
             # After a result in plain prose, small models call the tool again.
             name = f" name={_json(turn['name'])}" if "name" in turn else ""
             turn = {"role": "user", "content": f"<tool_response{name}>{content}</tool_response>"}
@@ -113,7 +136,7 @@ def with_calls_as_text(turns: list[ChatMessage], syntax: ToolCallSyntax) -> list
     return written
 
 
-def with_tools(turns: list[ChatMessage], tools: list[Tool]) -> list[ChatMessage]:
+def with_tools(turns: list[ChatMessage], tools: list[Tool], syntax: ToolCallSyntax) -> list[ChatMessage]:
     functions = [tool["function"] for tool in tools]
     listed = [_json({**one, "parameters": without_redundant_titles(one["parameters"])}) for one in functions]
     lines = ["You can call these tools:", *listed, "If no tool is needed, answer directly."]
@@ -121,7 +144,7 @@ def with_tools(turns: list[ChatMessage], tools: list[Tool]) -> list[ChatMessage]
     for function in functions[:_EXAMPLES]:
         required = function["parameters"].get("required")  # a boolean in the third draft
         arguments = dict.fromkeys(required if isinstance(required, list) else (), "...")
-        call = DEFAULT_SYNTAX.write([(function["name"], _json(arguments))])
+        call = syntax.write([(function["name"], _json(arguments))])
         purpose = str(function.get("description") or f"Use {function['name']}.").partition("\n")[0]
         for request in (f"What is the {function['name']} for ...?", purpose):
             lines.append(f"\nUser: {request}\nAssistant: {call}")

@@ -5,80 +5,20 @@ same parser to know what may come next, so only well-formed calls ever arrive he
 """
 
 import codecs
-import functools
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
-from hfclient.structured.streaming.reasoning import MAX_LEADING_SPACE, ReasoningParser, ReasoningTags
+from hfclient.structured.streaming.reasoning import MAX_LEADING_SPACE, THINK_TAGS, ReasoningTags
 from hfclient.structured.streaming.stops import StopFilter
-from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax, with_call_id
+from local_backend.chat.arguments import ArgumentReader, BraceScanner
+from local_backend.chat.layout import Frames, ReplyStart
+from local_backend.chat.layout import ReplyLayout as ReplyLayout
 from local_backend.tokenizer.markers import SYMBOL
 
-Stage = Literal["start", "reasoning", "separator", "content", "frame", "arguments"]
-"""The frame is the fixed text round calls' arguments, names included."""
-
-_MARKER = re.compile(rf"{SYMBOL.pattern}|<[^<>]{{1,60}}>|\[[A-Z_]+\]")
-
-
-@dataclass(frozen=True)
-class ReplyLayout:
-    """What a reply may hold. By default, only content."""
-
-    strict: bool = False
-    """The answer is constrained, so markers count only at its very start, and no space is dropped."""
-    opened: ReasoningTags | None = None
-    """The reasoning block that the prompt has opened."""
-    reasoning_tags: tuple[ReasoningTags, ...] = ()
-    """The reasoning blocks that the reply may open."""
-    syntax: ToolCallSyntax = DEFAULT_SYNTAX
-    tools: tuple[str, ...] = ()
-    may_call: bool = False
-    must_call: bool = False
-    markup: tuple[str, ...] = ()
-    """Tags of the prompt that the content must not hold."""
-
-    def frames(self, calls: int) -> dict[str, str | None]:
-        """The frames that may follow `calls` calls, less a trailing space, and the tool that each names."""
-        syntax = self.syntax
-        frames: dict[str, str | None] = {with_call_id(syntax.last, calls): None} if calls else {}
-        leads = filter(None, [syntax.between]) if calls else [syntax.first, *self._unmarked_starts]
-        for lead, name in itertools.product(leads, self.tools if self.may_call else ()):
-            frames[with_call_id(lead + name + syntax.middle.removesuffix(" "), calls)] = name
-        return frames
-
-    @property
-    def _unmarked_starts(self) -> list[str]:
-        """Small models often leave the marker out, and begin with the call's JSON."""
-        if self.marker is None or "{" not in self.syntax.first:
-            return []
-        unmarked = self.syntax.first.removeprefix(self.marker).lstrip()
-        return list(dict.fromkeys([unmarked, unmarked[unmarked.find("{") :]]))
-
-    @functools.cached_property
-    def marker(self) -> str | None:
-        """What begins a call anywhere in free text, if the syntax has such a thing."""
-        found = _MARKER.match(self.syntax.first)
-        return found[0] if found and self.tools and not self.strict else None
-
-    @functools.cached_property
-    def triggers(self) -> tuple[str, ...]:
-        """What begins a call at the start of an answer. Without a marker it takes a tool's name."""
-        if self.strict:
-            return tuple(self.frames(0))
-        leads = self._unmarked_starts if self.marker else [self.syntax.first]
-        named = [
-            with_call_id(lead + name + self.syntax.middle[0], 0) for lead in leads for name in self.tools
-        ]
-        return (self.marker, *named) if self.marker else tuple(named)
-
-    @functools.cached_property
-    def followers(self) -> dict[str, list[str]]:
-        """What may follow each trigger."""
-        frames = self.frames(0)
-        return {one: [f.removeprefix(one) for f in frames if f.startswith(one)] for one in self.triggers}
+Stage = Literal["start", "reasoning", "content", "frame", "arguments"]
+"""The start comes again after a thought. The frame is the fixed text round calls' arguments, names included."""
 
 
 class ToolCallFragment(NamedTuple):
@@ -96,138 +36,228 @@ class ParsedDelta:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCallFragment] = field(default_factory=list)
-
-
-class BraceScanner(NamedTuple):
-    """The state of an incremental scan for the brace that closes a JSON object."""
-
-    depth: int = 0
-    quoted: bool = False
-    escaped: bool = False
-
-    def scan(self, text: str) -> tuple[Self, int | None]:
-        """The state after `text`, and where in it the object ends."""
-        depth, quoted, escaped = self
-        for at, character in enumerate(text):
-            if quoted:
-                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-            elif character == '"':
-                quoted = True
-            elif character in "{}":
-                depth += 1 if character == "{" else -1
-                if not depth:
-                    return type(self)(), at + 1
-        return type(self)(depth, quoted, escaped), None
+    written: str = ""
+    """The arguments as the model wrote them, where that is not JSON."""
 
 
 class ReplyParser:
-    """A state machine over a reply's text. What follows the reasoning goes to the `_in_*` methods."""
+    """A state machine over a reply's text. Each `_in_*` method consumes its own text, and returns the rest."""
 
     def __init__(self, layout: ReplyLayout) -> None:
         self._layout = layout
-        self.reasoning = ReasoningParser(layout.reasoning_tags, opened=layout.opened, exact=layout.strict)
-        self._stage: Stage = "start"
+        self.stage: Stage = "start"
+        self.start: ReplyStart = layout.start()
+        self.thought = THINK_TAGS
+        """The tags of the last thought that was begun."""
+        self._unbegun = layout.opened
+        """The thought that the prompt opened, while a call may still take its place."""
+        self._has_thought = False
         self._held = ""
-        self._until_marker = StopFilter([layout.marker] if layout.marker else ())
+        self._until_end = StopFilter(())
+        self._frames: Frames = {}
         self.tool = ""
         self.calls = 0
         self.braces = BraceScanner()
-
-    @property
-    def stage(self) -> Stage:
-        return self._stage if self.reasoning.stage == "answer" else self.reasoning.stage
+        self.reader: ArgumentReader | None = None
+        if layout.opened:
+            self.thought = layout.opened
+            if layout.call_marker is None:
+                self._begin_thought(layout.opened)
 
     @property
     def held(self) -> str:
         """Text whose meaning depends on what follows."""
-        return self.reasoning.held or self._held or self._until_marker.held
+        return self._held or self._until_end.held
 
     @property
     def in_call(self) -> bool:
-        """Whether a call has begun. Its frame is matched exactly, spaces included."""
-        return self._stage in ("frame", "arguments") or bool(SYMBOL.match(self.held))
+        """Whether a call or a header has begun. Those are matched exactly, spaces included."""
+        if self.stage == "start" and self.start.opening.strip() and not self._unbegun:
+            return True
+        return self.stage in ("frame", "arguments") or bool(SYMBOL.match(self.held))
+
+    @property
+    def is_free(self) -> bool:
+        """Whether any text may come, so long as it makes no marker wrongly."""
+        if self.stage == "start":
+            return self._unbegun is not None or not self.start.is_fixed
+        return self.stage == "reasoning" or (self.stage == "content" and not self._layout.strict)
+
+    @property
+    def named_tool(self) -> str | None:
+        """The tool whose frame is whole, where it may yet grow into that of a longer name."""
+        return self._frames.get(self._held) if self.stage == "frame" else None
 
     def feed(self, text: str) -> ParsedDelta:
         delta = ParsedDelta()
-        delta.reasoning, text = self.reasoning.feed(text, last=False)
-        while text:  # each stage consumes its own text, and returns the rest
-            text = getattr(self, f"_in_{self._stage}")(text, delta)
+        while text:
+            text = getattr(self, f"_in_{self.stage}")(text, delta)
         return _without_symbols(delta)
 
     def finish(self) -> ParsedDelta:
         """Flush the text that was held back as the possible start of a marker."""
-        is_call = self.stage == "frame" or (self.stage == "start" and self._layout.must_call)
-        if is_call and self.held and not self.calls:  # cut before the tool's name
-            return ParsedDelta(calls=[ToolCallFragment(0, "", "")])
-        content = self.held if self.stage in ("start", "content") else ""
-        return _without_symbols(ParsedDelta(self.reasoning.feed("", last=True)[0], content))
+        held, layout = self.held, self._layout
+        if self.stage == "reasoning" or (self.stage == "start" and self._unbegun):
+            return _without_symbols(ParsedDelta(reasoning=held))
+        if self.stage == "start" and self.start.is_fixed:
+            held = held.removeprefix(self.start.opening) if held.startswith(self.start.opening) else ""
+        is_call = self.stage == "start" and (layout.must_call or SYMBOL.match(held))
+        if held and not self.calls and (is_call or (self.stage == "frame" and self.closing_text() is None)):
+            return ParsedDelta(calls=[ToolCallFragment(0, "", "")])  # cut before the tool's name
+        return _without_symbols(ParsedDelta(content=held if self.stage in ("start", "content") else ""))
 
     def expected_texts(self) -> list[str]:
         """Outside free text, the rest of each fixed text that may be in progress."""
-        options = self.reasoning.expected
+        options = list(self._frames)
         if self.stage == "start":
-            options += self._layout.triggers
-        elif self.stage == "frame":
-            options += self._layout.frames(self.calls)
+            options = [*self.start.thoughts, *self.start.frames]
+            options += [] if self._layout.must_call else [self.start.opening]
         return [option.removeprefix(self.held) for option in options if option.startswith(self.held)]
 
     def closing_text(self) -> str | None:
-        """The text that ends the list of calls, or `None` if another call has begun."""
-        last = with_call_id(self._layout.syntax.last, self.calls)
-        return last.removeprefix(self.held) if self.calls and last.startswith(self.held) else None
+        """The text that ends the reply, or `None` if a call has begun."""
+        endings = [
+            frame for frame, name in self._frames.items() if name is None and frame.startswith(self.held)
+        ]
+        return endings[0].removeprefix(self.held) if endings else None
 
     def pending_markers(self) -> list[tuple[str, list[str]]]:
         """In free text, what would now complete a marker, each with the only texts that may follow it."""
-        layout, marker, tags = self._layout, self._layout.marker, self.reasoning.tags
+        layout = self._layout
         if self.stage == "reasoning":
-            rests = _completions(tags.closing, self.held) if layout.strict else []
-            return [(rest, [tags.separator]) for rest in rests]
+            following = layout.start(self.thought)
+            if following.is_fixed:
+                return [(rest, [following.opening]) for rest in _completions(self.thought.closing, self.held)]
+            return []
         text = self.held if self.stage == "content" else self.held.lstrip()
-        found = [(marker, rest) for rest in _completions(marker, text)] if marker else []
+        if self._unbegun and (marker := layout.call_marker):
+            return [
+                (marker.removeprefix(text), [frame.removeprefix(marker) for frame in layout.marked_frames])
+            ]
+        found = [(marker, rest) for marker in layout.markers for rest in _completions(marker, text)]
         if self.stage != "content" and text:
             found += [(one, one.removeprefix(text)) for one in layout.triggers if one.startswith(text)]
         return [(rest, layout.followers[trigger]) for trigger, rest in found]
 
     def _in_start(self, text: str, delta: ParsedDelta) -> str:
-        layout, text, self._held = self._layout, self._held + text, ""
-        start = text if layout.strict else text.lstrip()
-        if start in layout.triggers or (start.startswith(layout.triggers) and not layout.strict):
-            self._stage = "frame"
-            return start
-        if any(one.startswith(start) for one in layout.triggers) and (start or len(text) < MAX_LEADING_SPACE):
-            self._held = text
+        text, self._held = self._held + text, ""
+        if self._unbegun:
+            return self._before_thought(text, self._unbegun)
+        return self._in_fixed_start(text) if self.start.is_fixed else self._in_free_start(text)
+
+    def _before_thought(self, text: str, opened: ReasoningTags) -> str:
+        marker = str(self._layout.call_marker)
+        if text.lstrip().startswith(marker):
+            self._unbegun = None
+            self._begin_frame(self._layout.marked_frames)
+            return text.lstrip()
+        if self._holds(text, [marker]):
             return ""
-        self._stage = "content"
+        self._begin_thought(opened)
         return text
 
+    def _in_free_start(self, text: str) -> str:
+        stripped, triggers = text.lstrip(), self._layout.triggers
+        if self._has_thought:
+            text = stripped
+        for opening, tags in self.start.thoughts.items():
+            if stripped.startswith(opening):
+                self._begin_thought(tags)
+                return stripped.removeprefix(opening)
+        if stripped.startswith(triggers):
+            self._begin_frame(self.start.frames)
+            return stripped
+        if self._holds(text, (*self.start.thoughts, *triggers)):
+            return ""
+        self._begin_content()
+        return text
+
+    def _in_fixed_start(self, text: str) -> str:
+        """A constrained answer may begin as a thought or a call does, so only a whole opening counts."""
+        start, is_strict = self.start, self._layout.strict
+        for opening, tags in start.thoughts.items():
+            if text == opening or (
+                text.startswith(opening) and not (is_strict and text.startswith(start.opening))
+            ):
+                self._begin_thought(tags)
+                return text.removeprefix(opening)
+        is_answer = text.startswith(start.opening) and not self._layout.must_call
+        if text in start.frames or (not is_answer and text.startswith(tuple(start.frames))):
+            self._begin_frame(start.frames)
+            return text
+        may_go_on = any(one.startswith(text) for one in (*start.thoughts, *start.frames))
+        if (may_go_on and (is_strict or not is_answer)) or (start.opening.startswith(text) and not is_answer):
+            self._held = text
+            return ""
+        self._begin_content()
+        return text.removeprefix(start.opening)
+
+    def _holds(self, text: str, openings: Sequence[str]) -> bool:
+        stripped = text.lstrip()
+        is_blank_after_thought = self._has_thought and not stripped
+        if is_blank_after_thought or (
+            any(one.startswith(stripped) for one in openings) and (stripped or len(text) < MAX_LEADING_SPACE)
+        ):
+            self._held = text
+            return True
+        return False
+
+    def _begin_thought(self, tags: ReasoningTags) -> None:
+        self.stage, self.thought, self._unbegun, self._has_thought = "reasoning", tags, None, True
+        self._until_end = StopFilter([tags.closing])
+        if not tags.closing:
+            self._end_thought()
+
+    def _end_thought(self) -> None:
+        self.stage, self.start = "start", self._layout.start(self.thought)
+
+    def _begin_content(self) -> None:
+        self.stage, self._until_end = "content", StopFilter(self._layout.markers)
+
+    def _begin_frame(self, frames: Frames) -> None:
+        self.stage, self._frames = "frame", frames
+
+    def _in_reasoning(self, text: str, delta: ParsedDelta) -> str:
+        delta.reasoning += self._until_end.feed(text)
+        if not self._until_end.stopped:
+            return ""
+        self._end_thought()
+        return self._until_end.rest
+
     def _in_content(self, text: str, delta: ParsedDelta) -> str:
-        if self._layout.marker is None:
-            delta.content += text
+        whole, content = self._until_end.held + text, self._until_end.feed(text)
+        delta.content += content
+        if not self._until_end.stopped:
             return ""
-        delta.content += self._until_marker.feed(text)
-        if not self._until_marker.stopped:
-            return ""
-        self._stage = "frame"
-        return self._layout.marker + self._until_marker.rest
+        self._begin_frame(self._layout.frames_after_text)
+        return whole[len(content) :]
 
     def _in_frame(self, text: str, delta: ParsedDelta) -> str:
-        self._held += text
-        for frame, name in self._layout.frames(self.calls).items():
-            if name is not None and self._held.startswith(frame):
-                delta.calls.append(ToolCallFragment(self.calls, name, ""))
-                text, self._held = self._held.removeprefix(frame), ""
-                self._stage, self.tool, self.calls = "arguments", name, self.calls + 1
-                return text
-        return ""
+        held = self._held = self._held + text
+        whole = [frame for frame, name in self._frames.items() if name is not None and held.startswith(frame)]
+        if not whole or any(len(frame) > len(held) and frame.startswith(held) for frame in self._frames):
+            return ""
+        frame = max(whole, key=len)
+        self.stage, self.tool, self._held = "arguments", str(self._frames[frame]), ""
+        delta.calls.append(ToolCallFragment(self.calls, self.tool, ""))
+        self.calls += 1
+        if members := self._layout.syntax.members:
+            self.reader = ArgumentReader(members, self._layout.outlines[self.tool])
+        return held.removeprefix(frame)
 
     def _in_arguments(self, text: str, delta: ParsedDelta) -> str:
-        text = text if self.braces.depth else text.lstrip()
-        self.braces, end = self.braces.scan(text)
-        if text:
-            delta.calls.append(ToolCallFragment(self.calls - 1, None, text[:end]))
+        if self.reader is not None:
+            arguments, end = self.reader.feed(text)
+            delta.written += text[:end]
+        else:
+            text = text if self.braces.depth else text.lstrip()
+            self.braces, end = self.braces.scan(text)
+            arguments = text[:end]
+        if arguments:
+            delta.calls.append(ToolCallFragment(self.calls - 1, None, arguments))
         if end is None:
             return ""
-        self._stage = "frame"
+        self._begin_frame(self._layout.frames(self.calls))
         return text[end:]
 
 
@@ -249,36 +279,56 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._symbols = symbols
         self._stops = StopFilter(stops)
-        self._markup = StopFilter(layout.markup) if layout.markup else None
+        self._markup = StopFilter(layout.markup)
+        self._filters = [self._markup] if layout.markup else []
+        self._filters += [self._stops] if stops else []
         self._num_tokens = 0
         self.parser = ReplyParser(layout)
         self.reasoning_tokens = 0
         """The tags are counted too."""
         self.has_tool_calls = False
-
-    @property
-    def stopped(self) -> bool:
-        return self._stops.stopped or self.hit_markup
+        self.stopped = False
+        closings = [tags.closing for tags in (*layout.reasoning_tags, layout.opened) if tags]
+        firsts = {text[:1] for text in (*stops, *layout.markup, *layout.markers, *closings)}
+        self._find_watched = re.compile("|".join(map(re.escape, sorted(firsts - {""}))) or "(?!)").search
+        self._plain_stage: Stage | None = None
+        """Set while nothing is held back, so that text which begins no marker passes straight through."""
 
     @property
     def hit_markup(self) -> bool:
-        return self._markup is not None and self._markup.stopped and not self._stops.stopped
+        return self._markup.stopped and not self._stops.stopped
 
     def feed(self, token: int, piece: bytes) -> ParsedDelta:
-        was_reasoning = self.parser.stage == "reasoning"
-        delta = self.parser.feed(self._utf8.decode(piece) + self._symbols.get(token, ""))
         self._num_tokens += 1
-        if was_reasoning or self.parser.stage == "reasoning":
-            self.reasoning_tokens = self._num_tokens
-        return self._apply_stops(delta, content_ends=bool(delta.calls))
+        if self._plain_stage is not None and piece:
+            text = piece.decode(errors="replace")
+            if "\ufffd" not in text and not self._find_watched(text):
+                if self._plain_stage == "content":
+                    return ParsedDelta("", text, [])
+                self.reasoning_tokens = self._num_tokens
+                return ParsedDelta(text, "", [])
+        return self._parse(self._utf8.decode(piece) + self._symbols.get(token, ""))
 
     def flush(self) -> ParsedDelta:
         """The text held back as a possible marker or stop string. An incomplete character is dropped."""
         return self._apply_stops(self.parser.finish(), content_ends=True)
 
+    def _parse(self, text: str) -> ParsedDelta:
+        parser = self.parser
+        was_reasoning = parser.stage == "reasoning"
+        delta = parser.feed(text)
+        if was_reasoning or parser.stage == "reasoning":
+            self.reasoning_tokens = self._num_tokens
+        delta = self._apply_stops(delta, content_ends=bool(delta.calls))
+        holds = parser.held or self._stops.held or self._markup.held or self._utf8.getstate()[0]
+        is_plain = parser.stage in ("content", "reasoning") and not (holds or self.stopped)
+        self._plain_stage = parser.stage if is_plain else None
+        return delta
+
     def _apply_stops(self, delta: ParsedDelta, *, content_ends: bool) -> ParsedDelta:
-        for cut in filter(None, (self._markup, self._stops)):
+        for cut in self._filters:
             delta.content = cut.feed(delta.content) + (cut.flush() if content_ends else "")
+            self.stopped |= cut.stopped
         if self.stopped:
             delta.calls = []
         self.has_tool_calls |= bool(delta.calls)

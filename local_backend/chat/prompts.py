@@ -1,23 +1,39 @@
 """Turn a request into the tokens that the model reads, and the layout that its reply will have."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from hfclient.errors import BadRequest, Unsupported
 from hfclient.structured.instructions import with_schema
 from hfclient.structured.quotes.schema import tools_as_passages
 from hfclient.structured.streaming import reasoning
-from hfclient.structured.streaming.reasoning import KNOWN_TAGS, THINK_TAGS, ReasoningTags
-from hfclient.types.constraints import Compiled, JsonSchema
+from hfclient.structured.streaming.reasoning import THINK_TAGS, ReasoningTags
+from hfclient.types.constraints import Compiled, Constraint, JsonSchema
 from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
 from local_backend.chat import messages
 from local_backend.chat.conversation import ConversationRenderer
+from local_backend.chat.formats import AnswerWrapper
+from local_backend.chat.layout import ReplyLayout
+from local_backend.chat.learning.probe import THINKING_SWITCHES
+from local_backend.chat.learning.replies import learn_format
 from local_backend.chat.length import LengthCheck
-from local_backend.chat.parser import ReplyLayout
 from local_backend.chat.template import CONTINUATION_FLAGS, ChatMessage, ChatTemplate
-from local_backend.chat.tools import DEFAULT_SYNTAX, ToolCallSyntax, ToolOptions, detect_syntax
+from local_backend.chat.tools import ToolOptions
 from local_backend.tokenizer.markers import MarkerTable
 from local_backend.tokenizer.vocabulary import Vocabulary
+
+_LONGEST_TAG = 1_000  # characters, with any white space after it
+
+
+class _Beginning(NamedTuple):
+    """A prompt, and where it leaves the reply."""
+
+    text: str
+    opened: ReasoningTags | None
+    possible: list[ReasoningTags]
+    """The thoughts that the reply may open."""
+    wrapper: AnswerWrapper
 
 
 class PromptBuilder:
@@ -29,12 +45,12 @@ class PromptBuilder:
         self._bos: int | None = tokenizer.bos_token_id
         self._adds_bos = tokenizer.encode("a")[:1] == [self._bos]
         self._template = template = ChatTemplate(tokenizer, vocabulary, options.chat_template)
-        self._syntax = detect_syntax(template) if template.exists else None
-        self._known_tags = [tags for tags in KNOWN_TAGS if template.mentions(tags.opening)]
+        self.format = learn_format(template)
         # Unconstrained replies of any model are searched for `<think>`, as a server's replies are.
-        self._free_text_tags = [tags for tags in KNOWN_TAGS if tags == THINK_TAGS or tags in self._known_tags]
-        markers = [*DEFAULT_SYNTAX, *(self._syntax or ()), *(text for tags in KNOWN_TAGS for text in tags)]
-        self.markers = MarkerTable(vocabulary, template.special_tokens, markers)
+        self._free_text_tags = list(self.format.thoughts)
+        if all(tags.closing != THINK_TAGS.closing for tags in self.format.thoughts):
+            self._free_text_tags.append(THINK_TAGS)
+        self.markers = MarkerTable(vocabulary, template.special_tokens, [*self.format.texts, *THINK_TAGS])
 
     def build(
         self, request: Request, tools: ToolOptions, context_length: int
@@ -76,27 +92,23 @@ class PromptBuilder:
         variables |= template.escape(
             {name: value for name, value in variables.items() if not name.endswith("_token")}
         )
-        renderer = ConversationRenderer(template, self._syntax, variables, continues)
+        renderer = ConversationRenderer(template, self.format, variables, continues)
         shown = tools_as_passages(tools.allowed) if request.has_quotes else tools.allowed
         text, syntax = renderer.render(history, template.escape(shown))
         length.check_text(template.unescape(text))
 
         strict = constraint is not None or tools.must_call
-        opened = reasoning.open_reasoning(text)
-        possible = self._known_tags if strict else self._free_text_tags
-        is_switched_off = any(variables.get(name) is False for name in ("enable_thinking", "thinking"))
-        # A guide applies from the first token, and a pattern that spells a tag wants it in the answer.
-        is_guide = constraint is not None and not isinstance(constraint, Compiled)
-        if not tools.must_call and (is_guide or reasoning.mentions_reasoning_tag(constraint, brackets=True)):
-            opened, possible = None, []
-        elif continues:
-            opened, possible = _unclosed_reasoning(history[-1]["content"], self._free_text_tags), []
-        elif is_switched_off or reasoning.closes_reasoning(text):
-            if opened:  # some templates have no switch
-                text += opened.closing + opened.separator
-            opened, possible = None, [] if strict else possible
+        is_off = any(variables.get(name) is False for name in THINKING_SWITCHES)
+        text, opened, possible, wrapper = self._beginning(
+            text, history[-1] if continues else None, request, tools, is_off
+        )
+        syntax = replace(syntax, num_earlier=messages.count_calls(history))
+        if syntax.after_thought and any(
+            text.endswith(one.closing) for one in self.format.thoughts[:1] if not one.separator.strip()
+        ):
+            syntax = replace(syntax, first=syntax.after_thought)
         if tools.choice == "named":
-            syntax = syntax._replace(between="")
+            syntax = replace(syntax, between="")
         names = tuple(tool["function"]["name"] for tool in tools.tools)
         is_free_text = constraint is None or isinstance(constraint, JsonSchema)  # whose strings are free
         mark = self.markers.to_symbols
@@ -104,13 +116,41 @@ class PromptBuilder:
             strict=strict,
             opened=opened and ReasoningTags(*map(mark, opened)),
             reasoning_tags=tuple(ReasoningTags(*map(mark, tags)) for tags in possible),
-            syntax=ToolCallSyntax(*map(mark, syntax)),
+            wrapper=AnswerWrapper(*map(mark, wrapper)),
+            syntax=syntax.map_texts(mark),
             tools=names if tools.allowed or not strict else (),
             may_call=bool(tools.allowed),
             must_call=tools.must_call,
             markup=_markup(text, history, may_call=bool(tools.allowed)) if is_free_text else (),
         )
         return template.encode(text), layout
+
+    def _beginning(
+        self, text: str, continued: ChatMessage | None, request: Request, tools: ToolOptions, is_off: bool
+    ) -> _Beginning:
+        """`is_off` is for a request that switches thinking off."""
+        constraint, wrapper, known = request.constraint, self.format.wrapper, self._free_text_tags
+        strict = constraint is not None or tools.must_call
+        possible = list(self.format.thoughts) if strict else known
+        ending = text[-_LONGEST_TAG:].rstrip()
+        opened = next(
+            (tags for tags in known if tags.closing and ending.endswith(tags.opening.strip())), None
+        )
+        if continued is not None:
+            opened, possible = _unclosed_reasoning(continued["content"], known), []
+        if not opened and (continued is not None or ending.endswith(wrapper.opening.strip())):
+            possible, wrapper = [] if wrapper.opening else possible, wrapper._replace(opening="")
+        closing = opened.closing + opened.separator if opened else ""
+        # A pattern that spells a tag wants it in the answer.
+        if not tools.must_call and _mentions_tag(constraint, known):
+            return _Beginning(text if opened else text + wrapper.opening, None, [], AnswerWrapper())
+        # A guide applies from the first token, so the prompt leads up to the answer.
+        if not tools.must_call and constraint is not None and not isinstance(constraint, Compiled):
+            return _Beginning(text + closing + wrapper.opening, None, [], AnswerWrapper())
+        is_closed = any(t.closing and not t.separator.strip() and ending.endswith(t.closing) for t in known)
+        if continued is None and (is_off or is_closed):  # some templates have no switch
+            return _Beginning(text + closing, None, [] if strict else possible, wrapper)
+        return _Beginning(text, opened, possible, wrapper)
 
     def _encode_prompt(self, prompt: str) -> list[int]:
         tokens = self._vocabulary.encode(prompt)
@@ -130,7 +170,12 @@ def _markup(prompt: str, history: list[ChatMessage], *, may_call: bool) -> tuple
     return tuple(tag for tag in tags if tag in prompt and not any(tag in text for text in asked))
 
 
+def _mentions_tag(constraint: Constraint | None, thoughts: list[ReasoningTags]) -> bool:
+    words = [tags.opening.strip().lstrip("<[").rstrip("]") for tags in thoughts]
+    return reasoning.mentions_reasoning_tag(constraint, words)
+
+
 def _unclosed_reasoning(beginning: str, possible: list[ReasoningTags]) -> ReasoningTags | None:
     """The block that the beginning of a reply is still inside."""
-    begun = [tags for tags in possible if beginning.lstrip().startswith(tags.opening)]
+    begun = [tags for tags in possible if beginning.lstrip().startswith(tags.opening.lstrip())]
     return next((tags for tags in begun if tags.closing not in beginning), None)

@@ -3,10 +3,14 @@
 import contextlib
 import functools
 import itertools
+import json
 import re
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import jinja2
 
 from hfclient.limits import Limit
 from local_backend.tokenizer.markers import any_of
@@ -19,6 +23,13 @@ IMAGE_MARK = f"image{secrets.token_hex(8)}"
 CONTINUATION_FLAGS = ("continue_final_message", "add_generation_prompt")
 # Each is escaped at ten times its length, and encoded by itself.
 SPECIAL_NAMES = Limit(50_000, "names of special tokens", "Remove them: they are read as plain text.")
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "tool_plan")
+_APPEND = re.compile(r"set _ = (\w+\.\w+)\.append\((\w+)\)")
+_POP = re.compile(r"set (\w+) = (\w+\.\w+)\.pop\(0\)")
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 def _with_content_parts(message: ChatMessage) -> ChatMessage:
@@ -34,8 +45,29 @@ def _with_content_parts(message: ChatMessage) -> ChatMessage:
     return message | {"content": parts}
 
 
-def _with_reasoning_content(message: ChatMessage) -> ChatMessage:
-    return {"reasoning_content": message["reasoning"]} | message if "reasoning" in message else message
+def _with_thought(message: ChatMessage, keys: list[str]) -> ChatMessage:
+    if "reasoning" not in message:
+        return message
+    if message.get("content") and message.get("tool_calls"):  # gpt-oss's template takes the content for it
+        keys = [key for key in keys if key != "thinking"]
+    return dict.fromkeys(keys, message["reasoning"]) | message
+
+
+def _with_arguments_as_text(message: ChatMessage) -> ChatMessage:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        given = function["arguments"]
+        return function | {
+            "arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        }
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _without_mutation(source: str) -> str:
+    """transformers' sandbox forbids a template to change a list, so a namespace's list is replaced instead."""
+    source = _APPEND.sub(r"set \1 = \1 + [\2]", source)
+    return _POP.sub(r"set \1, \2 = \2[0], \2[1:]", source)
 
 
 def _map_strings(change: Callable[[str], str], value: Any) -> Any:
@@ -67,12 +99,21 @@ class ChatTemplate:
         self._added = frozenset(names)
         self._source = str(replacement or tokenizer.chat_template or "") if self._jinja else ""
         self.exists = bool(self._source) or not self._jinja
+        self.response_template = getattr(tokenizer, "response_template", None)
+        own = replacement or (tokenizer.chat_template if self._jinja else None)
+        if isinstance(own, str) and _APPEND.search(own):
+            self._replacement = _without_mutation(own)
+        self._thought_keys = [key for key in _THOUGHT_KEYS if key in self._source]
         self._special = any_of(escaped)
         self._sentinel = secrets.token_hex(8)
 
     def mentions(self, marker: str) -> bool:
         """Whether the template or the tokenizer has this marker."""
         return marker in self._source or marker in self._added
+
+    def find(self, pattern: re.Pattern[str]) -> list[str]:
+        """The distinct matches in the template and in the tokenizer's markers."""
+        return sorted(set(pattern.findall("\n".join([self._source, *self._added]))))
 
     def escape(self, value: Any) -> Any:
         """Hide the names of special tokens in users' data from the template. `encode` makes them text."""
@@ -101,8 +142,13 @@ class ChatTemplate:
         if continues:
             flag = {"add_generation_prompt": False} if self._jinja else {"continue_final_message": True}
             variables = {**variables, **flag}
-        if "reasoning_content" in self._source:
-            messages = list(map(_with_reasoning_content, messages))
+        if self._needs_thoughts:
+            messages = [
+                {"reasoning": ""} | turn if turn["role"] == "assistant" else turn for turn in messages
+            ]
+        messages = [_with_thought(turn, self._thought_keys) for turn in messages]
+        if any("tool_calls" in turn for turn in messages) and self._needs_arguments_as_text:
+            messages = list(map(_with_arguments_as_text, messages))
         if self._needs_content_parts or any(IMAGE_MARK in str(turn.get("content")) for turn in messages):
             messages = list(map(_with_content_parts, messages))
         return self._render(messages, tools, variables)
@@ -117,13 +163,43 @@ class ChatTemplate:
         message = {"role": "user", "content": self._sentinel}
         return not self._shows(message) and self._shows(_with_content_parts(message))
 
+    @functools.cached_property
+    def _needs_thoughts(self) -> bool:
+        """Some templates refuse a turn of the model that has none."""
+        asked, turn = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+        thought = _with_thought(turn | {"reasoning": ""}, self._thought_keys)
+        return bool(
+            self._thought_keys and not self._attempt([asked, turn]) and self._attempt([asked, thought])
+        )
+
+    @functools.cached_property
+    def _needs_arguments_as_text(self) -> bool:
+        """Some templates print the arguments as they are given, or join them to a string."""
+        arguments = {"a": self._sentinel}
+        call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        text = self._attempt(turns, [_PROBE_TOOL])
+        as_text = self._attempt(list(map(_with_arguments_as_text, turns)), [_PROBE_TOOL])
+        return (not text or repr(arguments) in text) and json.dumps(arguments) in as_text
+
     def _shows(self, message: ChatMessage) -> bool:
+        return self._sentinel in self._attempt([message])
+
+    def _attempt(self, messages: list[ChatMessage], tools: list[Tool] | None = None) -> str:
         with contextlib.suppress(Exception):
-            return self._sentinel in self._render([message], [], {})
-        return False
+            return self._render(messages, tools or [], {})
+        return ""
 
     def _render(self, messages: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]) -> str:
-        options = {**variables, "tools": tools} if tools else dict(variables)
+        try:
+            return self._apply(messages, {**variables, "tools": tools} if tools else dict(variables))
+        except (TypeError, jinja2.UndefinedError):
+            # Some templates need the tools even if there are none. Others would then announce an empty list.
+            listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+            needed = {"tools": tools, "functions": listed, "datetime": time.strftime("%d %b %Y")}
+            return self._apply(messages, {**needed, **variables})
+
+    def _apply(self, messages: list[ChatMessage], options: dict[str, Any]) -> str:
         if self._jinja:
             options = {"add_generation_prompt": True, **options, "chat_template": self._replacement}
             return str(self._tokenizer.apply_chat_template(messages, **options, tokenize=False))

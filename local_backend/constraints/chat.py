@@ -4,15 +4,16 @@ Free text is only watched for markers. Fixed text follows the tokenizer's own en
 the tokens that they share are forced, and the model chooses where they differ.
 """
 
-import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from local_backend.chat.parser import BraceScanner, Detokenizer, ReplyLayout
-from local_backend.chat.tools import ToolCallSyntax
+from local_backend.chat.arguments import BraceScanner
+from local_backend.chat.formats import ToolCallSyntax
+from local_backend.chat.layout import ReplyLayout
+from local_backend.chat.parser import Detokenizer
 from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
 from local_backend.tensors import BoolMask
 from local_backend.tokenizer.markers import MarkerTable
@@ -38,65 +39,97 @@ class ChatConstraint(TokenConstraint):
         self._paths: list[list[int]] | None = None
         """The remaining tokens of each fixed text that is still possible."""
         self._answer = self._new_answer()
-        self._arguments: _ArgumentsConstraint | None = None
+        self._arguments: _JsonArguments | TokenConstraint | None = None
+        self._named: _Candidate | None = None
+        """The arguments of a tool whose name may still grow into another's."""
+        self._free_masks: dict[str, TokenMask] = {}
+        """By the text that is held back, in the present stage."""
+        self._endings = {self._markers.tokens[one] for one in self._layout.markers if self._layout.strict}
+        """The special token that ends a constrained answer, if the model has one."""
 
     def next_step(self) -> ForcedTokens | TokenMask | None:
-        stage = self._parser.stage
-        if stage == "arguments":
-            return self._in_arguments()
-        if stage != "frame" and (stage == "reasoning" or not self._layout.strict):
+        parser = self._parser
+        if parser.is_free:
             return self._in_free_text()
-        if stage == "content":
-            assert self._answer is not None
-            return self._answer.next_step()
+        if parser.stage == "arguments":
+            return self._in_arguments()
+        if parser.stage == "content":
+            return self._in_answer()
         if self._paths is None:
-            self._paths = [self._markers.encode(text) for text in self._parser.expected_texts()]
-        if stage == "start" and self._answer is not None:
-            return self._answer.next_step_or({path[0] for path in self._paths})
+            self._paths = [self._markers.encode(text) for text in parser.expected_texts()]
+        others = {path[0] for path in self._paths if path}
+        if self._answer is not None and self._is_at_answer:
+            return self._answer.next_step_or(others)
+        if (tool := parser.named_tool) is not None:
+            self._named = self._named or _Candidate(self._tools[tool](), self._vocabulary)
+            return self._named.next_step_or(others)
         return self._in_fixed_text(self._paths)
 
     def accept_token(self, token: int) -> None:
-        before = self._parser.stage
+        parser = self._parser
+        stage, start, is_answer = parser.stage, parser.start, self._is_at_answer
         self._detokenizer.feed(token, self._vocabulary.token_bytes[token])
-        stage = self._parser.stage
-        if stage != before:
+        if parser.stage != stage or parser.start is not start:
             self._paths = self._arguments = None
+            self._free_masks = {}
         elif self._arguments is not None:
             self._arguments.accept_token(token)
         elif self._paths is not None:
             self._paths = [path[1:] for path in self._paths if path[:1] == [token]]
-        if before not in ("start", "content"):
-            if stage == "start":  # the old answer may have consumed a part of the opening tag
-                self._answer = self._new_answer()
-        elif self._answer is not None and not self._answer.accept_token(token):
+        named, self._named = self._named, None
+        if named is not None and parser.stage == "arguments":
+            self._arguments = named.constraint
+            self._arguments.accept_token(token)
+        if parser.start is not start:  # the old answer may have consumed a part of the opening tag
+            self._answer = self._new_answer()
+        elif is_answer and self._answer is not None and not self._answer.accept_token(token):
             self._answer = None
 
     def replay_token(self, token: int) -> None:
         """Inside a grammar, the token need not be the one that it would force."""
+        arguments = self._arguments
         if self._parser.stage == "content" and self._answer is not None:
             self._answer.forget_step()
-        elif self._arguments is None or self._arguments.awaits_space:
+        elif arguments is None or (isinstance(arguments, _JsonArguments) and arguments.awaits_space):
             self.next_step()
         self.accept_token(token)
 
-    def _new_answer(self) -> "_AnswerConstraint | None":
-        return _AnswerConstraint(self._make_answer(), self._vocabulary) if self._make_answer else None
+    @property
+    def _is_at_answer(self) -> bool:
+        parser = self._parser
+        if parser.stage != "start":
+            return parser.stage == "content"
+        return not parser.is_free and parser.held.startswith(parser.start.opening)
+
+    def _new_answer(self) -> "_Candidate | None":
+        return _Candidate(self._make_answer(), self._vocabulary) if self._make_answer else None
+
+    def _in_answer(self) -> ForcedTokens | TokenMask | None:
+        """Where the answer may end, a model that wraps its answers would write the closing, not an end token."""
+        assert self._answer is not None
+        step = self._answer.next_step()
+        if self._endings and isinstance(step, TokenMask) and step.allowed is not None:
+            if step.allowed[min(self._vocabulary.end_tokens)]:
+                return TokenMask(step.allowed | self._vocabulary.mask(self._endings))
+        return step
 
     def _in_free_text(self) -> TokenMask:
         """Forbid the tokens that complete a marker and continue with text that cannot follow it."""
-        forbidden = [
-            token
-            for rest, followers in self._parser.pending_markers()
-            for token, beyond in self._markers.tokens_starting_with(rest)
-            if not any(follower.startswith(beyond) for follower in followers)
-        ]
-        allowed = ~self._vocabulary.mask(forbidden) if forbidden else None
-        return TokenMask(allowed, self._end_of_reasoning if self._layout.strict else None)
-
-    @functools.cached_property
-    def _end_of_reasoning(self) -> ForcedTokens:
-        """Replaces an end token inside the reasoning, so that the answer still follows."""
-        return ForcedTokens(self._markers.encode(self._parser.reasoning.tags.closing))
+        parser = self._parser
+        if (mask := self._free_masks.get(parser.held)) is None:
+            forbidden = [
+                token
+                for rest, followers in parser.pending_markers()
+                for token, beyond in self._markers.tokens_starting_with(rest)
+                if not any(follower.startswith(beyond) for follower in followers)
+            ]
+            # An end token inside the reasoning closes it instead, so that the answer still follows.
+            closing = (
+                ForcedTokens(self._markers.encode(parser.thought.closing)) if self._layout.strict else None
+            )
+            mask = TokenMask(~self._vocabulary.mask(forbidden) if forbidden else None, closing)
+            self._free_masks[parser.held] = mask
+        return mask
 
     def _in_fixed_text(self, paths: list[list[int]]) -> ForcedTokens | TokenMask | None:
         if not any(paths):
@@ -111,25 +144,32 @@ class ChatConstraint(TokenConstraint):
         allowed = self._vocabulary.mask(tokens | self._vocabulary.end_tokens)
         return TokenMask(allowed, ForcedTokens(self._markers.encode(closing)) if closing else None)
 
-    def _in_arguments(self) -> ForcedTokens | TokenMask:
-        if self._arguments is None:
-            grammar = self._tools[self._parser.tool]()
-            self._arguments = _ArgumentsConstraint(grammar, self._markers, self._layout.syntax)
-        return self._arguments.next_step(self._parser.braces)
+    def _in_arguments(self) -> ForcedTokens | TokenMask | None:
+        parser = self._parser
+        if self._arguments is None and parser.reader is None:
+            self._arguments = _JsonArguments(self._tools[parser.tool](), self._markers, self._layout.syntax)
+        elif self._arguments is None and parser.reader is not None:
+            self._arguments = self._tools[parser.tool]()
+            for token in self._markers.encode(parser.reader.written):  # what began the call went this far
+                self._arguments.accept_token(token)
+        if isinstance(self._arguments, _JsonArguments):
+            return self._arguments.next_step(parser.braces)
+        assert self._arguments is not None
+        return self._arguments.next_step()
 
 
-class _AnswerConstraint:
-    """The answer's constraint, followed token by token while the reply may still become a tool call."""
+class _Candidate:
+    """A constraint that is followed token by token while the reply may still become something else."""
 
     def __init__(self, constraint: TokenConstraint, vocabulary: Vocabulary) -> None:
-        self._constraint = constraint
+        self.constraint = constraint
         self._vocabulary = vocabulary
         self._forced: list[int] = []
         self._mask = TokenMask()
 
     def next_step(self) -> ForcedTokens | TokenMask | None:
         # Use up the forced tokens before asking the constraint for another step.
-        step = ForcedTokens(self._forced) if self._forced else self._constraint.next_step()
+        step = ForcedTokens(self._forced) if self._forced else self.constraint.next_step()
         self._forced = step.tokens if isinstance(step, ForcedTokens) else []
         self._mask = step if isinstance(step, TokenMask) else TokenMask()
         return step
@@ -154,11 +194,11 @@ class _AnswerConstraint:
         if not (token == self._forced[0] if self._forced else allowed is None or allowed[token]):
             return False
         self._forced = self._forced[1:]
-        self._constraint.accept_token(token)
+        self.constraint.accept_token(token)
         return True
 
 
-class _ArgumentsConstraint:
+class _JsonArguments:
     """A call's arguments under their schema, joined to the text round them as the model would join them.
 
     A tokenizer writes `": {"` and `"}}` with tokens that straddle the object's edges. A grammar of the object

@@ -12,6 +12,7 @@ from hfclient.errors import Unsupported
 from hfclient.forks import fork_safe_lock
 from hfclient.isolation import bounded, check_stop
 from hfclient.structured.caching import cached
+from hfclient.structured.grammar.arguments import ArgumentSyntax
 from hfclient.structured.grammar.compiler import NO_SLOTS, Slots
 from hfclient.structured.grammar.measures import CPU_SECONDS
 from hfclient.types.constraints import Choice, Compiled, Grammar, JsonSchema, Regex
@@ -37,6 +38,7 @@ class _BoundKey(NamedTuple):
     schema: str
     slots: Slots = NO_SLOTS
     definitions: str = ""
+    syntax: ArgumentSyntax | None = None
 
 
 class MatcherCache:
@@ -59,7 +61,9 @@ class MatcherCache:
         self, schema: BoundSchema, subject: str = _SUBJECT
     ) -> tuple[ConstraintFactory, list[str]]:
         """As `compile`, for a schema whose grammar may depend on the source."""
-        key = _BoundKey(schema.schema, Slots(tuple(schema.slots), schema.unavailable), schema.lark)
+        key = _BoundKey(
+            schema.schema, Slots(tuple(schema.slots), schema.unavailable), schema.lark, schema.syntax
+        )
         if not schema.fillers:
             grammar = self._look_up(key, subject)
         else:  # it has quotes, and another request will hardly have the same source
@@ -100,10 +104,12 @@ class MatcherCache:
                 del kept[next(iter(kept))]
 
     def _write(self, constraint: _BoundKey | Regex | Choice | Grammar, subject: str) -> LarkSource:
-        if isinstance(constraint, _BoundKey) and constraint.slots == NO_SLOTS:
+        if isinstance(constraint, _BoundKey) and constraint.slots == NO_SLOTS and not constraint.syntax:
             return _bounded(sources.from_schema, constraint.schema, subject)
         if isinstance(constraint, _BoundKey):
-            lark, placement, unenforced = _with_slots(constraint.schema, constraint.slots, subject)
+            lark, placement, unenforced = _with_slots(
+                constraint.schema, constraint.slots, constraint.syntax, subject
+            )
             return LarkSource(f"{lark}\n{constraint.definitions}", placement, unenforced)
         if isinstance(constraint, Regex):
             return _bounded(sources.from_regex, constraint.pattern, subject)
@@ -145,8 +151,10 @@ def _new_matcher(
 
 
 @cached(8_000_000)
-def _with_slots(schema: str, slots: Slots, subject: str) -> LarkSource:
-    return _bounded(functools.partial(sources.from_schema_with_slots, slots=slots), schema, subject)
+def _with_slots(schema: str, slots: Slots, syntax: ArgumentSyntax | None, subject: str) -> LarkSource:
+    return _bounded(
+        functools.partial(sources.from_schema_with_slots, slots=slots, syntax=syntax), schema, subject
+    )
 
 
 def _bounded(write: Callable[[Any, str], _T], text: str, subject: str) -> _T:

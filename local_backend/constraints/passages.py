@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 from bisect import bisect_left
+from collections.abc import Callable, Collection
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from hfclient.limits import Limit
 from hfclient.structured import conversion
 from hfclient.structured.conversion import Kind, Value
 from hfclient.structured.grammar import ir, terminals
+from hfclient.structured.grammar.arguments import ArgumentSyntax, slot_terminal
+from hfclient.structured.grammar.escaping import Escaping
 from hfclient.structured.grammar.measures import CPU_SECONDS
 from hfclient.structured.grammar.outline import SchemaOutline, outline_of, read_scalar, write_scalar
 from hfclient.structured.quotes import values
@@ -44,6 +47,7 @@ _HUMAN_NUMBER = re.compile(r"\d[.,'\u2019 \u00a0\u202f]\d|[^\w\s] ?\d|\d[kKmMbB]
 _BARE_NUMBER = re.compile(r"-?[0-9]+([.,'\u2019 \u00a0\u202f][0-9]+)*[A-Za-z]{0,2}")
 _NOT_SPACE = r'([^\s"\\\x00-\x1F]|\\(["\\b]|u00(0[0-7ef]|1[0-9ab])))'
 _TRIMMED = f'/"{_NOT_SPACE}({JSON_CHARACTER}*{_NOT_SPACE})?"/'
+_TRIMMED_STRING = ir.StringVariant(patterns=(r"^[^ \t-\r]", r"[^ \t-\r]$"))
 _ZONES = {"": "required", "-any": "optional", "-local": "none"}
 _ZONE_OF_PATTERN = {
     GENERATED[name + end]: zone for name in ("time", "date-time") for end, zone in _ZONES.items()
@@ -60,8 +64,13 @@ class Slot(NamedTuple):
 class BoundSchema:
     """A schema, as JSON, with a source. `slots` is empty if the source changes nothing."""
 
-    def __init__(self, schema: str, source: Source, context: Source) -> None:
-        """Quotes come from `source`, and plain values from `context`."""
+    def __init__(
+        self, schema: str, source: Source, context: Source, syntax: ArgumentSyntax | None = None
+    ) -> None:
+        """Quotes come from `source`, and plain values from `context`. Without a `syntax`, it is written as JSON."""
+        self.syntax = syntax
+        self._passage_terminals: dict[Escaping, str] = {}
+        self._escapings = syntax.escapings if syntax else [Escaping.JSON]
         self.context = context
         self.unenforced: list[str] = []
         self.schema = schema
@@ -79,6 +88,8 @@ class BoundSchema:
             leaves = list(dict.fromkeys(outline_of(schema).leaves()))
             self._bind_quotes([leaf for leaf in leaves if leaf.quoted])
             spellable = [(leaf, kind) for leaf in leaves if not leaf.quoted and (kind := _plain_kind(leaf))]
+            if syntax is not None:  # there a comma or a letter in a number would end it
+                spellable = [(leaf, kind) for leaf, kind in spellable if isinstance(leaf, ir.StringVariant)]
             for leaf, kind in spellable[:_MAX_SPELLED_KINDS]:
                 self._bind_spellings(leaf, kind)
 
@@ -92,9 +103,9 @@ class BoundSchema:
     def lark(self) -> str:
         """The definitions of the rules `s0`, `s1` and so on, for the compiled schema."""
         rules = [f"s{number}: {slot.body}" for number, slot in enumerate(self.slots.values())]
-        lines = [*rules, *(slot.definitions for slot in self.slots.values())]
+        lines = [*([] if self.syntax else rules), *(slot.definitions for slot in self.slots.values())]
         if any("PASSAGE" in line for line in lines):
-            lines.append(self._passage_terminal)
+            lines += map(self._passage_terminal, self._escapings)
         return "\n".join(filter(None, lines))
 
     def respelled(self, leaf: Leaf, text: str) -> str | None:
@@ -125,36 +136,35 @@ class BoundSchema:
                 self._bind_text(leaf)
             elif passages := values.convertible(leaf, kind, self.source):
                 self.fillers[leaf] = write_scalar(min(passages, key=lambda text: (passages[text], len(text))))
-                self._add_terminal(leaf, terminals.constants(passages))
+                self._add_texts(leaf, passages)
         self.unavailable = frozenset(leaf for leaf in leaves if leaf not in self.slots)
 
     def _bind_text(self, leaf: ir.StringVariant) -> None:
-        expression = f'("\\"" PASSAGE "\\"") & {_TRIMMED}'
+        limits: ir.StringVariant | None = leaf
         if leaf.excluded_patterns or not all(map(_is_narrow, leaf.patterns)):
             listed = bounded(_matching, leaf, self.source.text, subject=_PATTERN, seconds=CPU_SECONDS)
             if len(listed) <= _MAX_LISTED:
                 if listed:
                     self.fillers[leaf] = write_scalar(min(listed, key=len))
-                    self._add_terminal(leaf, terminals.constants(listed))
+                    self._add_texts(leaf, listed)
                 return
             self.unenforced = ["pattern"]
-            lengths = ir.StringVariant(min_size=leaf.min_size, max_size=leaf.max_size)
-            expression += f" & {terminals.string(lengths).expression}"
+            limits = ir.StringVariant(min_size=leaf.min_size, max_size=leaf.max_size)
             filler: str | None = write_scalar(min(listed, key=len))
         elif leaf.patterns or leaf.excluded:
-            expression += f" & {terminals.string(leaf).expression}"
-            lark = f"start: QUOTE\nQUOTE: {expression}\n{self._passage_terminal}"
+            expression = _passage(leaf, Escaping.JSON)
+            lark = f"start: QUOTE\nQUOTE: {expression}\n{self._passage_terminal(Escaping.JSON)}"
             if len(self.source.text) > _SHORT_SOURCE or terminals.is_costly(leaf, expression):
                 filler = isolated(first_string, lark, _PATTERN, subject=_PATTERN, seconds=CPU_SECONDS)
             else:
                 filler = first_string(lark, _PATTERN)
         else:
-            if leaf.min_size > 1 or leaf.max_size < len(self.source.text):
-                expression += f" & {terminals.string(leaf).expression}"
+            if leaf.min_size <= 1 and leaf.max_size >= len(self.source.text):
+                limits = None
             filler = self._shortest_passage(leaf.min_size, leaf.max_size)
         if filler is not None:
             self.fillers[leaf] = filler
-            self._add_terminal(leaf, expression)
+            self._add_terminal(leaf, functools.partial(_passage, limits))
 
     def _shortest_passage(self, low: int, high: float) -> str | None:
         starts, ends = self.source.edges
@@ -163,13 +173,13 @@ class BoundSchema:
         length, start = min(lengths, default=(0, 0))
         return write_scalar(self.source.text[start : start + length]) if 0 < length <= high else None
 
-    @functools.cached_property
-    def _passage_terminal(self) -> str:
+    def _passage_terminal(self, escaping: Escaping) -> str:
         """llguidance makes a suffix automaton of the chunks, in linear time."""
-        escaped = {unit: write_scalar(unit)[1:-1] for unit in set(self.source.units)}
-        return (
-            f"PASSAGE: %regex {json.dumps({'substring_chunks': [escaped[one] for one in self.source.units]})}"
-        )
+        if escaping not in self._passage_terminals:
+            escaped = {unit: escaping.escape(unit) for unit in set(self.source.units)}
+            chunks = json.dumps({"substring_chunks": [escaped[one] for one in self.source.units]})
+            self._passage_terminals[escaping] = f"PASSAGE_{escaping.name}: %regex {chunks}"
+        return self._passage_terminals[escaping]
 
     def _bind_spellings(self, leaf: Leaf, kind: Kind) -> None:
         self.spelled[leaf] = kind
@@ -187,8 +197,7 @@ class BoundSchema:
             parts = [map(json.dumps, re.split("(,)", passage)) for passage in passages]
             self.slots[leaf] = Slot(" | ".join(map(" ".join, parts)))
         elif common or passages:
-            listed = [terminals.constants(passages)] if passages else []
-            self._add_terminal(leaf, " | ".join([*listed, *([f'/"({common})"/'] if common else [])]))
+            self._add_texts(leaf, passages, common)
         else:
             del self.spelled[leaf]
 
@@ -202,9 +211,25 @@ class BoundSchema:
             return False
         return self.respelled(leaf, text) not in (None, written)
 
-    def _add_terminal(self, leaf: Leaf, expression: str) -> None:
-        name = f"S{len(self.slots)}"
-        self.slots[leaf] = Slot(name, f"{name}: {expression}")
+    def _add_texts(self, leaf: Leaf, texts: Collection[str], pattern: str = "") -> None:
+        def spell(escaping: Escaping) -> str:
+            listed = [escaping.constants(texts)] if texts else []
+            return " | ".join([*listed, escaping.quoted(pattern)] if pattern else listed)
+
+        self._add_terminal(leaf, spell)
+
+    def _add_terminal(self, leaf: Leaf, spell: Callable[[Escaping], str]) -> None:
+        names = {escaping: slot_terminal(len(self.slots), escaping) for escaping in self._escapings}
+        definitions = "\n".join(f"{name}: {spell(escaping)}" for escaping, name in names.items())
+        self.slots[leaf] = Slot(names[self._escapings[0]], definitions)
+
+
+def _passage(limits: ir.StringVariant | None, escaping: Escaping) -> str:
+    """A terminal for the passages within `limits` that have no white space at either end."""
+    quote = json.dumps(escaping.quote) if escaping.quote else ""
+    trimmed = _TRIMMED if escaping is Escaping.JSON else escaping.string(_TRIMMED_STRING).expression
+    expression = f"({quote} PASSAGE_{escaping.name} {quote}) & {trimmed}"
+    return expression if limits is None else f"{expression} & {escaping.string(limits).expression}"
 
 
 def _is_narrow(pattern: str) -> bool:

@@ -5,18 +5,20 @@ import functools
 import json
 
 from hfclient.errors import BadRequest, UsageError, summary
+from hfclient.structured.grammar.arguments import ArgumentSyntax
 from hfclient.structured.instructions import text_of
 from hfclient.structured.quotes.source import Source
 from hfclient.types.constraints import Compiled, Constraint, Grammar, JsonSchema, Regex
 from hfclient.types.request import Request
 from local_backend.answers.plan import AnswerPlan
+from local_backend.chat.formats import PLACEHOLDER, ToolCallSyntax
 from local_backend.chat.tools import ToolOptions
 from local_backend.constraints.base import ConstraintFactory, TokenConstraint
 from local_backend.constraints.chat import ChatConstraint
 from local_backend.constraints.grammar import MatcherCache
 from local_backend.constraints.guide import GuideConstraint
 from local_backend.constraints.passages import BoundSchema
-from local_backend.tokenizer.markers import MarkerTable
+from local_backend.tokenizer.markers import SYMBOL, MarkerTable
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 _MAX_CONTEXT = 200_000  # characters that are searched for dates and numbers
@@ -27,6 +29,14 @@ def _context_of(request: Request) -> Source:
     texts = [text_of(turn) for turn in request.messages or () if turn["role"] != "assistant"]
     distinct = dict.fromkeys([request.source, request.prompt, *reversed(texts)])
     return Source("\n\n".join(filter(None, distinct))[:_MAX_CONTEXT], request.locale)
+
+
+def _argument_syntax(syntax: ToolCallSyntax, markers: MarkerTable) -> ArgumentSyntax | None:
+    if syntax.members is None:
+        return None
+    texts = [syntax.last, syntax.between] if syntax.between else [syntax.last]
+    followers = tuple(PLACEHOLDER.split(SYMBOL.split(text)[0])[0] for text in texts)
+    return ArgumentSyntax(syntax.members, tuple(markers.tokens.items()), followers)
 
 
 def compile_reply(
@@ -53,9 +63,10 @@ def compile_reply(
             plan.grammar = matchers.source_of(constraint)
     elif constraint is not None:
         answer = functools.partial(GuideConstraint, constraint, vocabulary)
+    syntax = _argument_syntax(plan.layout.syntax, markers)
     for name, schema in tools.schemas().items():
         try:
-            bound = BoundSchema(json.dumps(schema.schema), plan.source, context)
+            bound = BoundSchema(json.dumps(schema.schema), plan.source, context, syntax)
             arguments[name], keywords = matchers.compile_bound(bound, "Its schema")
         except (BadRequest, UsageError) as error:
             text = f"The tool {name} cannot be offered. {summary(error)}"
@@ -72,7 +83,10 @@ def compile_reply(
             raise left_out
         names = tuple(arguments) or plan.layout.tools
         plan.layout = dataclasses.replace(plan.layout, tools=names, may_call=bool(arguments))
+    if syntax is not None:
+        outlines = {name: bound.outline for name, bound in plan.tools.items()}
+        plan.layout = dataclasses.replace(plan.layout, outlines=outlines)
     layout = plan.layout
-    if layout.tools or (layout.strict and (layout.opened or layout.reasoning_tags)):
+    if layout.needs_guiding:
         answer = functools.partial(ChatConstraint, layout, markers, answer, arguments)
     return answer or TokenConstraint, sorted(set(unenforced))

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from hfclient.errors import BadRequest, UsageError
 from hfclient.isolation import check_time
+from hfclient.structured.grammar.arguments import ArgumentSyntax, compile_arguments, slot_terminal
 from hfclient.structured.grammar.compiler import SchemaGrammar, Slots, compile_schema
 from hfclient.structured.grammar.gbnf import parse
 from hfclient.structured.grammar.gbnf.analysis import tokens_in
@@ -47,15 +48,23 @@ def from_schema(text: str, subject: str, close_objects: bool = True) -> LarkSour
     return _placed(compile_schema(json.loads(text), close_objects=close_objects), text, subject)
 
 
-def from_schema_with_slots(text: str, subject: str, *, slots: Slots) -> LarkSource:
+def from_schema_with_slots(
+    text: str, subject: str, *, slots: Slots, syntax: ArgumentSyntax | None
+) -> LarkSource:
     """The rules of the slots are left undefined."""
-    return _placed(compile_schema(json.loads(text), slots=slots), text, subject, len(slots.variants))
+    numbers = range(len(slots.variants))
+    if syntax is None:
+        return _placed(
+            compile_schema(json.loads(text), slots=slots), text, subject, [f"s{n}" for n in numbers]
+        )
+    names = [slot_terminal(number, escaping) for number in numbers for escaping in syntax.escapings]
+    return _placed(compile_arguments(json.loads(text), syntax, slots), text, subject, names)
 
 
-def _placed(grammar: SchemaGrammar, text: str, subject: str, num_slots: int = 0) -> LarkSource:
+def _placed(grammar: SchemaGrammar, text: str, subject: str, undefined: Collection[str] = ()) -> LarkSource:
     lark, unenforced = grammar
     has_patterns = " & " in lark and _pattern_size(text) > _SMALL_PATTERNS
-    stand_ins = "".join(f'\ns{number}: "s"' for number in range(num_slots))
+    stand_ins = "".join(f'\n{name}: "s"' for name in undefined)
     return LarkSource(
         lark, _checked(lark + stand_ins, subject, has_patterns=has_patterns).placement, tuple(unenforced)
     )

@@ -8,9 +8,8 @@ import functools
 import re
 from collections.abc import Iterable, Mapping
 
+from hfclient.structured.grammar.notation import SYMBOL as SYMBOL
 from local_backend.tokenizer.vocabulary import Vocabulary
-
-SYMBOL = re.compile("([\ud800-\udfff])")
 
 
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
@@ -27,8 +26,8 @@ class MarkerTable:
         named = sorted(set(any_of(special_tokens).findall("\n".join(markers))))
         self._by_name = {name: chr(0xD800 + number) for number, name in enumerate(named)}
         self._names = any_of(named)
-        self._tokens = {symbol: special_tokens[name] for name, symbol in self._by_name.items()}
-        self.symbols = {token: symbol for symbol, token in self._tokens.items()}
+        self.tokens = {symbol: special_tokens[name] for name, symbol in self._by_name.items()}
+        self.symbols = {token: symbol for symbol, token in self.tokens.items()}
         self.tokens_starting_with = functools.lru_cache(maxsize=256)(self._tokens_starting_with)
         self.straddling_tokens = functools.lru_cache(maxsize=64)(self._straddling_tokens)
 
@@ -39,8 +38,8 @@ class MarkerTable:
     def encode(self, text: str) -> list[int]:
         tokens: list[int] = []
         for part in filter(None, SYMBOL.split(text)):
-            is_symbol = part in self._tokens
-            tokens += [self._tokens[part]] if is_symbol else self.vocabulary.encode_exact(part.encode())
+            is_symbol = part in self.tokens
+            tokens += [self.tokens[part]] if is_symbol else self.vocabulary.encode_exact(part.encode())
         return tokens
 
     def single_token(self, data: bytes) -> int | None:
@@ -51,7 +50,7 @@ class MarkerTable:
     def _tokens_starting_with(self, text: str) -> list[tuple[int, str]]:
         """The tokens that begin with `text`, each with what it has beyond that."""
         if SYMBOL.search(text):
-            return [(self._tokens[text], "")] if text in self._tokens else []
+            return [(self.tokens[text], "")] if text in self.tokens else []
         start = text.encode()
         return [
             (token, piece[len(start) :].decode(errors="replace"))

@@ -6,7 +6,7 @@ Here the `normaliser` first lowers the schema to unions of variants (`ir`), and 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from hfclient.structured.grammar.ir import Ref, Variant
 from hfclient.structured.grammar.lark import COLON, MAX_TRACKED, LarkBuilder
 from hfclient.structured.grammar.measures import FORCED_TEXT, run_bounded
 from hfclient.structured.regex.string_formats import GENERATED
+from hfclient.structured.regex.translation import Translation
 from hfclient.structured.schema.traversal import Schema
 
 
@@ -46,16 +47,19 @@ def compile_schema(schema: Schema, *, close_objects: bool = True, slots: Slots =
 
 def _compile(schema: Schema, close_objects: bool, slots: Slots = NO_SLOTS) -> SchemaGrammar:
     def emit(analysis: Analysis) -> SchemaGrammar:
-        return _GrammarEmitter(analysis, close_objects, slots.variants).emit()
+        return GrammarEmitter(analysis, close_objects, slots.variants).emit()
 
     return emit_from(schema, terminals.is_empty_string, emit, slots.unavailable)
 
 
-class _GrammarEmitter:
+class GrammarEmitter:
     """Writes one rule for each `Ref` that the root needs."""
 
+    _is_sorted = False
+    """Whether keys must come exactly as `_ordered` has them."""
+
     def __init__(self, analysis: Analysis, close_objects: bool, slots: tuple[Variant, ...]) -> None:
-        self._slots = {variant: f"s{number}" for number, variant in enumerate(slots)}
+        self._slots = {variant: number for number, variant in enumerate(slots)}
         self._spells_numbers = any(isinstance(one, ir.NumberVariant) and not one.quoted for one in slots)
         self._analysis = analysis
         self._normaliser = analysis.normaliser
@@ -66,10 +70,13 @@ class _GrammarEmitter:
         self._unenforced: set[str] = set()
 
     def emit(self) -> SchemaGrammar:
-        start = self._rule(self._analysis.root)
+        start = self._start()
         for key in self._pending:  # grows as rules refer to others
             self._lark.define(self._rule_names[key], self._alternatives(*key))
         return SchemaGrammar(self._lark.source(start), sorted(self._unenforced))
+
+    def _start(self) -> str:
+        return self._rule(self._analysis.root)
 
     def _rule(self, ref: Ref, *, is_item: bool = False) -> str:
         check_time()
@@ -79,16 +86,21 @@ class _GrammarEmitter:
             self._pending.append(key)
         return self._rule_names[key]
 
-    def _alternatives(self, ref: Ref, is_item: bool) -> list[str]:
-        alternatives, constants = [], list[ir.Scalar]()
-        for variant in self._analysis.variants(ref):
+    def _checked_variants(self, ref: Ref) -> list[Variant]:
+        variants = self._analysis.variants(ref)
+        for variant in variants:
             self._unenforced |= variant.unenforced
             if isinstance(variant, ir.SizedVariant) and variant.min_size > FORCED_TEXT.maximum:
                 raise FORCED_TEXT.error(f"The schema at {(self._normaliser.pointer(ref) or '#')[:200]}")
+        return variants
+
+    def _alternatives(self, ref: Ref, is_item: bool) -> list[str]:
+        alternatives, constants = [], list[ir.Scalar]()
+        for variant in self._checked_variants(ref):
             if isinstance(variant, ir.StringVariant | ir.NumberVariant) and variant in self._slots:
                 # In a list, a model that writes 100,200 means two numbers.
                 if variant.quoted or not (is_item and isinstance(variant, ir.NumberVariant)):
-                    alternatives.append(self._slots[variant])
+                    alternatives.append(f"s{self._slots[variant]}")
                 if variant.quoted:
                     continue
             match variant:
@@ -108,14 +120,19 @@ class _GrammarEmitter:
         return self._lark.terminal(terminals.constants(values))
 
     def _string(self, string: ir.StringVariant, keyword: str) -> str:
-        expression, exact = terminals.string(string)
+        return self._lark.terminal(self._string_expression(string, keyword, terminals.string))
+
+    def _string_expression(
+        self, string: ir.StringVariant, keyword: str, spell: Callable[[ir.StringVariant], Translation]
+    ) -> str:
+        expression, exact = spell(string)
         if (string.patterns or string.excluded_patterns) and terminals.admits_any(string) is None:
-            expression, exact = terminals.string(replace(string, patterns=(), excluded_patterns=()))[0], False
+            expression, exact = spell(replace(string, patterns=(), excluded_patterns=()))[0], False
             if set(string.patterns) & set(GENERATED.values()):
                 self._unenforced.add("format")
         if not exact:
             self._unenforced.add(keyword)
-        return self._lark.terminal(expression)
+        return expression
 
     def _number(self, number: ir.NumberVariant) -> str:
         if number.step is not None and number.step != 1:
@@ -131,30 +148,49 @@ class _GrammarEmitter:
         return self._lark.array(items, others, array.min_size, array.max_size)
 
     def _object(self, variant: ir.ObjectVariant) -> str:
+        return f'"{{" {self._members(variant, self._member, self._lark.comma)} "}}"'
+
+    def _members(
+        self,
+        variant: ir.ObjectVariant,
+        write: Callable[[Variant, Ref, str], str],
+        comma: str,
+        at_least: int = 0,
+    ) -> str:
+        """`write` gives a member from its names, its value, and the keyword that restricts the names."""
         listed, required = self._analysis.listed(variant), len(variant.required)
         low, high, is_required = variant.min_size, variant.max_size, set(variant.required).__contains__
         members = [
-            (f"{self._constants([name])} {COLON} {self._rule(ref)}", is_required(name))
-            for name, ref in listed.items()
+            (write(ir.EnumVariant((name,)), listed[name], ""), is_required(name))
+            for name in self._ordered(listed)
             if is_required(name) or high > required
         ]
+        keyword = "patternProperties" if variant.patterns else "propertyNames"
         entries = [
-            f"{self._key(names, variant)} {COLON} {self._rule(value)}"
+            write(names, value, keyword)
             for names, value in self._analysis.extra_keys(variant, close_objects=self._close_objects)
         ]
         for names in self._normaliser.variants(variant.property_names):
             self._unenforced |= names.unenforced
-        untracked = len(members) > MAX_TRACKED
+        untracked = len(members) > MAX_TRACKED or (self._is_sorted and bool(members))
         # A grammar cannot keep unlisted keys distinct, so only one of them counts towards the minimum.
-        if (entries and low > required + 1) or (untracked and low > required):
+        if (entries and low > required + 1) or (untracked and low > max(required, 1)):
             self._unenforced.add("minProperties")
         if untracked and high < math.inf:
             self._unenforced.add("maxProperties")
         extra = self._lark.rule(entries) if entries else None
-        return self._lark.object(members, extra, low, high, variant.is_ordered)
+        low = max(low, at_least)
+        if untracked:
+            return self._lark.in_order(members, extra, low, high, comma)
+        return self._lark.members(members, extra, low, high, variant.is_ordered, comma)
 
-    def _key(self, names: Variant, parent: ir.ObjectVariant) -> str:
+    def _ordered(self, keys: Iterable[str]) -> list[str]:
+        return list(keys)
+
+    def _member(self, names: Variant, value: Ref, keyword: str) -> str:
         if isinstance(names, ir.StringVariant):
-            return self._string(names, "patternProperties" if parent.patterns else "propertyNames")
-        assert isinstance(names, ir.EnumVariant)
-        return self._constants(names.values)
+            key = self._string(names, keyword)
+        else:
+            assert isinstance(names, ir.EnumVariant)
+            key = self._constants(names.values)
+        return f"{key} {COLON} {self._rule(value)}"

@@ -19,7 +19,8 @@ Members = list[tuple[str, bool]]
 class LarkBuilder:
     """Collects rules and terminals, without duplicates. `low` and `high` are limits on a count."""
 
-    def __init__(self) -> None:
+    def __init__(self, comma: str = COMMA) -> None:
+        self.comma = comma
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
         self._length = 0
@@ -47,27 +48,38 @@ class LarkBuilder:
         return name
 
     def array(self, prefix: list[str], rest: str | None, low: int, high: float) -> str:
-        tail = self._repeat(rest, len(prefix), low, high)
+        tail = self._repeat(rest, len(prefix), low, high, self.comma)
         for index, item in reversed(list(enumerate(prefix))):
-            tail = self.rule([f"{COMMA if index else ''} {item} {tail}"], optional=index >= low)
+            tail = self.rule([f"{self.comma if index else ''} {item} {tail}"], optional=index >= low)
         return f'"[" {tail} "]"'
 
-    def object(self, members: Members, extra: str | None, low: int, high: float, ordered: bool) -> str:
-        """Required keys come in their order, if `ordered`. Any other key may come at its place or later.
+    def members(
+        self, members: Members, extra: str | None, low: int, high: float, ordered: bool, comma: str
+    ) -> str:
+        """The inside of an object, which lists at most `MAX_TRACKED` keys. `extra` is an unlisted member.
 
-        So a model that skips an optional key can come back to it. `extra` is the rule for an unlisted key.
-        `low` and `high` are enforced only up to `MAX_TRACKED` members, or where all are required.
+        Required keys come in their order, if `ordered`. Any other key may come at its place or later,
+        so a model that skips an optional key can come back to it.
         """
         if all(required for _, required in members) and (ordered or len(members) < 2):
-            listed = f" {COMMA} ".join(expression for expression, _ in members)
-            inside = f"{listed} {self._repeat(extra, len(members), low, high)}"
-        elif len(members) <= MAX_TRACKED:
-            inside = self._tracked(members, extra, low, high, ordered)
-        else:
-            inside = self._in_order(members, extra)
-        return f'"{{" {inside} "}}"'
+            listed = f" {comma} ".join(expression for expression, _ in members)
+            return f"{listed} {self._repeat(extra, len(members), low, high, comma)}".strip()
+        return self._tracked(members, extra, low, high, ordered, comma)
 
-    def _tracked(self, members: Members, extra: str | None, low: int, high: float, ordered: bool) -> str:
+    def in_order(self, members: Members, extra: str | None, low: int, high: float, comma: str) -> str:
+        """As `members`, with every key at its place. Unless all are required, `low` counts only up to 1."""
+        if all(required for _, required in members):
+            return self.members(members, extra, low, high, True, comma)
+        firsts = [self._repeat(extra, 0, min(low, 1), math.inf, comma)] if extra or not low else []
+        later = self._repeat(extra, 1, 0, math.inf, comma)
+        for expression, required in reversed(members):
+            firsts = [self.rule([f"{expression} {later}", *([] if required else firsts)])]
+            later = self.rule([f"({comma} {expression}){'' if required else '?'} {later}"])
+        return firsts[0]
+
+    def _tracked(
+        self, members: Members, extra: str | None, low: int, high: float, ordered: bool, comma: str
+    ) -> str:
         """Parametric rules, whose parameter has a bit for each key written, required keys lowest."""
         key, after = (f"k{len(self._lines)}_{suffix}" for suffix in ("key", "after"))
         count, required = len(members), sum(is_required for _, is_required in members)
@@ -93,28 +105,24 @@ class LarkBuilder:
             ends, can_continue = ['""' + _when(complete)], []
         else:  # unlisted keys have no bits, so under a limit on the count they come last
             ends = [
-                (self._repeat(extra, n, low, high) or '""') + _when([*complete, f"bit_count_eq(_, {n})"])
+                (self._repeat(extra, n, low, high, comma) or '""')
+                + _when([*complete, f"bit_count_eq(_, {n})"])
                 for n in range(max(1, required), int(min(high, count)) + 1)
             ]
         self.define(f"{key}::_", keys)
-        self.define(f"{after}::_", [*ends, f"{COMMA} {key}::_{_when(can_continue)}"])
-        none_listed = [self._repeat(extra, 0, low, high)] if not required and (extra or not low) else []
+        self.define(f"{after}::_", [*ends, f"{comma} {key}::_{_when(can_continue)}"])
+        none_listed = (
+            [self._repeat(extra, 0, low, high, comma)] if not required and (extra or not low) else []
+        )
         return self.rule([f"{key}::0", *none_listed])
 
-    def _in_order(self, members: Members, extra: str | None) -> str:
-        first, later = (self._repeat(extra, written, 0, math.inf) for written in (0, 1))
-        for expression, required in reversed(members):
-            first = self.rule([f"{expression} {later}"] if required else [f"{expression} {later}", first])
-            later = self.rule([f"({COMMA} {expression}){'' if required else '?'} {later}"])
-        return first
-
-    def _repeat(self, item: str | None, written: int, low: int, high: float) -> str:
+    def _repeat(self, item: str | None, written: int, low: int, high: float, comma: str) -> str:
         """The rule for the remaining items, after `written` items have been generated."""
         if item is None or written >= high:
             return ""
         at_least, at_most = max(0, low - max(1, written)), high - max(1, written)
         limit = int(at_most) if at_most < _MAX_COUNTED else ""
-        more = f"({COMMA} {item}){{{at_least},{limit}}}" if at_most else ""
+        more = f"({comma} {item}){{{at_least},{limit}}}" if at_most else ""
         return self.rule([more]) if written else self.rule([f"{item} {more}"], optional=low == 0)
 
 

@@ -1,0 +1,1 @@
+"""Learn how a model writes its replies, by having its chat template render some."""
