@@ -9,7 +9,6 @@ end it, since `",` and `"}` are a choice of layout and not of the value.
 
 import itertools
 import math
-import os
 import re
 import weakref
 from bisect import bisect_left, bisect_right
@@ -27,6 +26,7 @@ from local_backend.answers.plan import AnswerPlan
 from local_backend.chat.arguments import ArgumentReader
 from local_backend.engine.scoring import Probe
 from local_backend.tensors import IntArray
+from local_backend.tokenizer.markers import common_prefix
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 _MAX_BRANCHES = 4 * MAX_OPTIONS  # for one reply
@@ -160,7 +160,7 @@ class Scoring:
             parts = {one: self._in_members(one, syntax, is_nested) for one in (written, *names)}
             # Options of different types differ in what leads up to them too.
             leads = [text[span.lead : span.start], *(parts[one][0] for one in names)]
-            shared = len(os.path.commonprefix(leads))
+            shared = len(common_prefix(leads))
             options = {
                 one: (name, _Spelling(parts[one][0][shared:] + parts[one][1].text, parts[one][1].enders))
                 for one, name in names.items()

@@ -39,7 +39,7 @@ class ToolCallSyntax:
     """The calls that the conversation already holds."""
 
     def fill(self, text: str, number: int, name: str = "") -> str:
-        """`text` follows `number` calls of the reply. Ids are counted, so that seeded text is reproducible."""
+        """`text` follows `number` calls of the reply. Ids are counted, to keep seeded text the same."""
         index = self.first_index + number + (self.num_earlier if self.counts_all else 0)
         text = text.replace(CALL_ID, f"call{self.num_earlier + number:05d}").replace(CALL_INDEX, str(index))
         return text.replace(CALL_NAME, name)

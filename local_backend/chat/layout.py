@@ -11,7 +11,7 @@ from local_backend.chat.formats import CALL_NAME, DEFAULT_SYNTAX, PLACEHOLDER, A
 from local_backend.tokenizer.markers import SYMBOL
 
 Frames = dict[str, str | None]
-"""Fixed texts that lead to a tool's arguments, each with the tool's name, or with `None` to the reply's end."""
+"""Fixed texts, each with the tool whose arguments follow it, or with `None` if it ends the reply."""
 
 _MARKER = re.compile(rf"{SYMBOL.pattern}|<[^<>]{{1,60}}>|<\w[^<>]{{5,60}}$|\[[A-Z_]+\]")
 
@@ -26,7 +26,7 @@ class ReplyStart:
     """What precedes the answer."""
     frames: Frames
     is_fixed: bool
-    """One of these texts must come, exactly. Otherwise white space is skipped, and any other text is content."""
+    """One of these must come, exactly. Otherwise white space is skipped, and other text is content."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class ReplyLayout:
 
     @functools.cached_property
     def call_marker(self) -> str | None:
-        """What begins a call even at the start of a thought that the prompt has opened, as models may skip it."""
+        """What begins a call in place of the thought that the prompt has opened, which a model may skip."""
         found = _MARKER.match(self.syntax.first.lstrip())
         is_usable = found and self.may_call and self.opened and not self.opened.closing.startswith(found[0])
         return found[0] if found and is_usable else None

@@ -18,7 +18,7 @@ from local_backend.chat.layout import ReplyLayout as ReplyLayout
 from local_backend.tokenizer.markers import SYMBOL
 
 Stage = Literal["start", "reasoning", "content", "frame", "arguments"]
-"""The start comes again after a thought. The frame is the fixed text round calls' arguments, names included."""
+"""The start comes again after a thought. A frame is the fixed text round arguments, names included."""
 
 
 class ToolCallFragment(NamedTuple):
@@ -41,7 +41,7 @@ class ParsedDelta:
 
 
 class ReplyParser:
-    """A state machine over a reply's text. Each `_in_*` method consumes its own text, and returns the rest."""
+    """A state machine over a reply's text. Each `_in_*` method takes its own text, and returns the rest."""
 
     def __init__(self, layout: ReplyLayout) -> None:
         self._layout = layout

@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jinja2
-
 from hfclient.limits import Limit
 from local_backend.tokenizer.markers import any_of
 from local_backend.tokenizer.vocabulary import Vocabulary
@@ -64,8 +62,12 @@ def _with_arguments_as_text(message: ChatMessage) -> ChatMessage:
     return message | {"tool_calls": calls} if calls else message
 
 
+def _with_null_content(message: ChatMessage) -> ChatMessage:
+    return message | {"content": None} if "tool_calls" in message and not message["content"] else message
+
+
 def _without_mutation(source: str) -> str:
-    """transformers' sandbox forbids a template to change a list, so a namespace's list is replaced instead."""
+    """transformers' sandbox lets no template change a list, so a namespace's list is replaced instead."""
     source = _APPEND.sub(r"set \1 = \1 + [\2]", source)
     return _POP.sub(r"set \1, \2 = \2[0], \2[1:]", source)
 
@@ -147,8 +149,9 @@ class ChatTemplate:
                 {"reasoning": ""} | turn if turn["role"] == "assistant" else turn for turn in messages
             ]
         messages = [_with_thought(turn, self._thought_keys) for turn in messages]
-        if any("tool_calls" in turn for turn in messages) and self._needs_arguments_as_text:
-            messages = list(map(_with_arguments_as_text, messages))
+        if any("tool_calls" in turn for turn in messages):
+            for change in self._changes_to_calls:
+                messages = list(map(change, messages))
         if self._needs_content_parts or any(IMAGE_MARK in str(turn.get("content")) for turn in messages):
             messages = list(map(_with_content_parts, messages))
         return self._render(messages, tools, variables)
@@ -173,14 +176,20 @@ class ChatTemplate:
         )
 
     @functools.cached_property
-    def _needs_arguments_as_text(self) -> bool:
-        """Some templates print the arguments as they are given, or join them to a string."""
+    def _changes_to_calls(self) -> tuple[Callable[[ChatMessage], ChatMessage], ...]:
+        """Some templates print the arguments as they are given, and some show calls only without content."""
         arguments = {"a": self._sentinel}
         call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        text = self._attempt(turns, [_PROBE_TOOL])
-        as_text = self._attempt(list(map(_with_arguments_as_text, turns)), [_PROBE_TOOL])
-        return (not text or repr(arguments) in text) and json.dumps(arguments) in as_text
+        as_text, null = _with_arguments_as_text, _with_null_content
+        for changes in ((), (as_text,), (null,), (as_text, null)):
+            turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+            for change in changes:
+                turn = change(turn)
+            text = self._attempt([{"role": "user", "content": "a"}, turn], [_PROBE_TOOL])
+            shown = json.dumps(arguments) if as_text in changes else self._sentinel
+            if shown in text and repr(arguments) not in text:
+                return changes
+        return ()
 
     def _shows(self, message: ChatMessage) -> bool:
         return self._sentinel in self._attempt([message])
@@ -193,7 +202,9 @@ class ChatTemplate:
     def _render(self, messages: list[ChatMessage], tools: list[Tool], variables: Mapping[str, Any]) -> str:
         try:
             return self._apply(messages, {**variables, "tools": tools} if tools else dict(variables))
-        except (TypeError, jinja2.UndefinedError):
+        except Exception:  # a template is a program, and may raise anything
+            if not self._jinja:
+                raise
             # Some templates need the tools even if there are none. Others would then announce an empty list.
             listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
             needed = {"tools": tools, "functions": listed, "datetime": time.strftime("%d %b %Y")}

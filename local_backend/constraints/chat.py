@@ -67,9 +67,9 @@ class ChatConstraint(TokenConstraint):
 
     def accept_token(self, token: int) -> None:
         parser = self._parser
-        stage, start, is_answer = parser.stage, parser.start, self._is_at_answer
+        stage, start, calls, is_answer = parser.stage, parser.start, parser.calls, self._is_at_answer
         self._detokenizer.feed(token, self._vocabulary.token_bytes[token])
-        if parser.stage != stage or parser.start is not start:
+        if parser.stage != stage or parser.start is not start or parser.calls != calls:
             self._paths = self._arguments = None
             self._free_masks = {}
         elif self._arguments is not None:
@@ -105,12 +105,12 @@ class ChatConstraint(TokenConstraint):
         return _Candidate(self._make_answer(), self._vocabulary) if self._make_answer else None
 
     def _in_answer(self) -> ForcedTokens | TokenMask | None:
-        """Where the answer may end, a model that wraps its answers would write the closing, not an end token."""
+        """Where the answer may end, a model that wraps its answers wants the closing, not an end token."""
         assert self._answer is not None
         step = self._answer.next_step()
-        if self._endings and isinstance(step, TokenMask) and step.allowed is not None:
-            if step.allowed[min(self._vocabulary.end_tokens)]:
-                return TokenMask(step.allowed | self._vocabulary.mask(self._endings))
+        allowed = step.allowed if self._endings and isinstance(step, TokenMask) else None
+        if allowed is not None and allowed[min(self._vocabulary.end_tokens)]:
+            return TokenMask(allowed | self._vocabulary.mask(self._endings))
         return step
 
     def _in_free_text(self) -> TokenMask:

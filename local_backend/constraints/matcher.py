@@ -18,6 +18,7 @@ import llguidance
 import numpy as np
 
 from hfclient.limits import Limit
+from hfclient.structured.grammar.lark import NO_FORCING
 from local_backend.constraints import native
 from local_backend.constraints.base import ForcedTokens, StepDeferred, TokenConstraint, TokenMask
 from local_backend.constraints.sources import LarkSource
@@ -60,6 +61,7 @@ class CompiledGrammar:
         self.source = source
         self.vocab_size = vocab_size
         self.is_json = is_json
+        self.forces = not source.lark.startswith(NO_FORCING)
         self.can_rewind = is_json or not _NOT_REWINDABLE.search(source.lark)
         self.cost = compile_seconds + len(source.lark) / 10_000_000
         """In seconds of work, which stand for the memory that it holds. Slower steps add to it."""
@@ -198,9 +200,10 @@ class GrammarConstraint(TokenConstraint):
         assert self._matcher is not None, "a reply in the worker has no drafts"
         return self._matcher
 
-    @staticmethod
-    def _forced_tokens(matcher: llguidance.LLMatcher) -> list[int] | None:
+    def _forced_tokens(self, matcher: llguidance.LLMatcher) -> list[int] | None:
         """`None` if the text is too long to be worth encoding."""
+        if not self._grammar.forces:
+            return []
         size = len(matcher.compute_ff_bytes())
         return None if size > _MAX_FORCED_BYTES else matcher.compute_ff_tokens()
 

@@ -67,7 +67,7 @@ class BoundSchema:
     def __init__(
         self, schema: str, source: Source, context: Source, syntax: ArgumentSyntax | None = None
     ) -> None:
-        """Quotes come from `source`, and plain values from `context`. Without a `syntax`, it is written as JSON."""
+        """Quotes come from `source`, and plain values from `context`. With no `syntax`, it is JSON."""
         self.syntax = syntax
         self._passage_terminals: dict[Escaping, str] = {}
         self._escapings = syntax.escapings if syntax else [Escaping.JSON]

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeVar
 import llguidance
 
 from hfclient.isolation import isolated
+from hfclient.structured.grammar.lark import NO_FORCING
 from hfclient.structured.grammar.measures import FORCED_TEXT
 from local_backend.constraints import native
 
@@ -163,8 +164,9 @@ def _advance(
         matcher.consume_tokens(tokens)
     forced, bitmask, seconds = [], None, 0.0
     if not query.is_final and not matcher.is_stopped():
-        FORCED_TEXT.check(len(matcher.compute_ff_bytes().decode(errors="ignore")), query.subject)
-        forced = matcher.compute_ff_tokens()
+        if not grammar.lark.startswith(NO_FORCING):
+            FORCED_TEXT.check(len(matcher.compute_ff_bytes().decode(errors="ignore")), query.subject)
+            forced = matcher.compute_ff_tokens()
         if not forced and not vocabulary.unknown:
             started = time.thread_time()
             bitmask = matcher.compute_bitmask()

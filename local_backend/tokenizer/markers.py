@@ -5,8 +5,9 @@ holds one, so a reply that only spells the token's name is not mistaken for the 
 """
 
 import functools
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from hfclient.structured.grammar.notation import SYMBOL as SYMBOL
 from local_backend.tokenizer.vocabulary import Vocabulary
@@ -14,6 +15,12 @@ from local_backend.tokenizer.vocabulary import Vocabulary
 
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
+
+def common_prefix(texts: Iterable[Sequence[str]]) -> str:
+    """Each text is a string, or a list of the pieces that must stay whole."""
+    agreed = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))
+    return "".join(column[0] for column in agreed)
 
 
 class MarkerTable:

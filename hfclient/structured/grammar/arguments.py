@@ -5,14 +5,13 @@ and so is any other scalar that such a string might begin like.
 """
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from hfclient.structured.grammar import ir, terminals
 from hfclient.structured.grammar.analysis import Analysis, emit_from
-from hfclient.structured.grammar.compiler import GrammarEmitter, SchemaGrammar, Slots
+from hfclient.structured.grammar.compiler import GrammarEmitter, KeySort, SchemaGrammar, Slots
 from hfclient.structured.grammar.escaping import Escaping, literal, pattern_of
-from hfclient.structured.grammar.lark import LarkBuilder
+from hfclient.structured.grammar.lark import NO_FORCING, LarkBuilder
 from hfclient.structured.grammar.measures import run_bounded
 from hfclient.structured.grammar.notation import SYMBOL, MemberSyntax, Notation, StringStyle
 from hfclient.structured.schema.traversal import Schema
@@ -64,22 +63,28 @@ class _ArgumentsEmitter(GrammarEmitter):
         self._token_ids = dict(syntax.token_ids)
         self._followers = syntax.followers
         self._lark = LarkBuilder(literal(self._nested.comma))
-        self._is_sorted = self._syntax.key_order != "given"
+        self._has_token_after_terminal = False
+        self._sort_keys = _key_sort(self._nested)
+
+    def emit(self) -> SchemaGrammar:
+        grammar = super().emit()
+        # llguidance 1.9 panics where it would force a special token after a terminal that it has not ended.
+        if self._has_token_after_terminal:
+            return grammar._replace(lark=f"{NO_FORCING}\n{grammar.lark}")
+        return grammar
 
     def _start(self) -> str:
         syntax, alternatives = self._syntax, []
+        separator, sort = self._text(syntax.separator), _key_sort(syntax.scalars)
         for variant in self._analysis.variants(self._analysis.root):
             assert isinstance(variant, ir.ObjectVariant)
             self._unenforced |= variant.unenforced
-            if members := self._members(variant, self._argument, self._text(syntax.separator), at_least=1):
+            if members := self._members(variant, self._argument, separator, sort, at_least=1):
                 alternatives.append(f"{self._text(syntax.opening)} {members} {self._text(syntax.closing)}")
             if not (variant.required or variant.min_size):
                 alternatives.append(self._text(syntax.empty))
         followers = self._lark.rule([self._text(one) for one in self._followers])
         return f"{self._lark.rule(alternatives)} {followers}"
-
-    def _ordered(self, keys: Iterable[str]) -> list[str]:
-        return self._syntax.ordered(keys)
 
     def _argument(self, names: ir.Variant, value: ir.Ref, keyword: str) -> str:
         """A member of the root, up to the end of its terminator."""
@@ -194,12 +199,17 @@ class _ArgumentsEmitter(GrammarEmitter):
         """One terminal, with as much of `opening` and `end` as special tokens allow."""
         *before, head = SYMBOL.split(opening)
         tail, *after = SYMBOL.split(end)
+        self._has_token_after_terminal |= bool(after)
         terminal = self._lark.terminal(f"{self._text(head)} ({expression}) {self._text(tail)}".strip())
         return f"{self._text(''.join(before))} {terminal} {self._text(''.join(after))}".strip()
 
     def _text(self, text: str) -> str:
         parts = filter(None, SYMBOL.split(text))
         return " ".join(f"<[{self._token_ids[one]}]>" if SYMBOL.match(one) else literal(one) for one in parts)
+
+
+def _key_sort(notation: Notation) -> KeySort | None:
+    return None if notation.key_order == "given" else notation.ordered
 
 
 def _as_strings(names: ir.Variant) -> _Strings:

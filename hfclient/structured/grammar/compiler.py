@@ -20,6 +20,8 @@ from hfclient.structured.regex.string_formats import GENERATED
 from hfclient.structured.regex.translation import Translation
 from hfclient.structured.schema.traversal import Schema
 
+KeySort = Callable[[Iterable[str]], list[str]]
+
 
 class SchemaGrammar(NamedTuple):
     """A compiled schema, and the keywords that the grammar does not enforce."""
@@ -55,8 +57,8 @@ def _compile(schema: Schema, close_objects: bool, slots: Slots = NO_SLOTS) -> Sc
 class GrammarEmitter:
     """Writes one rule for each `Ref` that the root needs."""
 
-    _is_sorted = False
-    """Whether keys must come exactly as `_ordered` has them."""
+    _sort_keys: KeySort | None = None
+    """If set, an object's listed keys come in exactly that order."""
 
     def __init__(self, analysis: Analysis, close_objects: bool, slots: tuple[Variant, ...]) -> None:
         self._slots = {variant: number for number, variant in enumerate(slots)}
@@ -148,13 +150,14 @@ class GrammarEmitter:
         return self._lark.array(items, others, array.min_size, array.max_size)
 
     def _object(self, variant: ir.ObjectVariant) -> str:
-        return f'"{{" {self._members(variant, self._member, self._lark.comma)} "}}"'
+        return f'"{{" {self._members(variant, self._member, self._lark.comma, self._sort_keys)} "}}"'
 
     def _members(
         self,
         variant: ir.ObjectVariant,
         write: Callable[[Variant, Ref, str], str],
         comma: str,
+        sort: KeySort | None,
         at_least: int = 0,
     ) -> str:
         """`write` gives a member from its names, its value, and the keyword that restricts the names."""
@@ -162,7 +165,7 @@ class GrammarEmitter:
         low, high, is_required = variant.min_size, variant.max_size, set(variant.required).__contains__
         members = [
             (write(ir.EnumVariant((name,)), listed[name], ""), is_required(name))
-            for name in self._ordered(listed)
+            for name in (sort(listed) if sort else listed)
             if is_required(name) or high > required
         ]
         keyword = "patternProperties" if variant.patterns else "propertyNames"
@@ -172,7 +175,7 @@ class GrammarEmitter:
         ]
         for names in self._normaliser.variants(variant.property_names):
             self._unenforced |= names.unenforced
-        untracked = len(members) > MAX_TRACKED or (self._is_sorted and bool(members))
+        untracked = len(members) > MAX_TRACKED or bool(sort and members)
         # A grammar cannot keep unlisted keys distinct, so only one of them counts towards the minimum.
         if (entries and low > required + 1) or (untracked and low > max(required, 1)):
             self._unenforced.add("minProperties")
@@ -183,9 +186,6 @@ class GrammarEmitter:
         if untracked:
             return self._lark.in_order(members, extra, low, high, comma)
         return self._lark.members(members, extra, low, high, variant.is_ordered, comma)
-
-    def _ordered(self, keys: Iterable[str]) -> list[str]:
-        return list(keys)
 
     def _member(self, names: Variant, value: Ref, keyword: str) -> str:
         if isinstance(names, ir.StringVariant):

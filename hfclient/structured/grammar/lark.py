@@ -9,6 +9,8 @@ from hfclient.structured.grammar.measures import COMPILED_SCHEMA
 # Fixed separators are forced rather than sampled, and prevent runaway whitespace. These are the ones
 # that models see most: compact JSON makes small models markedly less accurate.
 COMMA, COLON = '", "', '": "'
+NO_FORCING = '%llguidance {"no_forcing": true}'
+"""A grammar that begins so must not be asked for its forced text either."""
 MAX_TRACKED = 64  # the bits in the parameter of an llguidance rule
 _MAX_COUNTED = 10**6  # no context window holds more items, so a greater limit is treated as none
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 from hfclient.structured.grammar.escaping import Escaping
 
 SYMBOL = re.compile("([\ud800-\udfff])")
+KeyOrder = Literal["given", "sorted", "caseless"]
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 JSON_WORDS, PYTHON_WORDS = ("true", "false", "null"), ("True", "False", "None")
 
@@ -51,6 +52,12 @@ class Notation(NamedTuple):
     comma: str = ", "
     colon: str = ": "
     has_bare_keys: bool = False
+    key_order: KeyOrder = "given"
+
+    def ordered(self, keys: Iterable[str]) -> list[str]:
+        if self.key_order == "given":
+            return list(keys)
+        return sorted(keys, key=str.lower if self.key_order == "caseless" else str)
 
     def scalar(self, value: object) -> tuple[str, str, str]:
         """Its opening, its own text and its closing."""
@@ -76,10 +83,9 @@ class MemberSyntax(NamedTuple):
     closing: str
     empty: str
     scalars: Notation = Notation()
-    """For the arguments that are scalars."""
+    """For the arguments that are scalars, and for the order of all."""
     nested: Notation = Notation()
     """For those that are arrays and objects."""
-    key_order: Literal["given", "sorted", "caseless"] = "given"
 
     def map_texts(self, change: Callable[[str], str]) -> Self:
         def changed(notation: Notation) -> Notation:
@@ -101,11 +107,6 @@ class MemberSyntax(NamedTuple):
 
     def assign(self, kind: str) -> str:
         return self.assigns[TYPES.index(kind)]
-
-    def ordered(self, keys: Iterable[str]) -> list[str]:
-        if self.key_order == "given":
-            return list(keys)
-        return sorted(keys, key=str.lower if self.key_order == "caseless" else str)
 
     def string_ends(self, style: StringStyle, *, is_nested: bool) -> tuple[str, list[str]]:
         """The text that follows a raw string, and the texts at the first of which it ends.
@@ -148,7 +149,7 @@ class MemberSyntax(NamedTuple):
         given = read_json(arguments)
         members = [
             key + self.assign(type_of(given[key])) + self._value(given[key], self.scalars) + self.terminator
-            for key in self.ordered(given)
+            for key in self.scalars.ordered(given)
         ]
         return self.opening + self.separator.join(members) + self.closing if members else self.empty
 
@@ -161,7 +162,7 @@ class MemberSyntax(NamedTuple):
                 (key if nested.has_bare_keys else self._value(key, nested))
                 + nested.colon
                 + self._value(value[key], nested)
-                for key in self.ordered(value)
+                for key in nested.ordered(value)
             )
             return f"{{{nested.comma.join(members)}}}"
         return "".join(scalars.scalar(value))

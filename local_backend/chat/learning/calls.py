@@ -41,7 +41,7 @@ class CallLearner:
             self._ids = _NAMED_IDS
 
     def learn(self) -> ToolCallSyntax | None:
-        """`None` unless the template writes a tool's name and then its arguments, in a way that we can read."""
+        """`None` unless the template writes a tool's name and then its arguments, in a way that we read."""
         is_plain_json = json.dumps(SAMPLE, ensure_ascii=False) in self._text(SAMPLE)
         syntax = (not is_plain_json and self._with_members()) or self._with_json()
         return syntax and replace(syntax, counts_all=self._counts_all(syntax))

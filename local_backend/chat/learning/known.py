@@ -23,8 +23,8 @@ _ANALYSIS = ReasoningTags("<|channel|>analysis<|message|>", "<|end|>", "<|start|
 _FINAL = "<|channel|>final<|message|>"
 _COMMENTARY = "<|channel|>commentary"
 
-_PYTHON = Notation(tuple(map(StringStyle.escaped, (Escaping.SINGLE, Escaping.DOUBLE))), PYTHON_WORDS)
-_PYTHON = _PYTHON._replace(strings=(_PYTHON.strings[0]._replace(when="^[^']*\"[^']*$"), _PYTHON.strings[1]))
+_STRINGS = StringStyle.escaped(Escaping.SINGLE, """^[^']*"[^']*$"""), StringStyle.escaped(Escaping.DOUBLE)
+_PYTHON = Notation(_STRINGS, PYTHON_WORDS)
 _PYTHON_CALLS = ToolCallSyntax(
     "<|tool_call_start|>[",
     "",
@@ -74,7 +74,7 @@ def completed(learnt: ReplyFormat, probe: TemplateProbe) -> ReplyFormat:
 
 
 def _with_commentary(learnt: ReplyFormat) -> ReplyFormat:
-    """gpt-oss may announce a call in the commentary channel, and mostly names the recipient after that channel."""
+    """gpt-oss may announce a call as commentary, and mostly names the recipient after the channel."""
     thoughts = (*learnt.thoughts, _ANALYSIS._replace(opening=f"{_COMMENTARY}<|message|>"))
     if (syntax := learnt.syntax) is not None:
         kinds = (" <|constrain|>json", " json", "")

@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from hfclient.structured.grammar.escaping import Escaping
 from hfclient.structured.grammar.notation import (
@@ -16,6 +16,7 @@ from hfclient.structured.grammar.notation import (
     JSON_WORDS,
     PYTHON_STRINGS,
     PYTHON_WORDS,
+    KeyOrder,
     MemberSyntax,
     Notation,
     StringStyle,
@@ -25,7 +26,10 @@ from local_backend.chat.learning.probe import KEY, TemplateProbe
 NUMBER = 7351
 _TEXT = "probe_value"
 _SCALARS = {"probe_s": "a\"b'c\\d\ne<f", "probe_t": "it's", "probe_u": True, "probe_v": False, "probe_a": 1.5}
-SAMPLE = {**_SCALARS, "probe_n": ["x\n'", False, {"probe_z": [NUMBER, True], "probe_y": "w"}, None]}
+SAMPLE = {
+    **_SCALARS,
+    "probe_n": ["x\n'", False, {"probe_z": [NUMBER, True], "probe_x": "w", "Probe_y": 0}, None],
+}
 _CDATA = StringStyle("<![CDATA[", "]]>", when="[<&\n]")
 
 
@@ -35,7 +39,7 @@ class MemberLearner:
     def __init__(
         self, probe: TemplateProbe, render: Callable[[Mapping[str, Any]], str], opening: str, end: str
     ) -> None:
-        """`render` gives a call's arguments. They have `opening` before a first key, and `end` after a number."""
+        """`render` gives a call's arguments. `opening` precedes a first key, and `end` follows a number."""
         self._probe = probe
         self._render = render
         self._opening = opening
@@ -69,7 +73,9 @@ class MemberLearner:
         )
         if not _is_readable(syntax):
             return None
-        orders = [syntax._replace(key_order=order) for order in ("given", "sorted", "caseless")]
+        orders = [
+            syntax._replace(scalars=syntax.scalars._replace(key_order=one)) for one in get_args(KeyOrder)
+        ]
         ordered = self._fitting(iter(orders), {"probe_b": 1, "Probe_c": 2, "probe_a": 3})
         escaped = ordered and self._fitting(_with_strings(ordered), _SCALARS)
         # Indentation is the one thing that we leave to differ.
@@ -116,5 +122,7 @@ def _with_nested(syntax: MemberSyntax) -> Iterator[MemberSyntax]:
     if all(style.opening for style in syntax.scalars.strings):
         strings.append(syntax.scalars.strings)
     words = (JSON_WORDS, PYTHON_WORDS, syntax.scalars.words)
-    for parts in itertools.product(strings, words, (", ", ","), (": ", ":"), (False, True)):
+    for parts in itertools.product(
+        strings, words, (", ", ","), (": ", ":"), (False, True), get_args(KeyOrder)
+    ):
         yield syntax._replace(nested=Notation(*parts))

@@ -1,13 +1,12 @@
 """Have a template render made-up replies, and compare the texts."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from local_backend.chat.formats import TAG
 from local_backend.chat.template import ChatMessage, ChatTemplate
-from local_backend.tokenizer.markers import any_of
+from local_backend.tokenizer.markers import any_of, common_prefix
 
 QUESTION, ANSWER, THOUGHT = "probe_question", "probe_answer", "probe_thought"
 NAMES = ("probe_one", "probe_two", "probe_three")
@@ -87,10 +86,10 @@ class TemplateProbe:
     def shared_start(self, *texts: str, in_words: bool = True) -> str:
         """It never ends inside a special token nor, `in_words`, inside a tag or a word."""
         units = self._units if in_words else self._tokens
-        return "".join(os.path.commonprefix([units.findall(text) for text in texts]))
+        return common_prefix(map(units.findall, texts))
 
     def shared_end(self, *texts: str) -> str:
-        return "".join(reversed(os.path.commonprefix([self._units.findall(text)[::-1] for text in texts])))
+        return common_prefix([unit[::-1] for unit in self._units.findall(text)[::-1]] for text in texts)[::-1]
 
     def _after_question(
         self, turns: list[ChatMessage], variables: Mapping[str, Any], earlier: Iterable[ChatMessage] = ()

@@ -118,7 +118,7 @@ class _FormatLearner:
         probe = self._probe
         opening = self._without_thought(self._before_answer.removeprefix(self._header))
         others = [tags.opening for tags in self._thoughts[:1]] + ([syntax.first] if syntax else [])
-        # Where nothing else can stand in its place, it is only the header of a template with no prompt for it.
+        # Where nothing else can stand in its place, it is only a header that the prompt lacks.
         if not opening.strip() or all(one.startswith(opening) for one in others):
             opening = ""
         has_separator = any(tags.separator.strip() for tags in self._thoughts)
