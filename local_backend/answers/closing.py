@@ -208,12 +208,19 @@ class Closer:
         mark = section.mark_before(spot.offset)
         if mark is None or mark[1] < self.num_safe or (ending := section.part.ending(spot)) is None:
             return None
-        rest, members = section.part.text[mark[0] : spot.offset], self._plan.layout.syntax.members
+        text, members = section.part.text, self._plan.layout.syntax.members
         if members is None or section.tool is None:
-            return _Cut(section, mark[1], rest, ending, rest + ending.text)
-        whole = members.write(section.part.text[: spot.offset] + ending.text)
-        kept = section.written[: section.written_by[mark[1]]]
-        return _Cut(section, mark[1], rest, ending, whole[len(kept) :]) if whole.startswith(kept) else None
+            return _Cut(section, mark[1], rest := text[mark[0] : spot.offset], ending, rest + ending.text)
+        # The last tokens may have begun markup that the ending does not have, such as a comma.
+        whole, index = (
+            members.write(text[: spot.offset] + ending.text),
+            bisect.bisect_left(section.marks, mark),
+        )
+        for length, keep in reversed(section.marks[max(0, index - _MAX_TRIED) : index + 1]):
+            kept = section.written[: section.written_by[keep]]
+            if keep >= self.num_safe and whole.startswith(kept):
+                return _Cut(section, keep, text[length : spot.offset], ending, whole[len(kept) :])
+        return None
 
     def _num_values(self, cut: _Cut) -> int:
         if cut.section.number == _REASONING:

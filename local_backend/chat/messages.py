@@ -16,7 +16,16 @@ from local_backend.chat.template import ChatMessage, Tool
 
 RESULT_TAGS = ("<tool_response", "</tool_response")
 CALL_TAGS = ("<tool_call", "</tool_call")
-_EXAMPLES = 2
+_WHEN_TO_CALL = (
+    "Call a tool when the request needs it, and take the arguments from the conversation. "
+    "If no tool fits, or a tool has already given you what you need, answer in plain text."
+)
+# Small models copy examples where they ignore instructions, so these take their arguments from the request.
+# An example of a plain answer stops most calls. benchmarks/tool_loop.py measures a change.
+_EXAMPLES = [
+    ("What is the time in Kyoto?", "local_time", {"place": "Kyoto"}),
+    ("Invite Priya for two nights.", "invite", {"name": "Priya", "nights": 2}),
+]
 _NEWER_ROLES = {"developer": "system", "function": "tool"}
 # As LangChain, ShareGPT's data sets, Gemini and Cohere name them.
 _FOREIGN_ROLES = {"human": "user"} | dict.fromkeys(("ai", "gpt", "model", "bot", "chatbot"), "assistant")
@@ -139,15 +148,9 @@ def with_calls_as_text(
 def with_tools(turns: list[ChatMessage], tools: list[Tool], syntax: ToolCallSyntax) -> list[ChatMessage]:
     functions = [tool["function"] for tool in tools]
     listed = [_json({**one, "parameters": without_redundant_titles(one["parameters"])}) for one in functions]
-    lines = ["You can call these tools:", *listed, "If no tool is needed, answer directly."]
-    # Small models copy examples where they ignore instructions.
-    for function in functions[:_EXAMPLES]:
-        required = function["parameters"].get("required")  # a boolean in the third draft
-        arguments = dict.fromkeys(required if isinstance(required, list) else (), "...")
-        call = syntax.write([(function["name"], _json(arguments))])
-        purpose = str(function.get("description") or f"Use {function['name']}.").partition("\n")[0]
-        for request in (f"What is the {function['name']} for ...?", purpose):
-            lines.append(f"\nUser: {request}\nAssistant: {call}")
+    lines = ["You can call these tools:", *listed, "", _WHEN_TO_CALL, "", "Examples, with other tools:"]
+    for request, name, arguments in _EXAMPLES:
+        lines.append(f"\nUser: {request}\nAssistant: {syntax.write([(name, _json(arguments))])}")
     return with_instruction(turns, "\n".join(lines))
 
 

@@ -99,11 +99,15 @@ class ReplyParser:
         held, layout = self.held, self._layout
         if self.stage == "reasoning" or (self.stage == "start" and self._unbegun):
             return _without_symbols(ParsedDelta(reasoning=held))
-        if self.stage == "start" and self.start.is_fixed:
-            held = held.removeprefix(self.start.opening) if held.startswith(self.start.opening) else ""
-        is_call = self.stage == "start" and (layout.must_call or SYMBOL.match(held))
-        if held and not self.calls and (is_call or (self.stage == "frame" and self.closing_text() is None)):
-            return ParsedDelta(calls=[ToolCallFragment(0, "", "")])  # cut before the tool's name
+        is_call = self.stage == "frame" and self.closing_text() is None
+        if self.stage == "start":
+            opening, is_marked = self.start.opening, SYMBOL.match(held.lstrip()) is not None
+            may_think = any(one.startswith(held.lstrip()) for one in self.start.thoughts)
+            is_call = layout.must_call or (is_marked and not may_think and not opening.startswith(held))
+            if not is_call:  # half of a header is no content
+                held = held.removeprefix(opening) if held.startswith(opening) and not is_marked else ""
+        if is_call and held and not self.calls:  # cut before the tool's name
+            return ParsedDelta(calls=[ToolCallFragment(0, "", "")])
         return _without_symbols(ParsedDelta(content=held if self.stage in ("start", "content") else ""))
 
     def expected_texts(self) -> list[str]:

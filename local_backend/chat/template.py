@@ -62,10 +62,6 @@ def _with_arguments_as_text(message: ChatMessage) -> ChatMessage:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _with_null_content(message: ChatMessage) -> ChatMessage:
-    return message | {"content": None} if "tool_calls" in message and not message["content"] else message
-
-
 def _without_mutation(source: str) -> str:
     """transformers' sandbox lets no template change a list, so a namespace's list is replaced instead."""
     source = _APPEND.sub(r"set \1 = \1 + [\2]", source)
@@ -149,9 +145,8 @@ class ChatTemplate:
                 {"reasoning": ""} | turn if turn["role"] == "assistant" else turn for turn in messages
             ]
         messages = [_with_thought(turn, self._thought_keys) for turn in messages]
-        if any("tool_calls" in turn for turn in messages):
-            for change in self._changes_to_calls:
-                messages = list(map(change, messages))
+        if any("tool_calls" in turn for turn in messages) and self._needs_arguments_as_text:
+            messages = list(map(_with_arguments_as_text, messages))
         if self._needs_content_parts or any(IMAGE_MARK in str(turn.get("content")) for turn in messages):
             messages = list(map(_with_content_parts, messages))
         return self._render(messages, tools, variables)
@@ -176,20 +171,16 @@ class ChatTemplate:
         )
 
     @functools.cached_property
-    def _changes_to_calls(self) -> tuple[Callable[[ChatMessage], ChatMessage], ...]:
-        """Some templates print the arguments as they are given, and some show calls only without content."""
-        arguments = {"a": self._sentinel}
+    def _needs_arguments_as_text(self) -> bool:
+        """Given a mapping, some templates fail, some print its `repr`, and some escape what we would not."""
+        arguments = {"a": (value := f"{self._sentinel}\u00e9")}
         call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        as_text, null = _with_arguments_as_text, _with_null_content
-        for changes in ((), (as_text,), (null,), (as_text, null)):
-            turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-            for change in changes:
-                turn = change(turn)
-            text = self._attempt([{"role": "user", "content": "a"}, turn], [_PROBE_TOOL])
-            shown = json.dumps(arguments) if as_text in changes else self._sentinel
-            if shown in text and repr(arguments) not in text:
-                return changes
-        return ()
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        text = self._attempt(turns, [_PROBE_TOOL])
+        if value in text and repr(arguments) not in text:
+            return False
+        as_text = self._attempt(list(map(_with_arguments_as_text, turns)), [_PROBE_TOOL])
+        return json.dumps(arguments, ensure_ascii=False) in as_text
 
     def _shows(self, message: ChatMessage) -> bool:
         return self._sentinel in self._attempt([message])

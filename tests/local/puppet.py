@@ -1,9 +1,12 @@
 """Makes a model want to say a given text. The template, tokenizer, masks and engine stay real."""
 
+import re
+
 import pytest
 
 from local_backend.chat.prompts import PromptBuilder
 from local_backend.runners.runner import RaggedRunner
+from local_backend.tokenizer.markers import any_of
 
 _BIAS = 1000.0
 
@@ -41,11 +44,14 @@ class Puppet:
             self._names = list(self._vocabulary.token_bytes)
             for name, token in builder._template.special_tokens.items():
                 self._names[token] = name.encode()
+            self._special = re.compile(any_of(builder._template.special_tokens).pattern.encode())
             self._ids = {name: token for token, name in enumerate(self._names)}
 
     def bias(self, tokens, logits):
         said = self._text(tokens[len(self._prompt) :])
         rest = self._script[len(said) :] if self._script.startswith(said) else b""
+        if special := self._special.search(rest, 1, 64):  # no token runs on into a special token's name
+            rest = rest[: special.start()]
         logits[list(self._vocabulary.end_tokens)] += _BIAS
         for length in range(1, min(len(rest), 32) + 1):
             if (token := self._ids.get(rest[:length])) is not None:

@@ -158,7 +158,8 @@ def test_random_tokens_make_only_valid_calls(speaker):
     replies = [
         speaker.model.babbles(seed, tools=tools, tool_choice="required", **NO_THINKING) for seed in range(8)
     ]
-    assert len(whole := [one for one in replies if one is not None]) > 4
+    whole = [one for one in replies if one is not None]
+    assert len(whole) > 4
     for reply in whole:
         check_valid(tools, reply)
 
@@ -219,7 +220,7 @@ def test_null_is_not_taken_for_a_string_where_the_template_writes_none():
 
 
 def test_a_template_that_shows_no_call_gets_the_syntax_that_its_tokens_belong_to():
-    template = "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    template = "{{ tools }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
     model = ScriptedModel(template, END_TOKENS, ["<|tool_call_start|>", "<|tool_call_end|>"])
     script, calls = (
         '<|tool_call_start|>[f(a="x\\n", b=True)]<|tool_call_end|>',

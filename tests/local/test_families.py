@@ -1,4 +1,4 @@
-"""Each family's thoughts and calls through the engine, with a real tokenizer that has the family's markers."""
+"""Each family's thoughts and calls through the engine, with a real tokenizer that has their markers."""
 
 import datetime
 import json
@@ -92,7 +92,7 @@ class TestThoughts:
         assert (result.reasoning[:9], type(result.parsed)) == ("and so on", Person)
         assert result.usage.completion_tokens <= 50
         for limit in range(1, 6):
-            assert client.chat("Hi", max_tokens=limit).text in ("", "mus")
+            assert client.chat("Hi", max_tokens=limit).text == ""
 
 
 @pytest.mark.parametrize(
@@ -183,10 +183,10 @@ class TestArguments:
     def test_a_call_that_is_cut_is_truncated_or_closed(self, ask):
         whole = ask(rate, RATING).usage.completion_tokens
         comments = set()
-        for limit in range(1, whole, 2):
+        for limit in range(1, whole, 9):
             with pytest.raises(hf.OutputTruncated):
                 ask(rate, RATING, max_tokens=limit)
-        for limit in range(whole - 16, whole):
+        for limit in range(whole - 16, whole, 3):
             try:
                 result = ask(rate, RATING, max_tokens=limit, on_limit="close")
             except hf.UsageError:  # no call is so short

@@ -35,6 +35,7 @@ CALLS = [("plan", VALUES), ("plan_again", {})]
 
 NOT_FOR_CHAT = re.compile("tts|translategemma")  # they need variables or content of their own
 NOT_OWN = {
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",  # its calls need a null content, which transformers drops
     "MiniMax-M3",  # nested values are XML too
     "CohereForAI-c4ai-command-r-plus-tool_use",  # nested values are indented
     "LFM2.5-Instruct",  # it shows no call, and only its tokenizer has the markers

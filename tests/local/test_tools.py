@@ -41,7 +41,7 @@ LISTED = """{{ tools | tojson if tools }}{% for m in messages %}{% if m.tool_cal
 {{- (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ ', ' if not loop.last }}{% endfor %}]</s>
 {%- elif m.role == 'assistant' %} {{ m.content }}</s>{% else %}[INST] {{ m.content }}[/INST]{% endif %}
 {%- endfor %}"""
-# Arguments that are not JSON, so no grammar can hold them.
+# Nothing says where a value ends.
 XML = """{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.content }}
 {%- for c in m.tool_calls or [] %}<f={{ c.function.name }}>{% for k, v in c.function.arguments.items() %}
 <p={{ k }}>{{ v }}{% endfor %}{% endfor %}<|im_end|>{% endfor %}<|im_start|>"""
@@ -320,11 +320,20 @@ def test_malformed_earlier_calls_are_refused(tiny):
         tiny.chat([{"role": "assistant", "tool_calls": [{"name": "weather"}]}])
 
 
-def test_our_syntax_stands_in_for_one_that_is_not_json(tmp_path, puppet):
+def test_our_syntax_stands_in_for_one_that_cannot_be_read(tmp_path, puppet):
     puppet.wants(OWN.write(PARIS))
     save_small(tmp_path, random_model(max_position_embeddings=1024))
     with Client(tmp_path, backend="local", local=LocalOptions(chat_template=XML)) as client:
         assert calls_of(client.chat("Hi", tools=[weather])) == [PARIS]
+
+
+def test_a_real_model_takes_its_arguments_from_the_request_and_not_from_our_examples(smol):
+    def greet(name: str):
+        """Greet a person."""
+
+    assert calls_of(smol.chat("Say hello to Ana.", tools=[greet], tool_choice="required")) == [
+        ("greet", {"name": "Ana"})
+    ]
 
 
 def test_a_real_model_whose_template_knows_no_tools(smol):

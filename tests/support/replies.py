@@ -76,7 +76,7 @@ class ScriptedModel:
         return self._text(self._plan(messages, constraint, params).prompt)
 
     def says(self, script, messages=QUESTION, constraint=None, otherwise="\"']}", **params):
-        """It takes the longest token of the script that is allowed. Off the script, it wants to end, or `otherwise`."""
+        """It takes the script's longest allowed token. Off the script, it wants an end, or `otherwise`."""
         wanted = script.encode()
 
         def choose(said, allowed):

@@ -36,7 +36,7 @@ class CallLearner:
         """`render` gives what the model would generate for a turn, after some earlier ones."""
         self._probe = probe
         self._render = render
-        self._ids = IDS
+        self._ids: tuple[str, ...] = IDS
         if CALL_NAME not in self._text(_ONE):
             self._ids = _NAMED_IDS
 
