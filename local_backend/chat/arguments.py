@@ -17,9 +17,9 @@ from hfclient.structured.grammar.notation import (
     SYMBOL,
     TYPES,
     MemberSyntax,
-    Notation,
     NumberText,
     StringStyle,
+    ValueNotation,
     read_json,
 )
 from hfclient.structured.grammar.outline import ArrayShape, ObjectShape, SchemaOutline, Shape
@@ -197,7 +197,7 @@ class ArgumentReader:
         self._at = end
         self._close(JSON_WORDS[notation.words.index(word)] if word in notation.words else word)
 
-    def _style(self, notation: Notation) -> _Steps[StringStyle | None]:
+    def _style(self, notation: ValueNotation) -> _Steps[StringStyle | None]:
         """Take the opening of a string."""
         styles = {style.opening: style for style in notation.strings}
         return styles.get((yield from self._take([*styles, ""])))
@@ -286,7 +286,7 @@ def _has_strings(shape: Shape) -> bool:
     return _is_only_strings(shape)
 
 
-def _as_json(text: str, nested: Notation) -> str | None:
+def _as_json(text: str, nested: ValueNotation) -> str | None:
     """The number, array or object that `text` spells, if it does."""
     if _NUMBER.fullmatch(text):
         return text

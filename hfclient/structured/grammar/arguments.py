@@ -13,7 +13,7 @@ from hfclient.structured.grammar.compiler import GrammarEmitter, KeySort, Schema
 from hfclient.structured.grammar.escaping import Escaping, literal, pattern_of
 from hfclient.structured.grammar.lark import NO_FORCING, LarkBuilder
 from hfclient.structured.grammar.measures import run_bounded
-from hfclient.structured.grammar.notation import SYMBOL, MemberSyntax, Notation, StringStyle
+from hfclient.structured.grammar.notation import SYMBOL, MemberSyntax, StringStyle, ValueNotation
 from hfclient.structured.schema.traversal import Schema
 
 _ANYTHING = r"(.|\n)*"
@@ -140,7 +140,7 @@ class _ArgumentsEmitter(GrammarEmitter):
             return [variant]
         return []
 
-    def _others_of(self, variant: ir.Variant, notation: Notation, end: str) -> list[tuple[str, str]]:
+    def _others_of(self, variant: ir.Variant, notation: ValueNotation, end: str) -> list[tuple[str, str]]:
         """The type and the rule of each kind of value that is not a string, with `end` after it."""
         match variant:
             case ir.EnumVariant():
@@ -168,7 +168,7 @@ class _ArgumentsEmitter(GrammarEmitter):
         return []
 
     def _styled(
-        self, strings: _Strings, keyword: str, notation: Notation, avoided: str, *, is_nested: bool
+        self, strings: _Strings, keyword: str, notation: ValueNotation, avoided: str, *, is_nested: bool
     ) -> list[str]:
         """A rule for each style. A bare string does not begin with any character of `avoided`."""
         rules = []
@@ -208,7 +208,7 @@ class _ArgumentsEmitter(GrammarEmitter):
         return " ".join(f"<[{self._token_ids[one]}]>" if SYMBOL.match(one) else literal(one) for one in parts)
 
 
-def _key_sort(notation: Notation) -> KeySort | None:
+def _key_sort(notation: ValueNotation) -> KeySort | None:
     return None if notation.key_order == "given" else notation.ordered
 
 
@@ -229,7 +229,7 @@ def _cut_by(stop: str) -> list[str]:
     return endings
 
 
-def _foreign_starts(style: StringStyle, notation: Notation, brackets: str) -> list[str]:
+def _foreign_starts(style: StringStyle, notation: ValueNotation, brackets: str) -> list[str]:
     """What would make a bare string read as something else."""
     if style.opening:
         return []

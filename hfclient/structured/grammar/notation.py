@@ -43,7 +43,7 @@ class NumberText(str):
     __slots__ = ()
 
 
-class Notation(NamedTuple):
+class ValueNotation(NamedTuple):
     """JSON's brackets, with other scalars and punctuation."""
 
     strings: tuple[StringStyle, ...] = JSON_STRINGS
@@ -82,13 +82,13 @@ class MemberSyntax(NamedTuple):
     separator: str
     closing: str
     empty: str
-    scalars: Notation = Notation()
+    scalars: ValueNotation = ValueNotation()
     """For the arguments that are scalars, and for the order of all."""
-    nested: Notation = Notation()
+    nested: ValueNotation = ValueNotation()
     """For those that are arrays and objects."""
 
     def map_texts(self, change: Callable[[str], str]) -> Self:
-        def changed(notation: Notation) -> Notation:
+        def changed(notation: ValueNotation) -> ValueNotation:
             styles = (
                 s._replace(opening=change(s.opening), closing=change(s.closing)) for s in notation.strings
             )
@@ -153,7 +153,7 @@ class MemberSyntax(NamedTuple):
         ]
         return self.opening + self.separator.join(members) + self.closing if members else self.empty
 
-    def _value(self, value: object, scalars: Notation) -> str:
+    def _value(self, value: object, scalars: ValueNotation) -> str:
         nested = self.nested
         if isinstance(value, list):
             return f"[{nested.comma.join(self._value(item, nested) for item in value)}]"

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from hfclient.structured.grammar.escaping import Escaping
-from hfclient.structured.grammar.notation import PYTHON_WORDS, TYPES, MemberSyntax, Notation, StringStyle
+from hfclient.structured.grammar.notation import PYTHON_WORDS, TYPES, MemberSyntax, StringStyle, ValueNotation
 from hfclient.structured.streaming.reasoning import KNOWN_TAGS, ReasoningTags
 from local_backend.chat.formats import ReplyFormat, ToolCallSyntax
 from local_backend.chat.learning.probe import TemplateProbe
@@ -24,7 +24,7 @@ _FINAL = "<|channel|>final<|message|>"
 _COMMENTARY = "<|channel|>commentary"
 
 _STRINGS = StringStyle.escaped(Escaping.SINGLE, """^[^']*"[^']*$"""), StringStyle.escaped(Escaping.DOUBLE)
-_PYTHON = Notation(_STRINGS, PYTHON_WORDS)
+_PYTHON = ValueNotation(_STRINGS, PYTHON_WORDS)
 _PYTHON_CALLS = ToolCallSyntax(
     "<|tool_call_start|>[",
     "",

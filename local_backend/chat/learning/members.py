@@ -18,8 +18,8 @@ from hfclient.structured.grammar.notation import (
     PYTHON_WORDS,
     KeyOrder,
     MemberSyntax,
-    Notation,
     StringStyle,
+    ValueNotation,
 )
 from local_backend.chat.learning.probe import KEY, TemplateProbe
 
@@ -69,7 +69,7 @@ class MemberLearner:
             separator=pair[1].removeprefix(terminator),
             closing=self._end.removeprefix(terminator),
             empty=self._render({}),
-            scalars=Notation((style,), (true[1], false[1], null[1])),
+            scalars=ValueNotation((style,), (true[1], false[1], null[1])),
         )
         if not _is_readable(syntax):
             return None
@@ -125,4 +125,4 @@ def _with_nested(syntax: MemberSyntax) -> Iterator[MemberSyntax]:
     for parts in itertools.product(
         strings, words, (", ", ","), (": ", ":"), (False, True), get_args(KeyOrder)
     ):
-        yield syntax._replace(nested=Notation(*parts))
+        yield syntax._replace(nested=ValueNotation(*parts))
