@@ -71,6 +71,9 @@ class TokenConstraint:
         """Take `token` and the tokens that it forces, and return those; `None` if the reply would end."""
         return []
 
+    def replay_draft(self, tokens: list[int]) -> None:
+        """Take a token and those that it forces, as `accept_draft` has found them."""
+
     def forced_bytes(self) -> bytes:
         """Text that must come next, but is sampled because its last token may extend past it."""
         return b""

@@ -96,6 +96,8 @@ class GrammarConstraint(TokenConstraint):
         self._matcher = grammar.copy_for(self)
         self._id = uuid.uuid4().hex
         self._accepted: list[int] = []
+        self._num_consumed = 0
+        """How many of those the matcher has. It gets the rest in one call, when it is next needed."""
         self._num_drafts = 0
         self._worker_debt = 0.0
         self._worker_step: WorkerStep | None = None
@@ -120,10 +122,6 @@ class GrammarConstraint(TokenConstraint):
     def accept_token(self, token: int) -> None:
         self._accepted.append(token)
         self._worker_step = None
-        if (matcher := self._usable_matcher()) is not None:
-            started = time.thread_time()
-            matcher.consume_token(token)  # a failure is kept, and `next_step` finds it
-            self._grammar.charge(started, _MASK_SECONDS / 20)
 
     def bitmask(self) -> Bitmask:
         size = -(-self.vocab_size // 8)
@@ -159,6 +157,8 @@ class GrammarConstraint(TokenConstraint):
 
     @contextlib.contextmanager
     def lookahead(self) -> Iterator[None]:
+        if self._num_consumed < len(self._accepted):
+            self._usable_matcher()
         started = time.thread_time()
         try:
             yield
@@ -188,6 +188,10 @@ class GrammarConstraint(TokenConstraint):
             tokens = self._forced_tokens(matcher)
         return None if tokens is None else taken[1:]
 
+    def replay_draft(self, tokens: list[int]) -> None:
+        self._num_drafts += len(tokens)
+        self._drafting.consume_tokens(tokens)
+
     def forced_bytes(self) -> bytes:
         return self._drafting.compute_ff_bytes() if self._may_draft else b""
 
@@ -205,11 +209,18 @@ class GrammarConstraint(TokenConstraint):
         if not self._grammar.forces:
             return []
         size = len(matcher.compute_ff_bytes())
+        if not size:
+            return []
         return None if size > _MAX_FORCED_BYTES else matcher.compute_ff_tokens()
 
     def _usable_matcher(self) -> llguidance.LLMatcher | None:
         if self._grammar.matcher is None:
             self._matcher, self.can_rewind = None, False
+        elif self._matcher is not None and (tokens := self._accepted[self._num_consumed :]):
+            started, self._num_consumed = time.thread_time(), len(self._accepted)
+            self._matcher.consume_tokens(tokens)  # a failure is kept, and the caller finds it
+            self._grammar.charge(started, len(tokens) * _MASK_SECONDS / 20)
+            return self._usable_matcher()  # since that may have retired the grammar
         return self._matcher
 
     def _retire(self, failed: llguidance.LLMatcher) -> None:

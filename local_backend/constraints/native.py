@@ -1,5 +1,6 @@
 """Make llguidance's tokenizers and matchers, and turn their failures into our errors. No torch."""
 
+import functools
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -29,6 +30,7 @@ _LIMIT_OF_PROBLEM = {
 LITTLE_FUEL, FULL_FUEL = 1_000_000, 10_000_000
 
 _MAX_STACK_MB = 128  # for `costs.COMPILED_DEPTH` levels
+_KEPT_ENCODINGS, _SHORT_BYTES = 4096, 128
 _STACK_SIZE_LOCK = fork_safe_lock()
 
 
@@ -39,12 +41,14 @@ class _TokenizerAdapter:
 
     def __init__(self, token_bytes: list[bytes], eos: int, encode: Callable[[bytes], list[int]]) -> None:
         self._encode = encode
+        # llguidance has forced text encoded whenever it meets it, and a schema's keys recur in every reply.
+        self._encode_short = functools.lru_cache(_KEPT_ENCODINGS)(encode)
         self.eos_token_id = eos
         self.tokens = [piece or f"<[{token}]>".encode() for token, piece in enumerate(token_bytes)]
         self.special_token_ids = [token for token, piece in enumerate(token_bytes) if not piece]
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._encode(data)
+        return self._encode_short(data) if len(data) <= _SHORT_BYTES else self._encode(data)
 
 
 def new_tokenizer(

@@ -174,7 +174,7 @@ class RequestState(EngineRequest):
         if drafts:
             with self.constraint.lookahead():
                 for count, draft in enumerate(drafts, 1):
-                    self.constraint.accept_draft(draft.tokens[0])
+                    self.constraint.replay_draft(draft.tokens)
                     inputs.append(self.sampler.next_input(self.constraint.bitmask(), drafts[:count]))
         return inputs if self.alike is None else [one._replace(alike=self.alike) for one in inputs]
 
@@ -184,20 +184,35 @@ class RequestState(EngineRequest):
         """Append sampled tokens up to the first that differs from its draft. Returns the drafts accepted."""
         before, num_accepted = len(self.tokens), 0
         skipped, self._skipped_draft = self._skipped_draft, None
-        for one in sampled:
-            length, draft = len(self.tokens), drafts[num_accepted] if num_accepted < len(drafts) else skipped
-            self._accept_sampled(one)
-            if draft is not None:
-                proposer.record(draft, one.token == draft.tokens[0])
-            if (
-                num_accepted == len(drafts)
-                or not self.ready
-                or self.tokens[length:] != drafts[num_accepted].tokens
-            ):
+        for draft in drafts:
+            one, length = sampled[num_accepted], len(self.tokens)
+            if self._is_as_drafted(draft, one, sampled[num_accepted + 1]):
+                self._accept_drafted(one, draft)
+            else:
+                self._accept_sampled(one)
+            proposer.record(draft, one.token == draft.tokens[0])
+            if not self.ready or self.tokens[length:] != draft.tokens:
                 break
             num_accepted += 1
+        else:
+            self._accept_sampled(sampled[-1])
+            if skipped is not None:
+                proposer.record(skipped, sampled[-1].token == skipped.tokens[0])
         self.gain = self.gain * _GAIN_DECAY + (len(self.tokens) - before - 1) * (1 - _GAIN_DECAY)
         return num_accepted
+
+    def _is_as_drafted(self, draft: DraftTokens, sampled: SampledToken, following: SampledToken) -> bool:
+        if self.stop_on_repetition and self._num_generated + len(draft.tokens) >= _REPETITION_TOKENS:
+            return False  # a loop is looked for at every token
+        # A logprob that is not finite may be the grammar's failure, which only its own steps will tell.
+        return sampled.token == draft.tokens[0] and math.isfinite(sampled.logprob + following.logprob)
+
+    def _accept_drafted(self, sampled: SampledToken, draft: DraftTokens) -> None:
+        """The constraint need not be asked again what follows: the draft has that, and the reply goes on."""
+        self.sampler.advance()
+        self._append(sampled, self.trim_space)
+        for token in draft.tokens[1:]:
+            self._append(SampledToken(token, 0.0, []), trim_space=False)
 
     def _accept_sampled(self, sampled: SampledToken) -> None:
         if not math.isfinite(sampled.logprob):

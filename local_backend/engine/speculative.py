@@ -9,6 +9,7 @@ copying), and from the end of a JSON value where that passage ends.
 """
 
 import bisect
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -21,6 +22,7 @@ _MAX_NGRAM = 4  # tokens
 _MAX_MATCHES = 3
 _MAX_SEARCHES = 256  # a prompt may hold any number of matches that are inside words
 _COPIED_BYTES = 56
+_MAX_KEY_BYTES = 128  # of forced text, to find its first token
 _VALUE_ENDS = (b'",', b'"}', b'"]', b",")
 _DECAY = 0.98  # of the acceptance counts, at each further draft of the same kind
 
@@ -78,6 +80,7 @@ class DraftProposer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._value_ends = [ids[0] for ids in map(vocabulary.encode_exact, _VALUE_ENDS) if len(ids) == 1]
+        self._first_token = functools.lru_cache(1024)(lambda text: vocabulary.encode_exact(text)[:1])
         self._acceptance: defaultdict[Hashable, tuple[float, float]] = defaultdict(lambda: (1.0, 2.0))
 
     def select(
@@ -110,7 +113,7 @@ class DraftProposer:
         while True:
             options: list[tuple[int, Hashable]] = []
             if text := constraint.forced_bytes():
-                options, copied = [(token, "forced") for token in vocabulary.encode_exact(text)[:1]], []
+                options, copied = [(token, "forced") for token in self._first_token(text[:_MAX_KEY_BYTES])], []
             elif copied:
                 piece = token_bytes[copied[0]]
                 is_word, is_mid_word = piece.lstrip()[:1].isalnum(), piece[:1].isalnum()
