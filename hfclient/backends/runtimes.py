@@ -1,13 +1,12 @@
 """The two ways to wait: by blocking a thread, and on an event loop (asyncio's or trio's)."""
 
-import concurrent.futures
 import contextlib
 import contextvars
 import math
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar, cast
 
 import anyio
@@ -42,10 +41,12 @@ class SyncRuntime:
     async def wait(self, future: Future[Any], seconds: float) -> bool:
         # Short waits, because a Ctrl-C that comes just as a wait begins stays pending until it ends.
         end = time.monotonic() + seconds
-        while not concurrent.futures.wait([future], min(POLL_SECONDS, end - time.monotonic())).done:
-            if time.monotonic() >= end:
-                return False
-        return True
+        while True:
+            # Cheaper than `futures.wait` for the thread that completes it, which may do so for every token.
+            with contextlib.suppress(TimeoutError, CancelledError):
+                future.exception(min(POLL_SECONDS, end - time.monotonic()))
+            if future.done() or time.monotonic() >= end:
+                return future.done()
 
     async def compute(self, work: Callable[[], _T]) -> _T:
         return work()

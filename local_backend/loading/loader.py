@@ -118,6 +118,7 @@ def _load(
             model.generation_config = generation_config
     if stack:
         tokenizer_files.check_added_tokens(files.name, base, tokenizer, model, trust)
+    model.hub_revision = base.revision  # for its processor, which is loaded at the first picture
     return model, tokenizer
 
 
@@ -154,9 +155,8 @@ def _auto_classes(name: str, config: Any) -> list[Any]:
         for auto_class in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText)
         if auto_class.__name__ in remote_classes or type(config) in auto_class._model_mapping
     ]
-    if (
-        config.is_encoder_decoder or not found
-    ):  # transformers would load the decoder alone: it writes nonsense
+    # transformers would load an encoder-decoder's decoder alone, which writes nonsense.
+    if config.is_encoder_decoder or not found:
         raise errors.Unsupported(
             f"{name} is a {config.model_type} model, and not a causal language model.",
             hint="Use a decoder-only one.",

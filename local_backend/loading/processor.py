@@ -41,7 +41,7 @@ class ProcessorFiles:
     def __init__(self, name: str, model: Any, options: LocalOptions, token: str | None) -> None:
         self._name, self._class_name, self._path = name, type(model).__name__, model.name_or_path
         self._config_class = type(model.config)
-        revision = options.revision if self._path == name else getattr(model.config, "_commit_hash", None)
+        revision = getattr(model, "hub_revision", None)
         self._source = {"revision": revision, "token": token, "trust_remote_code": options.trust_remote_code}
 
     def without_tower(self) -> Unsupported:
