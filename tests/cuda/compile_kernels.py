@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.shapes import HEAD_SHAPES, run_layer
+from local_backend.kernels import nucleus
 from local_backend.kernels.cuda import paged_attention, tuning
 from local_backend.kernels.cuda.triton_ops import TritonOps
 
@@ -65,6 +66,11 @@ def layer(name, dtype):
         run_layer(TritonOps, name, count, dtype, torch.device("cpu"))
 
 
+def top_p(name, dtype):
+    for rows, width in (1, 128256), (64, 151669):
+        nucleus.search_threshold(torch.empty(rows, width, dtype=dtype), torch.empty(rows, 1, dtype=dtype))
+
+
 def main(capability, shared_memory, jobs):
     os.environ["TRITON_DUMP_PTXAS_LOG"] = "1"
     card = AbsentCard(capability, shared_memory)
@@ -73,7 +79,7 @@ def main(capability, shared_memory, jobs):
     for part, name, dtype in jobs:
         card.built = []
         with contextlib.redirect_stdout(card.log):
-            {"attention": attention, "layer": layer}[part](name, getattr(torch, dtype))
+            {"attention": attention, "layer": layer, "top_p": top_p}[part](name, getattr(torch, dtype))
         for kernel in card.built:
             print(json.dumps({"shape": name, "dtype": dtype, **kernel}), flush=True)
 

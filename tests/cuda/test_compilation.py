@@ -15,6 +15,7 @@ from tests.support.parts import ROOT
 JOBS = [("attention", name, "bfloat16") for name in HEAD_SHAPES]
 JOBS += [("layer", name, "bfloat16") for name in LAYER_SHAPES]
 JOBS += [("attention", "Gemma 4, large", "float32"), ("layer", "Qwen3 32B", "float16")]
+JOBS += [("top_p", "any", "float32")]
 SHARES = 2  # of each card's jobs, for xdist
 MOST_SPILLED = 64  # bytes, since each release of ptxas moves a few registers
 
@@ -44,12 +45,11 @@ def test_every_shape_fits_at_the_first_try(tmp_path, capability, share):
         if part == "attention":
             assert compiled["attend", *kind] in (1, 2)
             assert compiled["merge", *kind] <= 1
+        elif part == "layer":
+            counts = [compiled[name, *kind] for name in ("add_norm", "rotate_and_store", "silu_product")]
+            assert counts == [2, 1, 1]
         else:
-            assert [compiled[name, *kind] for name in ("add_norm", "rotate_and_store", "silu_product")] == [
-                2,
-                1,
-                1,
-            ]
+            assert compiled["search", *kind] == 1
 
 
 def test_a_card_with_less_room_than_expected_gets_smaller_blocks(tmp_path):

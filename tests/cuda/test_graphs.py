@@ -1,15 +1,20 @@
 """The whole CUDA path on the CPU: kernels, padding, static buffers, and the fallback when one is broken."""
 
+import math
+
 import pytest
 import torch
 
 from benchmarks.gpu import rehearsal
 from hfclient import Client, LocalOptions
-from local_backend.engine import sampling
+from local_backend.engine import engine, sampling
+from local_backend.engine.block_pool import BlockTable
+from local_backend.engine.scheduler import Sequence, TokenSpan
 from local_backend.kernels.cuda import graphs, host_sync, paged_attention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading.loader import choose_dtype
 from local_backend.runners import selection
+from local_backend.runners.fused_llama import FusedLlama
 from local_backend.runners.runner import RaggedRunner
 from tests.support.parts import random_model, save_small
 from tests.support.runners import assert_matches_plain_forward
@@ -42,6 +47,38 @@ def test_padded_steps_in_static_buffers(monkeypatch):
     assert_matches_plain_forward(runner, random_model(family, **settings))
     assert sizes >= {4, 12}
     assert runner._inputs.data_ptr() == buffer
+
+
+@pytest.mark.parametrize(("limit", "value"), [("_MAX_SAMPLED", 2), ("_SPARE_TILES", 0)])
+@torch.inference_mode()
+def test_a_step_with_more_rows_or_tiles_than_its_graph_runs_eagerly(monkeypatch, limit, value):
+    monkeypatch.setattr(graphs, "CAPTURE_SIZES", (32,))
+    monkeypatch.setattr(graphs, "SMALL_STEP", 28)
+    eager = RaggedRunner(FusedLlama(random_model(**ONE_LAYER)), TorchAttention, 112, math.inf)
+    spans = [TokenSpan(Sequence([5 + n] * 10, BlockTable([n])), 0, 10) for n in range(3)]
+    expected = eager.forward(spans)
+    torch.testing.assert_close(graphs.CUDAGraphRunner(eager).forward(spans), expected)
+    monkeypatch.setattr(graphs, limit, value)
+    torch.testing.assert_close(graphs.CUDAGraphRunner(eager).forward(spans), expected)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:local_backend")
+def test_tokens_in_flight_reach_a_graph(monkeypatch, tmp_path):
+    monkeypatch.setattr(engine, "_MIN_GAIN", math.inf)
+    ahead, forward = [], graphs.CUDAGraphRunner.forward
+
+    def spy(runner, spans):
+        ahead.append(spans[0].sequence.in_flight is not None)
+        return forward(runner, spans)
+
+    monkeypatch.setattr(graphs.CUDAGraphRunner, "forward", spy)
+    save_small(tmp_path, random_model(**ONE_LAYER))
+    texts = []
+    for fast_paths in (True, False):
+        with Client(tmp_path, backend="local", local=LocalOptions(fast_paths=fast_paths)) as client:
+            texts.append(client.text_generation("Hi", max_tokens=8, temperature=1, seed=0).text)
+    assert texts[0] == texts[1]
+    assert sum(ahead) >= 7
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:local_backend")

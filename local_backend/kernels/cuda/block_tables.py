@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from local_backend.engine.scheduler import TokenSpan
-from local_backend.kernels.cuda.paged_attention import PagedAttention, tile_size
+from local_backend.kernels.cuda.paged_attention import PagedAttention, cut_tiles
 from local_backend.tensors import to_device
 
 _ENTRIES = 2**19  # 4 MiB, for steps whose sequences have 4 million tokens between them
@@ -47,16 +47,7 @@ class DeviceBlockTables:
             if (offsets := self._upload(spans)) is None:
                 self._extents, self._end = {}, 0
                 return None
-        size = tile_size(num_tokens or sum(span.num_tokens for span in spans))
-        tiles, first = list[int](), 0
-        for span, offset in zip(spans, offsets, strict=True):
-            start, end = span.start, span.draft_end
-            while end - start > size:
-                tiles += first, size, start, offset
-                first, start = first + size, start + size
-            tiles += first, end - start, start, offset
-            first += end - start
-        return tiles
+        return cut_tiles(spans, offsets, num_tokens)
 
     def _upload(self, spans: list[TokenSpan]) -> list[int] | None:
         """The offset of each span's table."""

@@ -16,7 +16,7 @@ from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.scheduler import Sequence, TokenSpan
 from local_backend.kernels.cuda.block_tables import DeviceBlockTables
 from local_backend.kernels.cuda.host_sync import HostSyncError, RefuseHostSync
-from local_backend.kernels.cuda.paged_attention import PagedAttention
+from local_backend.kernels.cuda.paged_attention import SMALL_STEP, PagedAttention, tile_size
 from local_backend.runners.batch import ForwardBatch, fill_in_flight, pack_inputs
 from local_backend.runners.fused_llama import FusedLlama
 from local_backend.runners.runner import RaggedRunner
@@ -25,6 +25,7 @@ from local_backend.tensors import to_device
 # A prompt's chunk beside 64 decoding streams makes 640 tokens, and more with their forced text.
 CAPTURE_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 _MAX_SAMPLED = 256  # rows; a transformers model's graph holds the logits of each
+_SPARE_TILES = 96  # in a large graph, for spans that do not fill a tile; it launches the unused ones too
 _CAPTURE_LOCK = threading.Lock()
 
 
@@ -61,6 +62,10 @@ def can_capture(model: Any) -> bool:
     """Length-dependent RoPE asks the host for its longest position, and graphs would fix the answer."""
     rope_types = (str(getattr(module, "rope_type", "")) for module in model.modules())
     return not any("dynamic" in kind or "longrope" in kind for kind in rope_types)
+
+
+def _num_tiles(size: int) -> int:
+    return size if size <= SMALL_STEP else size // tile_size(size) + _SPARE_TILES
 
 
 class CUDAGraphRunner:
@@ -112,7 +117,8 @@ class CUDAGraphRunner:
             TokenSpan(self._padding, 0, min(BLOCK_SIZE, missing - at)) for at in range(0, missing, BLOCK_SIZE)
         ]
         *columns, sample_indices = pack_inputs(padded)
-        if len(sample_indices) > _MAX_SAMPLED or (tiles := self._tables.make_tiles(padded, size)) is None:
+        tiles = self._tables.make_tiles(padded, size)
+        if tiles is None or len(tiles) > 4 * _num_tiles(size) or len(sample_indices) > _MAX_SAMPLED:
             return None
         inputs = np.zeros(8 * size, np.int64)
         inputs[: 3 * size] = np.concatenate(columns)
@@ -125,6 +131,6 @@ class CUDAGraphRunner:
     def _run(self, size: int) -> torch.Tensor:
         sizes = [size, size, size, 4 * size, min(size, _MAX_SAMPLED)]
         tokens, positions, slots, tiles, sample_indices = self._inputs[: sum(sizes)].split(sizes)
-        attention = PagedAttention(tiles, self._tables.tensor)
+        attention = PagedAttention(tiles[: 4 * _num_tiles(size)], self._tables.tensor)
         batch = ForwardBatch(tokens, positions, slots, sample_indices, attention, self.eager.kv_cache)
         return self.eager.model.hidden_states(batch)

@@ -1,5 +1,7 @@
 """Cut a step into tiles, and launch the attention kernels on them."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -24,16 +26,24 @@ def tile_size(num_tokens: int) -> int:
     return _TILE_IF_SMALL if num_tokens <= SMALL_STEP else _TILE_IF_LARGE
 
 
+def cut_tiles(spans: list[TokenSpan], offsets: Iterable[int], num_tokens: int | None = None) -> list[int]:
+    """A tile is its first token, its size, its position, and the offset of its span's block table."""
+    size = tile_size(num_tokens or sum(span.num_tokens for span in spans))
+    tiles, first = list[int](), 0
+    for span, offset in zip(spans, offsets, strict=False):
+        start, end = span.start, span.draft_end
+        while end - start > size:
+            tiles += first, size, start, offset
+            first, start = first + size, start + size
+        tiles += first, end - start, start, offset
+        first += end - start
+    return tiles
+
+
 def make_tiles(spans: list[TokenSpan]) -> tuple[IntArray, IntArray]:
-    """The tiles and the block tables. A tile is its first token, size, position and table's offset."""
-    size = tile_size(sum(span.num_tokens for span in spans))
-    tiles, block_tables, offset = list[int](), list[int](), 0
-    for span in spans:
-        for at in range(span.start, span.draft_end, size):
-            tiles += offset + at - span.start, min(size, span.draft_end - at), at, len(block_tables)
-        block_tables += span.blocks
-        offset += span.num_tokens
-    return np.array(tiles, np.int64), np.array(block_tables, np.int64)
+    """The tiles, and the block tables end to end."""
+    tiles = cut_tiles(spans, itertools.accumulate((len(span.blocks) for span in spans), initial=0))
+    return np.array(tiles, np.int64), np.array([block for span in spans for block in span.blocks], np.int64)
 
 
 def launch(name: str, grid: tuple[int, ...], **arguments: Any) -> None:
