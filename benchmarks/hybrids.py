@@ -1,7 +1,7 @@
 """Hybrid models through `Client`: tokens a second for 1 and 16 callers, batched and on the sequential path.
 
-The weights are random, and nothing is downloaded. The prompts are short and the schema is not shown, since
-batching does not speed up prefill on a CPU. It fails if, on free text, 16 callers get less than four times
+The weights are random, and nothing is downloaded. The schema is shown in the prompt, as by default, and
+the callers share that prefix. It fails if, on free text, 16 callers get less than four times
 what one does. The ratio under a schema is lower on a CPU, as forced tokens already fill one caller's passes.
 """
 
@@ -100,12 +100,13 @@ def measure(folder: str, arguments: argparse.Namespace) -> dict[str, tuple[float
     """For each workload, the best rates of one caller and of many."""
     workloads: dict[str, dict[str, Any]] = {
         "text": {"max_tokens": 64, "logit_bias": {2: -100}},
-        "schema": {"max_tokens": 400, "response_format": Customer, "show_schema": False},
+        "schema": {"max_tokens": 400, "response_format": Customer},
     }
     clock, rates = time.process_time if arguments.cpu_time else time.perf_counter, {}
     with Client(folder, backend="local", local=LocalOptions(device=arguments.device)) as client:
         for name, settings in workloads.items():
-            client.chat("Warm up.", **settings)
+            for prompt in "Warm up.", "And again.":  # the second leaves a snapshot of the shared prefix
+                client.chat(prompt, **settings)
             rounds = [
                 (throughput(client, 1, settings, clock), throughput(client, CALLERS, settings, clock))
                 for _ in range(arguments.rounds)

@@ -6,11 +6,12 @@ that no sequence refers to stay cached until they are evicted, least recently us
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 BLOCK_SIZE = 16
+_MIN_BRANCH_BLOCKS = 2  # a shorter prefix is not worth a snapshot, and the step that ends at it
 _MAX_COMPARED = 32  # blocks, for a partial match
 
 # The id of the prefix before a block, and the block's tokens. Ids are never reused, so a key cannot match
@@ -39,6 +40,8 @@ class BlockTable:
     long_rope: bool = False
     """Whether its keys were computed with LongRoPE's long factors."""
     images: Sequence[PromptImage] = ()
+    branch: tuple[int, int] | None = None
+    """For a recurrent model: the length and the id of a cached prefix that has no snapshot of its state."""
 
     def next_block_key(self, tokens: list[int]) -> BlockKey | None:
         """The key of the first block that is not yet in the prefix cache, if `tokens` fill it."""
@@ -79,18 +82,32 @@ class BlockPool:
         return len(self._free_blocks) + len(self._evictable)
 
     def match_prefix(
-        self, tokens: list[int], *, long_rope: bool = False, images: Sequence[PromptImage] = ()
+        self,
+        tokens: list[int],
+        *,
+        long_rope: bool = False,
+        images: Sequence[PromptImage] = (),
+        has_snapshot: Callable[[int], bool] | None = None,
     ) -> BlockTable:
-        """Take the longest cached prefix. The last token is left out, since its logits are needed."""
+        """Take the longest cached prefix. The last token is left out, since its logits are needed.
+
+        With `has_snapshot`, it ends at the last prefix id that has one.
+        """
         # Long and short sequences start from different roots, so they never share a block.
         table = BlockTable(prefix_id=-1 if long_rope else 0, long_rope=long_rope, images=images)
-        prefix = tokens[:-1]
+        prefix, resumable = tokens[:-1], (0, table.prefix_id)
         while (key := table.next_block_key(prefix)) in self._cached:
             block, table.prefix_id = self._cached[key]
             self._evictable.pop(block, None)
             self._ref_counts[block] += 1
             table.blocks.append(block)
             table.num_cached += 1
+            if has_snapshot is None or has_snapshot(table.prefix_id):
+                resumable = table.num_cached, table.prefix_id
+        if table.num_cached - resumable[0] >= _MIN_BRANCH_BLOCKS:
+            table.branch = table.num_cached * BLOCK_SIZE, table.prefix_id
+        table.num_cached, table.prefix_id = resumable
+        self.free(table, keep=table.num_cached * BLOCK_SIZE)
         return table
 
     def match_partial_block(self, table: BlockTable, tokens: list[int]) -> tuple[int, int]:

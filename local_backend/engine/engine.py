@@ -32,6 +32,7 @@ from local_backend.engine.scheduler import DraftTokens, InFlightToken, Scheduler
 from local_backend.engine.speculative import DraftProposer
 from local_backend.loading.memory import is_out_of_memory
 from local_backend.runners import selection
+from local_backend.runners.hybrid import HybridRunner
 from local_backend.runners.runner import ModelRunner, RaggedRunner
 from local_backend.tokenizer.vocabulary import Vocabulary
 
@@ -74,14 +75,19 @@ class Engine:
         num_blocks, on_cpu = runner.cache_tokens // BLOCK_SIZE, device.type == "cpu" and not is_cuda
         # Memory is committed lazily only on the CPU, and a size that the user chose is meant to be used.
         max_evictable = num_blocks // 8 if on_cpu and options.cache_tokens is None else None
+        hybrid = runner if isinstance(runner, HybridRunner) else None
+        snapshots = hybrid if hybrid and hybrid.max_snapshots else None
+        prefix_caching = runner.prefix_caching or snapshots is not None
+        # On a GPU the copies would take longer to launch than a few tokens do to compute.
+        copies = on_cpu and runner.prefix_caching
         self.scheduler = Scheduler[EngineRequest](
-            BlockPool(num_blocks, prefix_caching=runner.prefix_caching, max_evictable=max_evictable),
-            options.max_batch,
+            BlockPool(num_blocks, prefix_caching=prefix_caching, max_evictable=max_evictable),
+            min(options.max_batch, hybrid.max_sequences) if hybrid else options.max_batch,
             self._max_step_tokens,
             runner.long_rope_threshold,
             self._step_overhead,
-            # On a GPU the copies would take longer to launch than a few tokens do to compute.
-            runner.kv_cache.copy_block if on_cpu and isinstance(runner, RaggedRunner) else None,
+            runner.kv_cache.copy_block if copies and isinstance(runner, RaggedRunner) else None,
+            snapshots,
         )
         self._token_limit = self._max_step_tokens
         """How many tokens fit in memory in one forward pass, as far as is known."""

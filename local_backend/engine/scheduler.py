@@ -12,7 +12,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable, PromptImage
 from local_backend.engine.fairness import PREFILL_SHARE, ChoiceGroup, FairShare
@@ -113,6 +113,20 @@ class TokenSpan(NamedTuple):
         return self.end == self.sequence.length
 
 
+class SnapshotStore(Protocol):
+    """A recurrent model's state at the ends of cached prefixes, by prefix id.
+
+    A snapshot is taken where a second prompt leaves a cached prefix, so the third is the first to gain.
+    """
+
+    def has_snapshot(self, prefix_id: int) -> bool: ...
+
+    def load_snapshot(self, prefix_id: int) -> object:
+        """The `past_key_values` of a sequence that starts there."""
+
+    def save_snapshot(self, prefix_id: int, sequence: Sequence) -> None: ...
+
+
 _S = TypeVar("_S", bound=Sequence)
 
 
@@ -129,6 +143,7 @@ class Scheduler(Generic[_S]):
     """The fixed cost of a step, in tokens. By default, prefill is not held back for it."""
     copy_block: Callable[[int, int], None] | None = None
     """With it, a cached prefix is reused to its last token, and not only to its last full block."""
+    snapshots: SnapshotStore | None = None
     waiting: deque[_S] = field(default_factory=deque)
     """The next sequence of each call that has any waiting."""
     running: list[_S] = field(default_factory=list)
@@ -158,7 +173,11 @@ class Scheduler(Generic[_S]):
         if self._allocate_running() and self.waiting:
             self._admit()
         counts = self._share_tokens([sequence for sequence in self._active() if sequence.ready])
-        return [(one, TokenSpan(one, one.num_computed, one.num_computed + count)) for one, count in counts]
+        return [(one, self._span(one, count)) for one, count in counts]
+
+    def _span(self, sequence: _S, count: int) -> TokenSpan:
+        start, branch = sequence.num_computed, sequence.block_table.branch
+        return TokenSpan(sequence, start, min(start + count, branch[0]) if branch else start + count)
 
     def _schedule_decode(self) -> list[tuple[_S, TokenSpan]] | None:
         """The common step, in which nobody enters or gives way, and there is nothing to share out."""
@@ -168,7 +187,7 @@ class Scheduler(Generic[_S]):
         scheduled, num_tokens = [], 0
         for sequence in self.running:
             start, end, table = sequence.num_computed, sequence.length, sequence.block_table
-            if not start or end - start > BLOCK_SIZE or sequence.group.size > 1:
+            if not start or end - start > BLOCK_SIZE or sequence.group.size > 1 or table.branch:
                 return None
             if end > len(table.blocks) * BLOCK_SIZE and not self.pool.allocate(table, end):
                 return None
@@ -192,6 +211,9 @@ class Scheduler(Generic[_S]):
         sequence.num_computed = end = span.draft_end
         if end // BLOCK_SIZE > table.num_cached:
             self.pool.cache_full_blocks(table, sequence.tokens, end)
+        if self.snapshots and table.branch and end == table.branch[0]:
+            table.branch = None
+            self.snapshots.save_snapshot(table.prefix_id, sequence)
 
     def remove(self, sequence: _S) -> None:
         self.running.remove(sequence)
@@ -268,12 +290,18 @@ class Scheduler(Generic[_S]):
         return len(sequence.tokens) > self.long_rope_threshold
 
     def _match_prefix(self, sequence: _S) -> BlockTable:
-        long_rope = self._needs_long_rope(sequence)
-        return self.pool.match_prefix(sequence.tokens, long_rope=long_rope, images=sequence.images)
+        return self.pool.match_prefix(
+            sequence.tokens,
+            long_rope=self._needs_long_rope(sequence),
+            images=sequence.images,
+            has_snapshot=self.snapshots.has_snapshot if self.snapshots else None,
+        )
 
     def _start_from(self, sequence: _S, table: BlockTable, copied: int = 0) -> None:
         sequence.block_table, sequence.past_key_values = table, None
         sequence.num_computed = table.num_cached * BLOCK_SIZE + copied
+        if self.snapshots and table.num_cached:
+            sequence.past_key_values = self.snapshots.load_snapshot(table.prefix_id)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
 
@@ -333,7 +361,8 @@ class Scheduler(Generic[_S]):
                     continue
                 table = self._match_prefix(sequence)
                 key = table.next_block_key(sequence.tokens[:-1]) if pool.prefix_caching else None
-                if key is not None and key in in_progress:  # a running sequence is about to cache that block
+                # A running sequence is about to cache that block, or what it needs of a recurrent state.
+                if key is not None and (key in in_progress or self._awaits_snapshot(table)):
                     pool.free(table)
                     continue
                 if not self._start(sequence, table):
@@ -354,6 +383,15 @@ class Scheduler(Generic[_S]):
             else:
                 self.waiting[place] = sibling
                 candidates.appendleft(sibling)
+
+    def _awaits_snapshot(self, table: BlockTable) -> bool:
+        """Whether a running sequence will take its snapshot, or is still adding to its cached prefix."""
+        return table.branch is not None and any(
+            one.block_table.branch == table.branch
+            or (one.block_table.prefix_id == table.branch[1] and one.num_pending >= BLOCK_SIZE)
+            for one in self.running
+            if one.ready
+        )
 
     def _start(self, sequence: _S, table: BlockTable) -> bool:
         """Make it run from the cached prefix in `table`, if there are blocks for the rest."""

@@ -113,7 +113,10 @@ class DraftProposer:
         while True:
             options: list[tuple[int, Hashable]] = []
             if text := constraint.forced_bytes():
-                options, copied = [(token, "forced") for token in self._first_token(text[:_MAX_KEY_BYTES])], []
+                options, copied = (
+                    [(token, "forced") for token in self._first_token(text[:_MAX_KEY_BYTES])],
+                    [],
+                )
             elif copied:
                 piece = token_bytes[copied[0]]
                 is_word, is_mid_word = piece.lstrip()[:1].isalnum(), piece[:1].isalnum()

@@ -42,6 +42,13 @@ class StateCache:
             self._tensors[number] = grown
         return self._tensors[number]
 
+    def read(self, slot: int) -> list[torch.Tensor]:
+        return [tensor[slot].clone() for tensor in self._tensors]
+
+    def write(self, slot: int, rows: list[torch.Tensor]) -> None:
+        for number, row in enumerate(rows):
+            self.tensor(number, slot + 1, row.shape, row)[slot] = row
+
     @property
     def bytes_per_slot(self) -> int:
         return sum(tensor[0].nbytes for tensor in self._tensors)

@@ -5,6 +5,7 @@ The order is configs, tokenizer, weights, so that a model which will be refused 
 
 import importlib.util
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from local_backend.loading.failures import reading
 
 # transformers changes torch's global state, such as the default dtype, while it builds a model.
 _BUILD_LOCK = threading.Lock()
+_LOADED_WITH_TOWER = ("qwen3_5", "qwen3_5_moe")  # those that are tested so, with pictures and in batches
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -74,8 +76,6 @@ def _load(
         )
     tokenizer = tokenizer_files.load(base, [adapter.files for adapter in stack], config, options)
     generation_configs = [_read_generation_config(adapter.files) for adapter in stack]
-    # An adapter names modules as did the class that it was trained on, which may have had a vision tower.
-    auto_class = auto_classes[-1 if any(adapter.names_a_language_model for adapter in stack) else 0]
 
     with reading(base, "weights"):
         base.get("generation_config.json")
@@ -83,6 +83,7 @@ def _load(
         stored = weights.read_headers(paths)
         if method or not has_own_code:
             quantization.check_tensors(base.name, stored, method)
+        auto_class = auto_classes[-1 if _wants_tower(config, stack, stored) else 0]
         settings = base.arguments(trust)
         if any(path.suffix == ".bin" for path in paths):
             settings["use_safetensors"] = False  # or transformers asks the Hub to convert them, on a thread
@@ -120,6 +121,13 @@ def _load(
         tokenizer_files.check_added_tokens(files.name, base, tokenizer, model, trust)
     model.hub_revision = base.revision  # for its processor, which is loaded at the first picture
     return model, tokenizer
+
+
+def _wants_tower(config: Any, stack: list[adapters.Adapter], stored: Iterable[str]) -> bool:
+    """Whether to load the class with the vision tower, where transformers also has one without."""
+    if stack:  # an adapter names modules as did the class that it was trained on
+        return any(adapter.names_a_language_model for adapter in stack)
+    return config.model_type in _LOADED_WITH_TOWER and any("visual." in name for name in stored)
 
 
 def _read_config(files: hub.ModelFiles, trust: bool) -> Any:

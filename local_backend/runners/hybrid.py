@@ -1,11 +1,13 @@
 """Ragged batches for hybrid models: the paged KV cache, and a slot of recurrent state for each sequence.
 
-A state cannot be rewound or shared, so there are no drafts and no prefix cache. Whenever a slot does not hold
-the state that a span starts from, that state is rebuilt from the tokens.
+A state cannot be rewound, so there are no drafts, and a cached prefix can be reused only up to a snapshot of
+the state. Whenever a slot does not hold the state that a span starts from, it is rebuilt from the tokens.
 """
 
 import weakref
+from collections import OrderedDict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -27,22 +29,54 @@ class StateSlot:
     """The tokens that the state holds. At 0, the row's contents count for nothing."""
 
 
+class StateSnapshot(NamedTuple):
+    """A copy of a slot. As a sequence's `past_key_values`, it is what that sequence's slot starts from."""
+
+    num_consumed: int
+    rows: list[torch.Tensor]
+
+
 @dataclass
 class HybridRunner(RaggedRunner):
     """Runs a model that has recurrent layers. More than `max_sequences` at once take turns at the slots."""
 
     mixers: RaggedMixers
     max_sequences: int
+    max_snapshots: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.prefix_caching = False
         self.state_cache = StateCache(self.max_sequences)
         self._slots = weakref.WeakValueDictionary[int, StateSlot]()
+        self._snapshots = OrderedDict[int, StateSnapshot]()
 
     @property
     def num_free_slots(self) -> int:
         return self.max_sequences - len(self._slots)
+
+    def has_snapshot(self, prefix_id: int) -> bool:
+        return prefix_id in self._snapshots
+
+    def load_snapshot(self, prefix_id: int) -> StateSnapshot:
+        self._snapshots.move_to_end(prefix_id)
+        return self._snapshots[prefix_id]
+
+    def save_snapshot(self, prefix_id: int, sequence: Sequence) -> None:
+        """The least recently used gives way."""
+        slot = sequence.past_key_values
+        if not (isinstance(slot, StateSlot) and self._holds(slot)):
+            return
+        if slot.num_consumed == sequence.num_computed:
+            if len(self._snapshots) >= self.max_snapshots:
+                self._snapshots.popitem(last=False)
+            try:
+                self._snapshots[prefix_id] = StateSnapshot(
+                    slot.num_consumed, self.state_cache.read(slot.index)
+                )
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
 
     def forward(self, spans: list[TokenSpan]) -> torch.Tensor:
         size = self.max_sequences
@@ -73,7 +107,7 @@ class HybridRunner(RaggedRunner):
         held, homeless = set[int](), []
         for span in spans:
             slot = span.sequence.past_key_values
-            if slot is not None and self._holds(slot):
+            if isinstance(slot, StateSlot) and self._holds(slot):
                 held.add(slot.index)
             else:
                 homeless.append(span.sequence)
@@ -83,7 +117,11 @@ class HybridRunner(RaggedRunner):
                 consumed = {index: slot.num_consumed for index, slot in self._slots.items()}
                 idle = (index for index in range(self.max_sequences) if index not in held)
                 index = min(idle, key=lambda index: consumed.get(index, 0))
-            sequence.past_key_values = self._slots[index] = StateSlot(index)
+            former, slot = sequence.past_key_values, StateSlot(index)
+            sequence.past_key_values = self._slots[index] = slot
+            if isinstance(former, StateSnapshot):
+                self.state_cache.write(index, former.rows)
+                slot.num_consumed = former.num_consumed
             held.add(index)
 
     def _holds(self, slot: StateSlot) -> bool:

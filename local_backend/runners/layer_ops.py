@@ -19,7 +19,7 @@ class RMSNorm:
         self._is_cpu_float32 = self.weight.is_cpu and self.weight.dtype == torch.float32
         if self._is_cpu_float32:
             size = len(self.weight)
-            self._scaled = self.weight * size**0.5
+            self._scaled: torch.Tensor = self.weight * size**0.5
             self._floor = self.weight.new_tensor((self.epsilon * size) ** 0.5)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -34,6 +34,7 @@ class ModelRunner(Protocol):
 
     cache_tokens: int
     prefix_caching: bool
+    """Whether its blocks hold all that it knows of a sequence, so that any can be shared or rewound."""
     supports_partial_logits: bool
     long_rope_threshold: float
     """The length past which the model encodes all of a sequence's positions differently."""

@@ -19,6 +19,7 @@ from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.scheduler import Sequence, TokenSpan
 from local_backend.kernels.cpu import fp16_linear
 from local_backend.kernels.cuda import graphs
+from local_backend.kernels.cuda.block_tables import DeviceBlockTables
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory
@@ -28,7 +29,7 @@ from local_backend.runners.runner import ModelRunner, RaggedRunner, SequentialRu
 from local_backend.runners.self_check import CHECK_CACHE_TOKENS, SelfCheck
 
 _MIN_SHARED_BLOCKS = 48  # copying fewer costs less than the extra calls that a shared prefix needs
-_MAX_STATE_SLOTS = 1024  # so that small states take little of the budget
+_MAX_STATE_SLOTS, _MAX_SNAPSHOTS = 1024, 32  # so that small states take little of the budget
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 _FEED_FORWARD_LAYERS = {"mlp", "moe", "dummy"}
@@ -118,8 +119,9 @@ def _reserve_state_slots(runner: RaggedRunner) -> int:
         return 0
     slot_bytes = runner.state_cache.bytes_per_slot
     fitting = memory.kv_cache_budget(runner.model.device) // 2 // max(1, slot_bytes)
-    runner.max_sequences = max(1, min(fitting, _MAX_STATE_SLOTS))
-    return runner.max_sequences * slot_bytes
+    runner.max_snapshots = min(fitting // 5, _MAX_SNAPSHOTS)
+    runner.max_sequences = max(1, min(fitting - runner.max_snapshots, _MAX_STATE_SLOTS))
+    return (runner.max_sequences + runner.max_snapshots) * slot_bytes
 
 
 def _allocate(like: RaggedRunner, tokens: int, *, may_shrink: bool) -> RaggedRunner:
@@ -197,17 +199,22 @@ def is_cuda(device: torch.device) -> bool:
 
 
 def _is_paged(runner: RaggedRunner) -> bool:
-    return runner.make_attention == PagedAttention.from_spans
+    attention = runner.make_attention
+    return isinstance(attention, DeviceBlockTables) or attention == PagedAttention.from_spans
 
 
 def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> RaggedRunner:
-    if fused_llama.supports(model):
+    is_quantized = getattr(model, "is_quantized", False)
+    if fused_llama.supports(model) and not is_quantized:
         with _fast_path("the fused Llama layers"):
             runner = check.verify(replace(runner, model=fused_llama.FusedLlama(model)))
     if is_cuda(model.device):
         with _fast_path("the paged attention kernel"):
             self_check.check_paged_attention(check, runner)
-            runner.make_attention = PagedAttention.from_spans
+            if isinstance(runner, llama4.Llama4Runner):  # it makes further tables for its chunks at each step
+                runner.make_attention = PagedAttention.from_spans
+            else:
+                runner = check.verify(replace(runner, make_attention=DeviceBlockTables(model.device)))
         if _is_paged(runner) and isinstance(runner.model, fused_llama.FusedLlama):
             with _fast_path("the fused Triton kernels"):
                 runner = check.verify(replace(runner, model=runner.model.with_triton_kernels()))
@@ -215,7 +222,7 @@ def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> Ragg
         with _fast_path("reading shared prefixes once"):
             check.verify(replace(runner, make_attention=partial(TorchAttention, min_shared_blocks=0)))
             runner.make_attention = partial(TorchAttention, min_shared_blocks=_MIN_SHARED_BLOCKS)
-        if model.dtype == torch.float32:
+        if model.dtype == torch.float32 and not is_quantized:
             with _fast_path("16-bit weights"):
                 if isinstance(runner.model, fused_llama.FusedLlama):
                     model.to("meta")  # so that each matrix is freed once it has been replaced

@@ -28,7 +28,7 @@ _HALF_TOLERANCES = 0.05, 0.25  # the least and the most
 CHECK_CACHE_TOKENS = 3 * BLOCK_SIZE
 _WINDOW = 24
 # Where each sequence's new tokens start and end: decode, jump-forward and prefill, in two sizes of step.
-_ATTENTION_CASES = [(150, 151), (0, 7), (61, 70)], [(40, 41), (5, SMALL_STEP + 6)]
+_ATTENTION_CASES = [(150, 151), (0, 7), (61, 70)], [(600, 601), (5, SMALL_STEP + 6)]
 
 
 class _CheckTexts(NamedTuple):

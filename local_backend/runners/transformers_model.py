@@ -23,6 +23,10 @@ class TransformersModel:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.device = model.device
+        # That warning looks for padding in the tokens, which waits for the device. A ragged batch has none.
+        for module in model.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                module.warn_if_padding_and_no_attention_mask = lambda *given: None  # type: ignore[method-assign]
 
     def hidden_states(self, batch: ForwardBatch) -> torch.Tensor:
         output = self._model(

@@ -90,6 +90,12 @@ def test_mixtures_of_experts_get_graphs(monkeypatch, family):
     assert runner.sizes == (4, 28)
 
 
+def test_a_padding_token_in_the_config_costs_no_graphs(monkeypatch):
+    monkeypatch.setattr(graphs, "CAPTURE_SIZES", (4,))
+    model = random_model("GPT2", num_hidden_layers=1, num_attention_heads=1, pad_token_id=0)
+    assert isinstance(selection.choose_runner(model, 112, 112), graphs.CUDAGraphRunner)
+
+
 def test_a_model_that_waits_for_the_gpu_keeps_the_kernel_and_gets_no_graphs():
     model = random_model("Mixtral", **ONE_LAYER | EXPERTS["Mixtral"])
     model.set_experts_implementation("eager")  # a loop over the experts that were hit

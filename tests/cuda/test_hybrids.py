@@ -6,6 +6,7 @@ import torch
 from benchmarks.gpu import rehearsal
 from local_backend.engine.block_pool import BlockTable
 from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.kernels.cuda.block_tables import DeviceBlockTables
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.runners import selection, transformers_model
 from local_backend.runners.hybrid import HybridRunner
@@ -41,7 +42,7 @@ def test_a_hybrid_gets_the_attention_kernel_and_no_graphs():
     with rehearsal.rehearsal():
         runner = selection.choose_runner(hybrid_model("Lfm2", num_key_value_heads=1), 112, 112)
     assert isinstance(runner, HybridRunner)
-    assert runner.make_attention == PagedAttention.from_spans
+    assert isinstance(runner.make_attention, DeviceBlockTables)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:local_backend")

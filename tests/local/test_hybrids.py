@@ -140,7 +140,7 @@ def test_state_counts_in_the_memory_budget_and_more_sequences_take_turns(monkeyp
     budget = 100 * slot_bytes + 1000 * slots
     monkeypatch.setattr(selection.memory, "kv_cache_budget", lambda device: budget)
     runner = selection.choose_runner(hybrid_model("Qwen3_5Text"), None, 10**6)
-    assert runner.max_sequences == 50
+    assert (runner.max_sequences, runner.max_snapshots) == (40, 10)
     assert runner.cache_tokens * token_bytes == pytest.approx(budget - 50 * slot_bytes, abs=16 * token_bytes)
     assert selection.memory.tensor_bytes(runner.state_cache) == slot_bytes  # the others are not yet needed
 
@@ -243,6 +243,31 @@ def test_callers_of_every_kind_get_what_the_plain_forward_pass_gives(tmp_path, m
     assert len(expected[4][2]) == 5
     assert expected[5][1]
     assert isinstance(runners[0], HybridRunner)
+
+
+@pytest.mark.parametrize("case", ONE_OF_EACH_KIND)
+def test_a_shared_prefix_is_computed_twice_and_then_starts_from_a_snapshot(tmp_path, monkeypatch, case):
+    save_small(tmp_path, hybrid_model(case))
+    # The longest takes more than a step, and the last two leave the first at other places.
+    stems = [SENTENCE * 14, SENTENCE * 5 + "#" * 70, "%" + SENTENCE * 3]
+
+    async def main(max_snapshots):
+        monkeypatch.setattr(selection, "_MAX_SNAPSHOTS", max_snapshots)
+        async with AsyncClient(tmp_path, backend="local", local=LocalOptions(cache_tokens=2048)) as client:
+            results = []
+            for stem in stems * 2:
+                calls = [client.chat(f"{stem}{end}", max_tokens=5, logprobs=True) for end in "abcde"]
+                results += await asyncio.gather(*calls)
+        logprobs = [one.logprob for result in results for one in result.choices[0].logprobs.content]
+        return logprobs, [result.usage.prompt_tokens_details.cached_tokens for result in results]
+
+    expected, cached = asyncio.run(main(0))
+    assert not any(cached)
+    for max_snapshots in (1, 32):
+        found, cached = asyncio.run(main(max_snapshots))
+        assert found == pytest.approx(expected, abs=1e-3)
+        assert sum(count > 256 for count in cached[:5]) == 3
+        assert all(cached[15:]) == (max_snapshots > 1)
 
 
 def test_slots_are_reused_without_the_garbage_collector(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import huggingface_hub
 import PIL.Image
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from pydantic import BaseModel, Field
@@ -323,6 +324,8 @@ def test_a_model_whose_cache_is_wrong_after_a_picture_is_refused(load, monkeypat
 
 def test_models_that_take_no_pictures_say_why(load, small_folder, tmp_path):
     save_vision_model(tmp_path / "qwen", "Qwen3_5")
+    weights = safetensors.torch.load_file(path := tmp_path / "qwen/model.safetensors")
+    safetensors.torch.save_file({name: one for name, one in weights.items() if "visual." not in name}, path)
     shutil.copytree(load("Llava").folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))
     for folder, words in [
         (small_folder, "reads only text"),
@@ -334,13 +337,8 @@ def test_models_that_take_no_pictures_say_why(load, small_folder, tmp_path):
         assert caught.value.code == "no_vision"
 
 
-def test_qwen_3_5_is_right_where_it_is_loaded_with_its_tower(tmp_path, monkeypatch):
+def test_qwen_3_5_takes_pictures_beside_batched_text(tmp_path):
     model, processor = save_vision_model(tmp_path, "Qwen3_5")
-    monkeypatch.setattr(
-        transformers.AutoModelForCausalLM,
-        "from_pretrained",
-        transformers.AutoModelForImageTextToText.from_pretrained,
-    )
     with Client(tmp_path, backend="local") as client:
         vision = Vision(client, model, processor)
         for content in [(noise(1), "Hi", noise(2, (32, 64))), ("Hi",)]:

@@ -142,6 +142,43 @@ def test_under_pressure_every_sequence_reads_its_own_prefix_and_no_block_leaks(s
     assert any(sequence.num_cached_tokens for sequence in lengths)
 
 
+class Snapshots(dict):
+    """A state is the tokens that it has consumed."""
+
+    has_snapshot, load_snapshot = dict.__contains__, dict.__getitem__
+
+    def __bool__(self):
+        return True
+
+    def save_snapshot(self, prefix_id, sequence):
+        if len(self) == 2:
+            del self[next(iter(self))]
+        self[prefix_id] = sequence.past_key_values
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_recurrent_sequence_starts_only_from_its_own_state(seed):
+    rng, pool = random.Random(seed), BlockPool(30)
+    scheduler = Scheduler(pool, max_batch=4, max_step_tokens=40, snapshots=Snapshots())
+    stems = [rng.choices(range(2), k=150) for _ in range(2)]
+    calls = [(rng.choice(stems)[: rng.choice([9, 50, 70, 150])], rng.choice([1, 1, 3])) for _ in range(20)]
+    sequences = []
+    while calls or scheduler.sequences:
+        while calls and rng.random() < 0.2:
+            sequences += add_call(scheduler, *calls.pop())
+        scheduled = scheduler.schedule()
+        assert scheduled or not scheduler.sequences
+        for sequence, span in scheduled:
+            assert (sequence.past_key_values or []) == sequence.tokens[: span.start]
+            sequence.past_key_values = sequence.tokens[: span.end]
+            scheduler.mark_computed(span)
+            if not sequence.num_pending:
+                sequence.tokens += rng.choices(range(2), k=rng.randint(1, 20))
+                sequence.finished = len(sequence.tokens) > 170
+    assert pool.num_free_blocks == pool.num_blocks
+    assert any(sequence.num_cached_tokens for sequence in sequences)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_the_shortcut_for_decode_schedules_what_the_full_scheduler_does(seed):
     def run(has_shortcut):
