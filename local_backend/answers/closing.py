@@ -211,11 +211,12 @@ class Closer:
         text, members = section.part.text, self._plan.layout.syntax.members
         if members is None or section.tool is None:
             return _Cut(section, mark[1], rest := text[mark[0] : spot.offset], ending, rest + ending.text)
+        try:
+            whole = members.write(text[: spot.offset] + ending.text)
+        except RecursionError:  # the model nests without end, so an earlier spot must do
+            return None
         # The last tokens may have begun markup that the ending does not have, such as a comma.
-        whole, index = (
-            members.write(text[: spot.offset] + ending.text),
-            bisect.bisect_left(section.marks, mark),
-        )
+        index = bisect.bisect_left(section.marks, mark)
         for length, keep in reversed(section.marks[max(0, index - _MAX_TRIED) : index + 1]):
             kept = section.written[: section.written_by[keep]]
             if keep >= self.num_safe and whole.startswith(kept):

@@ -6,6 +6,7 @@ the tokens that they share are forced, and the model chooses where they differ.
 
 import itertools
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ from local_backend.chat.formats import ToolCallSyntax
 from local_backend.chat.layout import ReplyLayout
 from local_backend.chat.parser import Detokenizer
 from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
-from local_backend.tensors import BoolMask
+from local_backend.tensors import Bitmask, BoolMask
 from local_backend.tokenizer.markers import MarkerTable
 from local_backend.tokenizer.vocabulary import Vocabulary
 
@@ -46,9 +47,16 @@ class ChatConstraint(TokenConstraint):
         """By the text that is held back, in the present stage."""
         self._endings = {self._markers.tokens[one] for one in self._layout.markers if self._layout.strict}
         """The special token that ends a constrained answer, if the model has one."""
+        self._drafting = TokenConstraint()
+        """Drafts go to this alone, so they are made only in content that no marker can end."""
 
     def next_step(self) -> ForcedTokens | TokenMask | None:
         parser = self._parser
+        if parser.stage == "content" and not self._layout.markers:
+            step = self._in_answer() if self._layout.strict else TokenMask()
+            self._drafting = self._answer.constraint if self._answer else self._drafting
+            self.can_rewind, self.is_json = self._drafting.can_rewind, self._drafting.is_json
+            return step
         if parser.is_free:
             return self._in_free_text()
         if parser.stage == "arguments":
@@ -84,6 +92,8 @@ class ChatConstraint(TokenConstraint):
             self._answer = self._new_answer()
         elif is_answer and self._answer is not None and not self._answer.accept_token(token):
             self._answer = None
+        elif not is_answer and self._is_at_answer and parser.held not in ("", start.opening):
+            self._answer = None  # the token ran on past the answer's opening, into a call
 
     def replay_token(self, token: int) -> None:
         """Inside a grammar, the token need not be the one that it would force."""
@@ -93,6 +103,21 @@ class ChatConstraint(TokenConstraint):
         elif arguments is None or (isinstance(arguments, _JsonArguments) and arguments.awaits_space):
             self.next_step()
         self.accept_token(token)
+
+    def lookahead(self) -> AbstractContextManager[None]:
+        return self._drafting.lookahead()
+
+    def allows(self, token: int) -> bool:
+        return self._drafting.allows(token)
+
+    def accept_draft(self, token: int) -> list[int] | None:
+        return self._drafting.accept_draft(token)
+
+    def forced_bytes(self) -> bytes:
+        return self._drafting.forced_bytes()
+
+    def bitmask(self) -> Bitmask | None:
+        return self._drafting.bitmask()
 
     @property
     def _is_at_answer(self) -> bool:

@@ -4,6 +4,7 @@ import jsonschema
 import pytest
 
 from hfclient.types.constraints import JsonSchema
+from tests.support.parts import small_tokenizer
 from tests.support.replies import (
     END_TOKENS,
     FAMILIES,
@@ -230,3 +231,45 @@ def test_a_template_that_shows_no_call_gets_the_syntax_that_its_tokens_belong_to
     assert model.says(script, tools=tools).calls == calls
     history = [*QUESTION, calling(calls), {"role": "tool", "tool_call_id": "random000", "content": "done"}]
     assert f"assistant: {script}<|im_end|>tool: done" in model.prompt(history, tools=tools)
+
+
+def test_our_syntax_stands_in_where_the_name_follows_the_arguments():
+    template = FAMILIES["named_ids"].replace(
+        "{{ c.id }}<|arguments|>{{ c.function.arguments | tojson }}",
+        "{{ c.function | tojson(sort_keys=true) }}",
+    )
+    script = '<tool_call>[{"name": "f", "arguments": {}}]</tool_call>'
+    assert ScriptedModel(template, END_TOKENS).says(script, tools=[tool("f", {})]).calls == [("f", {})]
+
+
+def test_thoughts_that_only_the_tokenizers_response_template_declares(monkeypatch):
+    declared = {"fields": {"reasoning_content": {"open": "<hm>", "close": "</hm>"}}}
+    monkeypatch.setattr(small_tokenizer(), "response_template", declared)
+    reply = ScriptedModel(FAMILIES["python"], END_TOKENS).says("<hm>Well.</hm>Yes.")
+    assert (reply.reasoning, reply.text) == ("Well.", "Yes.")
+
+
+def test_templates_that_need_more_than_the_messages():
+    """One loops over the tools though there are none, and one joins the arguments to a string."""
+    joined = FAMILIES["named_ids"].replace("c.function.arguments | tojson", "'' + c.function.arguments")
+    model = ScriptedModel("{% for t in tools %}{% endfor %}" + joined, END_TOKENS)
+    assert '<|arguments|>{"a": "é"}<|done|>' in model.prompt([*QUESTION, calling([("f", {"a": "é"})])])
+
+
+def test_an_answer_cannot_follow_a_token_that_began_a_call():
+    model = ScriptedModel(FAMILIES["xml"], END_TOKENS, added=["\n\n<"])
+    form = JsonSchema({"type": "array", "items": INTEGER}, "list")
+    reply = model.says("Hm</think>\n\n<[1]", tools=[tool("f", {})], constraint=form)
+    assert (reply.text, reply.calls) == ("", [("f", {})])
+
+
+@pytest.mark.parametrize("markers", ["special", "added", "plain"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_whatever_follows_a_thought_is_a_valid_answer_or_call(family, markers):
+    tools, form = [tool("f", {"a": {"type": "boolean"}})], JsonSchema({"enum": [1, 12]}, "number")
+    for seed in range(6):
+        reply = scripted(family, markers).babbles(seed, form, tools=tools)
+        if reply is not None and reply.calls:
+            check_valid(tools, reply)
+        elif reply is not None:
+            assert reply.text in ("1", "12", "1.0", "12.0")

@@ -10,6 +10,7 @@ import transformers
 
 import hfclient as hf
 from hfclient import Client, LocalOptions, Quoted
+from local_backend.engine.request import RequestState
 from tests.support.parts import MODEL, Person, Say, random_model, weather
 from tests.support.replies import END_TOKENS, FAMILIES, NO_THINKING, calling, markers_of, written
 
@@ -123,6 +124,21 @@ class TestChannels:
         )
         result = client.chat("Hi", tools=[weather])
         assert (result.reasoning, result.text, calls_of(result)) == ("Hm. I look.", "", PARIS)
+
+    @pytest.mark.parametrize("form", [None, {"type": "object"}])
+    def test_the_answer_is_drafted(self, client, puppet, monkeypatch, form):
+        accepted, accept = [], RequestState.accept
+
+        def counted(*arguments):
+            accepted.append(accept(*arguments))
+            return accepted[-1]
+
+        monkeypatch.setattr(RequestState, "accept", counted)
+        name = "Ana Maria de la Cruz y Santa Teresa of the Old House by the River"
+        text = json.dumps({"name": name, "age": 31})
+        puppet.wants(written("channels", {"role": "assistant", "content": text, "reasoning": "Hm."}))
+        assert client.chat(f"She is {name}, 31.", response_format=form).text == text
+        assert sum(accepted) > 0
 
     def test_an_answer_can_be_continued(self, client, puppet):
         puppet.wants(" red")

@@ -88,7 +88,7 @@ class ScriptedModel:
 
         return self._generate(choose, messages, constraint, params)
 
-    def babbles(self, seed, **params):
+    def babbles(self, seed, constraint=None, **params):
         """Any allowed token, with a liking for those of markup so that the reply ends."""
         rng = random.Random(seed)
         weights = np.array([1 + 30 * bool(re.search(rb"""[][<>{}(),"'\n/|]""", name)) for name in self.names])
@@ -96,7 +96,7 @@ class ScriptedModel:
         def choose(said, allowed):
             return rng.choices(range(len(weights)), weights * allowed)[0]
 
-        return self._generate(choose, QUESTION, None, params)
+        return self._generate(choose, QUESTION, constraint, params)
 
     def _text(self, tokens):
         return b"".join(self.names[token] for token in tokens).decode(errors="replace")

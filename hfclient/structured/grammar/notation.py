@@ -169,7 +169,7 @@ class MemberSyntax(NamedTuple):
 
 
 def read_json(text: str) -> Any:
-    return json.loads(text, parse_int=NumberText, parse_float=NumberText)
+    return json.loads(text, parse_int=NumberText, parse_float=NumberText, parse_constant=NumberText)
 
 
 def type_of(value: object) -> str:
