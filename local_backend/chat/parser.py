@@ -311,7 +311,8 @@ class Detokenizer:
                     return ParsedDelta("", text, [])
                 self.reasoning_tokens = self._num_tokens
                 return ParsedDelta(text, "", [])
-        return self._parse(self._utf8.decode(piece) + self._symbols.get(token, ""))
+        symbol = self._symbols.get(token, "")  # half a character must not linger into what a marker begins
+        return self._parse(self._utf8.decode(piece, final=bool(symbol)) + symbol)
 
     def flush(self) -> ParsedDelta:
         """The text held back as a possible marker or stop string. An incomplete character is dropped."""

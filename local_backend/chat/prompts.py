@@ -103,9 +103,8 @@ class PromptBuilder:
             text, history[-1] if continues else None, request, tools, is_off
         )
         syntax = replace(syntax, num_earlier=messages.count_calls(history))
-        if syntax.after_thought and any(
-            text.endswith(one.closing) for one in self.format.thoughts[:1] if not one.separator.strip()
-        ):
+        closings = tuple(one.closing for one in self.format.thoughts[:1] if not one.separator.strip())
+        if syntax.after_thought and text.endswith(closings):  # the white space after it is left to the model
             syntax = replace(syntax, first=syntax.after_thought)
         if tools.choice == "named":
             syntax = replace(syntax, between="")

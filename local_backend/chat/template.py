@@ -175,7 +175,10 @@ class ChatTemplate:
         """Given a mapping, some templates fail, some print its `repr`, and some escape what we would not."""
         arguments = {"a": (value := f"{self._sentinel}\u00e9")}
         call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        turns: list[ChatMessage] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
         text = self._attempt(turns, [_PROBE_TOOL])
         if value in text and repr(arguments) not in text:
             return False

@@ -76,6 +76,7 @@ class ChatConstraint(TokenConstraint):
     def accept_token(self, token: int) -> None:
         parser = self._parser
         stage, start, calls, is_answer = parser.stage, parser.start, parser.calls, self._is_at_answer
+        named_tool = parser.named_tool
         self._detokenizer.feed(token, self._vocabulary.token_bytes[token])
         if parser.stage != stage or parser.start is not start or parser.calls != calls:
             self._paths = self._arguments = None
@@ -85,7 +86,7 @@ class ChatConstraint(TokenConstraint):
         elif self._paths is not None:
             self._paths = [path[1:] for path in self._paths if path[:1] == [token]]
         named, self._named = self._named, None
-        if named is not None and parser.stage == "arguments":
+        if named is not None and parser.stage == "arguments" and parser.tool == named_tool:
             self._arguments = named.constraint
             self._arguments.accept_token(token)
         if parser.start is not start:  # the old answer may have consumed a part of the opening tag

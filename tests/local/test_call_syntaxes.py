@@ -133,8 +133,8 @@ def test_unlisted_keys_and_a_union_at_the_root(speaker):
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_parallel_calls_of_tools_whose_names_begin_alike(speaker, choice):
-    tools = [tool("book", {"n": INTEGER}, []), tool("book_again", {}), tool("boo", {})]
-    calls = [("book", {}), ("book_again", {}), ("book", {"n": 2}), ("boo", {})]
+    tools = [tool("book", {"n": INTEGER}, []), tool("book_again", {}), tool("boo", {}), tool("book2", {})]
+    calls = [("book", {}), ("book_again", {}), ("book", {"n": 2}), ("boo", {}), ("book2", {})]
     script, reply = speaker(tools, *calls, tool_choice=choice)
     assert (reply.written, reply.calls) == (script, calls)
     named = speaker(tools, calls[2], calls[0], tool_choice={"function": {"name": "book"}})[1]
@@ -273,3 +273,9 @@ def test_whatever_follows_a_thought_is_a_valid_answer_or_call(family, markers):
             check_valid(tools, reply)
         elif reply is not None:
             assert reply.text in ("1", "12", "1.0", "12.0")
+
+
+def test_half_a_character_before_a_marker_does_not_spoil_the_call():
+    model, script = scripted("python"), "\udce9<|calls|>[f()]<|calls_end|>"
+    reply = model.says(script, tools=[tool("f", {})])
+    assert (reply.text, reply.calls) == ("\ufffd", [("f", {})])

@@ -77,7 +77,7 @@ class ScriptedModel:
 
     def says(self, script, messages=QUESTION, constraint=None, otherwise="\"']}", **params):
         """It takes the script's longest allowed token. Off the script, it wants an end, or `otherwise`."""
-        wanted = script.encode()
+        wanted = script.encode(errors="surrogateescape")
 
         def choose(said, allowed):
             rest = wanted[len(said) :] if wanted.startswith(said) else b""
