@@ -89,7 +89,9 @@ class ChatConstraint(TokenConstraint):
         if named is not None and parser.stage == "arguments" and parser.tool == named_tool:
             self._arguments = named.constraint
             self._arguments.accept_token(token)
-        if parser.start is not start:  # the old answer may have consumed a part of the opening tag
+        if self._answer is not None and self._answer.constraint is self._drafting:
+            self._answer.take(token)  # an accepted draft comes with no step before it
+        elif parser.start is not start:  # the old answer may have consumed a part of the opening tag
             self._answer = self._new_answer()
         elif is_answer and self._answer is not None and not self._answer.accept_token(token):
             self._answer = None
@@ -113,6 +115,9 @@ class ChatConstraint(TokenConstraint):
 
     def accept_draft(self, token: int) -> list[int] | None:
         return self._drafting.accept_draft(token)
+
+    def replay_draft(self, tokens: list[int]) -> None:
+        self._drafting.replay_draft(tokens)
 
     def forced_bytes(self) -> bytes:
         return self._drafting.forced_bytes()
@@ -219,9 +224,12 @@ class _Candidate:
         allowed = self._mask.allowed
         if not (token == self._forced[0] if self._forced else allowed is None or allowed[token]):
             return False
+        self.take(token)
+        return True
+
+    def take(self, token: int) -> None:
         self._forced = self._forced[1:]
         self.constraint.accept_token(token)
-        return True
 
 
 class _JsonArguments:
