@@ -46,7 +46,7 @@ class MatcherCache:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        parts = vocabulary.token_bytes, vocabulary.end_tokens, vocabulary.encode_exact
+        parts = vocabulary.token_bytes, vocabulary.end_tokens, native.with_cache(vocabulary.encode_exact)
         self.tokenizer = native.new_tokenizer(*parts) if vocabulary.end_tokens else None
         self._for_worker = WorkerVocabulary(*parts)
         self._kept: dict[object, CompiledGrammar] = {}

@@ -41,14 +41,21 @@ class _TokenizerAdapter:
 
     def __init__(self, token_bytes: list[bytes], eos: int, encode: Callable[[bytes], list[int]]) -> None:
         self._encode = encode
-        # llguidance has forced text encoded whenever it meets it, and a schema's keys recur in every reply.
-        self._encode_short = functools.lru_cache(_KEPT_ENCODINGS)(encode)
         self.eos_token_id = eos
         self.tokens = [piece or f"<[{token}]>".encode() for token, piece in enumerate(token_bytes)]
         self.special_token_ids = [token for token, piece in enumerate(token_bytes) if not piece]
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._encode_short(data) if len(data) <= _SHORT_BYTES else self._encode(data)
+        return self._encode(data)
+
+
+def with_cache(encode: Callable[[bytes], list[int]]) -> Callable[[bytes], list[int]]:
+    """llguidance has forced text encoded whenever it meets it, and a schema's keys recur in every reply.
+
+    Not for a worker, whose first answer for a text is that it has no tokens yet.
+    """
+    cached = functools.lru_cache(_KEPT_ENCODINGS)(encode)
+    return lambda data: cached(data) if len(data) <= _SHORT_BYTES else encode(data)
 
 
 def new_tokenizer(
