@@ -139,6 +139,22 @@ def test_a_picture_is_what_a_viewer_shows(data, shown):
         assert (found.size, found.tobytes()) == (expected.size, expected.tobytes())
 
 
+def test_unreadable_exif_is_no_damage():
+    data = saved(noise(0), exif=b"Exif\0\0junk")
+    assert seen_by_a_plain_server(Image(data)).size == pixels.decode(data, "It").size == noise(0).size
+
+
+def test_a_white_drawing_on_nothing_is_shown_on_black():
+    drawing = PIL.Image.new("RGBA", (2, 1), (255, 255, 255, 0))
+    drawing.putpixel((1, 0), (255, 255, 255, 255))
+    assert seen_by_a_plain_server(Image(drawing)).tobytes() == bytes([0, 0, 0, 255, 255, 255])
+
+
+def test_pixels_that_are_too_many_for_a_png_go_as_a_jpeg():
+    photo = PIL.Image.frombytes("RGB", (3000, 2400), random.Random(0).randbytes(3000 * 2400 * 3))
+    assert repr(Image(photo)).startswith("<Image: image/jpeg, 3000x2400")
+
+
 def test_a_large_photograph_that_is_turned_stays_a_jpeg():
     (exif := PIL.Image.Exif())[0x0112] = 6
     photo = saved(PIL.Image.new("RGB", (2000, 1200), "red"), "JPEG", exif=exif)

@@ -21,6 +21,8 @@ from local_backend.loading.hub import ADAPTER_CONFIG, ModelFiles
 # What these add depends on the input. Some would also load further models as they are attached.
 _UNMERGEABLE_TYPES = ("ADAPTION_PROMPT", "POLY", "SHADOW", "XLORA")
 _UNMERGEABLE_SETTINGS = ("alora_invocation_tokens", "arrow_config")
+# They changed the base weights before training, by chance or from data, so a load cannot repeat that.
+_UNREPEATABLE_INITS = ("pissa_niter", "lora_ga", "corda", "astra")
 _PROBE_TOKENS = 16
 _CHECK_BASE = f"Check base_model_name_or_path in its {ADAPTER_CONFIG}."
 
@@ -63,21 +65,26 @@ class Adapter:
             raise self._unmergeable(f"it is of the type {kind}")
         if setting := next(filter(content.get, _UNMERGEABLE_SETTINGS), None):
             raise self._unmergeable(f"it has {setting}")
+        if (init := str(content.get("init_lora_weights"))).lower().startswith(_UNREPEATABLE_INITS):
+            raise errors.Unsupported(
+                f"The adapter {files.name} was trained on base weights that {init} had changed, "
+                "and it does not hold those changes.",
+                hint="Save it merged, or with save_pretrained(path_initial_model_for_weight_conversion=...).",
+            )
 
     def find_base(self, above: list[ModelFiles]) -> ModelFiles:
         """The model that the config names. Whole weights beside an adapter may have it merged already."""
         name = self._config.base_model_name_or_path
         try:
-            return self._find_named(name, above)
+            base = self._find_named(name, above)
         except (errors.NotFound, errors.AuthError, errors.ConnectionFailed) as error:
             if self.files.is_whole_model():
-                warnings.warn(
-                    f"{self.files.name} is merged into the weights beside it, since its base model {name!r} "
-                    f"cannot be had. If they hold it already, remove {ADAPTER_CONFIG}.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-                return self.files
+                raise errors.Unsupported(
+                    f"{self.files.name} has an adapter whose base model {name!r} cannot be had, "
+                    "beside whole weights that may or may not hold it already.",
+                    hint=f"If they do, remove {ADAPTER_CONFIG}. If they are its base, "
+                    "set base_model_name_or_path there to their folder.",
+                ) from error
             if not isinstance(error, errors.NotFound):
                 raise
             raise errors.NotFound(
@@ -85,6 +92,14 @@ class Adapter:
                 hint=f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to a folder or a Hub id.",
                 status=404,
             ) from error
+        if base is not self.files and self.files.is_whole_model():
+            warnings.warn(
+                f"{self.files.name} is loaded as an adapter on {name}, without the whole weights beside it. "
+                f"To use those, remove {ADAPTER_CONFIG}.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return base
 
     def _find_named(self, name: str | None, above: list[ModelFiles]) -> ModelFiles:
         if not name:

@@ -204,15 +204,24 @@ def test_whole_weights_beside_an_adapter(tmp_path):
     reference = train(tmp_path)
     both = shutil.copytree(tmp_path / "adapter", tmp_path / "both")
     save_small(both, copy.deepcopy(reference).merge_and_unload())
-    assert_merged(both, reference)  # and not twice
+    with pytest.warns(RuntimeWarning, match="without the whole weights beside it"):
+        assert_merged(both, reference)  # and not twice
     (both / WEIGHTS).unlink()
     assert_merged(both, reference)
 
     shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
     assert_merged(tmp_path / "base", reference)
     moved = (tmp_path / "base").rename(tmp_path / "moved")
-    with pytest.warns(RuntimeWarning, match="merged into the weights beside it"):
-        assert_merged(moved, reference)
+    assert "may or may not hold it already" in str(refusal(moved))
+    amend(moved / "adapter_config.json", base_model_name_or_path=str(moved))
+    assert_merged(moved, reference)
+
+
+def test_an_init_that_changed_the_base_by_chance_is_refused(tmp_path):
+    train(tmp_path, lora(init_lora_weights="pissa_niter_2"))
+    assert "pissa_niter_2 had changed" in str(refusal(tmp_path / "adapter"))
+    amend(tmp_path / "adapter/adapter_config.json", init_lora_weights="lora_ga")
+    assert "lora_ga had changed" in str(refusal(tmp_path / "adapter"))
 
 
 LAYER = "base_model.model.model.layers.1.self_attn.q_proj"

@@ -7,6 +7,7 @@ transparent ground as all black, and answers all the same.
 import contextlib
 import hashlib
 import io
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -87,10 +88,16 @@ def _open(data: bytes, subject: str) -> PIL.Image.Image:
 
 def _is_plain(picture: PIL.Image.Image) -> bool:
     is_animated = picture.format not in _JPEG_FORMATS and getattr(picture, "is_animated", False)
-    is_turned = picture.getexif().get(_ORIENTATION) in range(2, 9)
-    if is_animated or is_turned or picture.mode not in _PLAIN_MODES:
+    if is_animated or _is_turned(picture) or picture.mode not in _PLAIN_MODES:
         return False
     return not picture.has_transparency_data or picture.convert("RGBA").getchannel("A").getextrema()[0] == 255
+
+
+def _is_turned(picture: PIL.Image.Image) -> bool:
+    try:
+        return picture.getexif().get(_ORIENTATION) in range(2, 9)
+    except (SyntaxError, ValueError, struct.error):  # viewers ignore EXIF that they cannot read
+        return False
 
 
 def _as_shown(picture: PIL.Image.Image, subject: str) -> PIL.Image.Image:
@@ -99,14 +106,21 @@ def _as_shown(picture: PIL.Image.Image, subject: str) -> PIL.Image.Image:
         raise headers.invalid_image(
             f"{subject} has 32-bit values, and does not say which of them is white.", "Scale it to 8 bits."
         )
-    picture = PIL.ImageOps.exif_transpose(picture)
+    picture = PIL.ImageOps.exif_transpose(picture) if _is_turned(picture) else picture.copy()
     if picture.mode.startswith("I;16"):
         picture = _as_8_bits(picture)
     if picture.has_transparency_data:
-        white = PIL.Image.new("RGBA", picture.size, "white")
-        picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
+        picture = _on_a_ground(picture.convert("RGBA"))
     shown = picture.convert("RGB")
     shown.info.clear()  # a colour profile or an orientation would no longer be true
+    return shown
+
+
+def _on_a_ground(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """White, unless the drawing itself is all white."""
+    shown = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture)
+    if shown.getcolors(1) and not picture.getchannel("A").getcolors(1):
+        return PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "black"), picture)
     return shown
 
 
@@ -120,9 +134,12 @@ def _as_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
 
 def _encode(shown: PIL.Image.Image, source_format: str | None, subject: str) -> bytes:
     file = io.BytesIO()
-    if source_format in (*_JPEG_FORMATS, "AVIF") and shown.width * shown.height > _LOSSLESS_PIXELS:
-        shown.save(file, "JPEG", quality=95)
-    else:
+    is_photograph = (
+        source_format in (*_JPEG_FORMATS, "AVIF") and shown.width * shown.height > _LOSSLESS_PIXELS
+    )
+    if not is_photograph:
         shown.save(file, "PNG", compress_level=3)
+    if is_photograph or file.tell() > headers.IMAGE_BYTES.maximum:
+        shown.save(file := io.BytesIO(), "JPEG", quality=95)
     headers.IMAGE_BYTES.check(file.tell(), f"{subject}, written out,")
     return file.getvalue()
