@@ -28,7 +28,8 @@ from local_backend.engine.sampling import (
     SamplingParams,
     start_sampling,
 )
-from local_backend.engine.scheduler import DraftTokens, InFlightToken, Scheduler, TokenSpan
+from local_backend.engine.scheduler import Scheduler
+from local_backend.engine.sequence import DraftTokens, InFlightToken, TokenSpan
 from local_backend.engine.speculative import DraftProposer
 from local_backend.loading.memory import is_out_of_memory
 from local_backend.runners import selection

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from local_backend.engine.scheduler import Sequence
+    from local_backend.engine.sequence import Sequence
 
 # What may be added to a step, as a multiple of its cost without.
 PREFILL_SHARE = 3

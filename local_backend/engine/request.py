@@ -13,7 +13,7 @@ from local_backend.chat.parser import Detokenizer
 from local_backend.constraints.base import ForcedTokens, StepDeferred, TokenConstraint, TokenMask
 from local_backend.engine.outputs import EngineOutput, FinishOutput, TokenOutput
 from local_backend.engine.sampling import SampledToken, SamplerState, SamplingInput
-from local_backend.engine.scheduler import DraftTokens, Sequence
+from local_backend.engine.sequence import DraftTokens, Sequence
 from local_backend.engine.speculative import DraftProposer, PromptLookup
 from local_backend.tensors import BoolMask, IntArray
 from local_backend.tokenizer.vocabulary import Vocabulary

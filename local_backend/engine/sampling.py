@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from local_backend.engine.scheduler import DraftTokens
+from local_backend.engine.sequence import DraftTokens
 from local_backend.kernels import nucleus
 from local_backend.runners.runner import ModelRunner
 from local_backend.tensors import Bitmask, IntArray, to_device, to_host

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from local_backend.engine.outputs import ScoreOutput
 from local_backend.engine.request import EngineRequest, check_finite
 from local_backend.engine.sampling import NO_TOKENS, SampledToken, SamplingInput, SamplingParams
-from local_backend.engine.scheduler import DraftTokens
+from local_backend.engine.sequence import DraftTokens
 from local_backend.engine.speculative import DraftProposer
 from local_backend.tensors import IntArray
 

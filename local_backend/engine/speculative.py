@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
 from local_backend.constraints.base import TokenConstraint
-from local_backend.engine.scheduler import DraftTokens
+from local_backend.engine.sequence import DraftTokens
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 _MAX_NGRAM = 4  # tokens

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE
-from local_backend.engine.scheduler import TokenSpan
+from local_backend.engine.sequence import TokenSpan
 from local_backend.tensors import IntArray
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.recurrent import RecurrentStep, StateCache
 from local_backend.loading.memory import is_out_of_memory
 from local_backend.runners.mixers import RaggedMixers

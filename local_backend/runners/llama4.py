@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.runners.batch import Attention, AttentionConfig, AttentionFactory, LayerCache
 from local_backend.runners.runner import RaggedRunner
 from local_backend.tensors import to_device

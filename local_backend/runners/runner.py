@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.runners.batch import AttentionFactory, ForwardBatch, KVCache, fill_in_flight, pack_inputs
 from local_backend.tensors import to_device
 

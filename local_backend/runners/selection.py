@@ -16,7 +16,7 @@ import torch
 
 from hfclient.errors import UsageError
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cpu import fp16_linear
 from local_backend.kernels.cuda import graphs
 from local_backend.kernels.cuda.block_tables import DeviceBlockTables

@@ -13,7 +13,7 @@ from hfclient.errors import Unsupported
 from local_backend.engine import sampling
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.sampling import SamplingInput, SamplingParams
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cuda.paged_attention import SMALL_STEP, PagedAttention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from local_backend.engine.block_pool import PromptImage
-from local_backend.engine.scheduler import TokenSpan
+from local_backend.engine.sequence import TokenSpan
 from local_backend.kernels.cuda.graphs import CUDAGraphRunner
 from local_backend.runners.runner import ModelRunner
 from local_backend.vision.model import OwnCache, VisionModel, token_types

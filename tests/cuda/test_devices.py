@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.gpu import rehearsal
 from local_backend.engine.block_pool import BlockTable
 from local_backend.engine.sampling import sample_batch
-from local_backend.engine.scheduler import DraftTokens, Sequence, TokenSpan
+from local_backend.engine.sequence import DraftTokens, Sequence, TokenSpan
 from local_backend.kernels.cuda import graphs, paged_attention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.runners import fused_llama, transformers_model

@@ -9,7 +9,7 @@ from benchmarks.gpu import rehearsal
 from hfclient import Client, LocalOptions
 from local_backend.engine import engine, sampling
 from local_backend.engine.block_pool import BlockTable
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cuda import graphs, host_sync, paged_attention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading.loader import choose_dtype

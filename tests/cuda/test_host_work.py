@@ -9,7 +9,8 @@ import torch
 
 from local_backend.engine.block_pool import BlockPool, BlockTable
 from local_backend.engine.sampling import sample
-from local_backend.engine.scheduler import Scheduler, Sequence, TokenSpan
+from local_backend.engine.scheduler import Scheduler
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels import nucleus
 from local_backend.kernels.cuda import block_tables, graphs
 from local_backend.kernels.cuda.host_sync import HostSyncError, RefuseHostSync

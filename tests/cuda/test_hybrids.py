@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.gpu import rehearsal
 from local_backend.engine.block_pool import BlockTable
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cuda.block_tables import DeviceBlockTables
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.runners import selection, transformers_model

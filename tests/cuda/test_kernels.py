@@ -7,7 +7,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cuda import paged_attention
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.kernels.torch_attention import TorchAttention

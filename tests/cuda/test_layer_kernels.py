@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cuda.paged_attention import PagedAttention
 from local_backend.kernels.cuda.triton_ops import TritonOps
 from local_backend.kernels.torch_attention import TorchAttention

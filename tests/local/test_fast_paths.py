@@ -13,7 +13,8 @@ from hfclient import Client, LocalOptions
 from local_backend.constraints.grammar import MatcherCache
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable
 from local_backend.engine.request import RequestState
-from local_backend.engine.scheduler import Scheduler, Sequence, TokenSpan
+from local_backend.engine.scheduler import Scheduler
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cpu import fp16_linear
 from local_backend.kernels.torch_attention import find_shared_prefixes
 from local_backend.runners import fused_llama, selection

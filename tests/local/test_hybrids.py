@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field
 from hfclient import AsyncClient, Client, LocalOptions, Regex
 from local_backend.engine import loaded_model
 from local_backend.engine.block_pool import BlockTable
-from local_backend.engine.scheduler import Scheduler, Sequence, TokenSpan
+from local_backend.engine.scheduler import Scheduler
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.recurrent import RecurrentStep
 from local_backend.runners import hybrid, selection
 from local_backend.runners.hybrid import HybridRunner

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from hfclient import Client, ContextOverflow, OutputTruncated, Regex, Unsupported
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.runners import selection, transformers_model
 from local_backend.runners.runner import RaggedRunner, SequentialRunner
 from tests.support.parts import SENTENCE, random_config, random_model, save_small

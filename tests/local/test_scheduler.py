@@ -6,7 +6,8 @@ import pytest
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool
 from local_backend.engine.fairness import ChoiceGroup
-from local_backend.engine.scheduler import Scheduler, Sequence
+from local_backend.engine.scheduler import Scheduler
+from local_backend.engine.sequence import Sequence
 
 
 def step(scheduler):

@@ -5,7 +5,8 @@ import random
 import torch
 
 from local_backend.engine.block_pool import BlockPool
-from local_backend.engine.scheduler import DraftTokens, Scheduler, Sequence
+from local_backend.engine.scheduler import Scheduler
+from local_backend.engine.sequence import DraftTokens, Sequence
 
 
 @torch.inference_mode()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from local_backend.engine.scheduler import TokenSpan
+from local_backend.engine.sequence import TokenSpan
 from local_backend.kernels.cuda.paged_attention import PagedAttention, cut_tiles
 from local_backend.tensors import to_device
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
-from local_backend.engine.scheduler import Sequence, TokenSpan
+from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cuda.block_tables import DeviceBlockTables
 from local_backend.kernels.cuda.host_sync import HostSyncError, RefuseHostSync
 from local_backend.kernels.cuda.paged_attention import SMALL_STEP, PagedAttention, tile_size

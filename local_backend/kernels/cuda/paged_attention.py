@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE
-from local_backend.engine.scheduler import TokenSpan
+from local_backend.engine.sequence import TokenSpan
 from local_backend.kernels.cuda import tuning
 from local_backend.runners.batch import AttentionConfig, LayerCache
 from local_backend.tensors import IntArray, to_device
