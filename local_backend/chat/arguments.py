@@ -132,8 +132,8 @@ class ArgumentReader:
 
     def _other_than_string(self, shapes: tuple[Shape, ...], lead: int) -> _Steps[bool]:
         """Take a bare value that could be a string too, if it is a value of one of `shapes`."""
-        # A model that writes null where its template has None hardly means a string.
-        words = dict(zip(self._syntax.scalars.words, JSON_WORDS, strict=True)) | {"null": "null"}
+        # A model that writes null or true where its template has None or True hardly means a string.
+        words = dict(zip((*self._syntax.scalars.words, *JSON_WORDS), JSON_WORDS * 2, strict=True))
         start = read = self._at
         until_end, text = StopFilter([self._syntax.terminator]), ""
         while True:

@@ -4,6 +4,8 @@ Templates refuse some turns, and leave out others in silence. So each form is re
 label in every message and tool call, and is used only if all the labels come out.
 """
 
+import contextlib
+import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -11,11 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from hfclient.errors import BadRequest
+from hfclient.structured.schema.references import inline_references
+from hfclient.structured.schema.traversal import subschemas
 from local_backend.chat import messages
 from local_backend.chat.formats import DEFAULT_SYNTAX, ReplyFormat, ToolCallSyntax
 from local_backend.chat.template import ChatMessage, ChatTemplate, Tool
 
 _LABEL = str(10**14 + secrets.randbelow(10**14))  # digits, which no filter of a template changes
+_INLINING_BUDGET = 2_000  # characters of repeated definitions in each tool
 
 
 @dataclass(frozen=True)
@@ -60,19 +65,39 @@ class ConversationRenderer:
         if own or not tools:
             syntax, turns, shown = own or DEFAULT_SYNTAX, history, []
             if self.format.shows_tools:
-                # Some templates concatenate the description, and fail if it is missing.
-                shown = [{**tool, "function": _with_description(tool["function"])} for tool in tools]
+                shown = list(map(_for_template, tools))
+                turns = messages.with_schemas(history, self._partly_shown(tools, shown))
             elif tools:
                 turns = messages.with_tools(history, tools, syntax)
             yield messages.with_own_ids(turns, syntax), shown, syntax
             if messages.has_tool_turns(history):
                 yield messages.with_short_ids(turns), shown, syntax
+                for keep_text in (True, False):
+                    single = messages.with_single_calls(turns, keep_text=keep_text)
+                    if own and single != turns:
+                        yield messages.with_own_ids(single, syntax), shown, syntax
+                # A call that is a message with a header of its own cannot stand inside another message.
+                has_headers = any(tags.separator.strip() for tags in self.format.thoughts[:1])
+                in_text = DEFAULT_SYNTAX if has_headers and self.format.wrapper.opening else syntax
                 if own:
-                    yield messages.with_calls_as_text(turns, syntax, keep_results=True), shown, syntax
-                yield messages.with_calls_as_text(turns, syntax), shown, syntax
+                    yield messages.with_calls_as_text(turns, in_text, keep_results=True), shown, syntax
+                yield messages.with_calls_as_text(turns, in_text), shown, syntax
         if tools:
             as_text = messages.with_calls_as_text(history, DEFAULT_SYNTAX)
             yield messages.with_tools(as_text, tools, DEFAULT_SYNTAX), [], DEFAULT_SYNTAX
+
+    def _partly_shown(self, tools: list[Tool], shown: list[Tool]) -> list[Tool]:
+        """The tools with a property that the template leaves out. Many show only the outermost ones."""
+        labelled, labels = json.loads(json.dumps(shown)), list[set[str]]()
+        for tool in labelled:
+            labels.append(_label_properties(tool["function"]["parameters"], sum(map(len, labels))))
+        if not any(labels):
+            return []
+        text = ""
+        with contextlib.suppress(Exception):  # a template is a program, and may raise anything
+            text = self.template.render([{"role": "user", "content": "a"}], labelled, self.variables)
+        found = _labels_in(text)
+        return [tool for tool, wanted in zip(tools, labels, strict=True) if not wanted <= found]
 
     def _render(self, turns: list[ChatMessage], tools: list[Tool]) -> str:
         if not self.continues:
@@ -87,7 +112,7 @@ class ConversationRenderer:
 
     def _check_all_shown(self, turns: list[ChatMessage], tools: list[Tool]) -> None:
         labelled, parts = _with_labels(turns)
-        shown = set(re.findall(rf"{_LABEL}\d{{7}}", self._render(labelled, tools)))
+        shown = _labels_in(self._render(labelled, tools))
         missing = [part for label, part in parts.items() if label not in shown]
         # A template may be written to work from its variables alone.
         if missing and (len(missing) < len(parts) or self.template.reads_messages):
@@ -126,5 +151,25 @@ def _label(number: int) -> str:
     return f"{_LABEL}{number:07d}"
 
 
-def _with_description(function: dict[str, Any]) -> dict[str, Any]:
-    return {"name": function["name"], "description": "", **function}
+def _labels_in(text: str) -> set[str]:
+    return set(re.findall(rf"{_LABEL}\d{{7}}", text))
+
+
+def _label_properties(schema: dict[str, Any], first: int) -> set[str]:
+    """Add a label to each property's name, and return the labels."""
+    labels: set[str] = set()
+    for node in list(subschemas(schema)):
+        if isinstance(properties := node.get("properties"), dict):
+            new = {_label(first + len(labels) + number): name for number, name in enumerate(properties)}
+            node["properties"] = {name + label: properties[name] for label, name in new.items()}
+            labels.update(new)
+    return labels
+
+
+def _for_template(tool: Tool) -> Tool:
+    """Few templates follow a `$ref`. Some concatenate the description, and fail if it is missing."""
+    function = tool["function"]
+    parameters = inline_references(function["parameters"], budget=_INLINING_BUDGET)
+    return tool | {
+        "function": {"name": function["name"], "description": "", **function, "parameters": parameters}
+    }

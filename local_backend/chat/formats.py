@@ -87,6 +87,8 @@ class AnswerWrapper(NamedTuple):
 
     opening: str = ""
     closing: str = ""
+    stop: str = ""
+    """With no closing, what ends an answer in a history. A model may write it in place of its end token."""
 
 
 class ReplyFormat(NamedTuple):

@@ -13,7 +13,8 @@ from local_backend.tokenizer.markers import SYMBOL
 Frames = dict[str, str | None]
 """Fixed texts, each with the tool whose arguments follow it, or with `None` if it ends the reply."""
 
-_MARKER = re.compile(rf"{SYMBOL.pattern}|<[^<>]{{1,60}}>|<\w[^<>]{{5,60}}$|\[[A-Z_]+\]")
+_NAMING_TAG = re.compile(r"<\w[^<>]{5,60}$")
+_MARKER = re.compile(rf"{SYMBOL.pattern}|<[^<>]{{1,60}}>|{_NAMING_TAG.pattern}|\[[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,14 @@ class ReplyLayout:
     @functools.cached_property
     def frames_after_text(self) -> Frames:
         """Those that may begin with one of `markers`, or with one of `triggers`."""
-        syntax, closing = self.syntax, self.wrapper.closing.lstrip()
+        syntax, closing = self.syntax, self._closing
         frames: Frames = {closing: None} if closing else {}
         return frames if self.strict else frames | self._frames(self._free_leads, syntax.middle)
 
     @functools.cached_property
     def markers(self) -> tuple[str, ...]:
         """What ends the content, wherever it comes."""
-        closing = _MARKER.match(self.wrapper.closing.lstrip())
+        closing = _MARKER.match(self._closing)
         if self.strict:
             return (closing[0],) if closing and SYMBOL.fullmatch(closing[0]) else ()
         markers = [closing[0]] if closing else []
@@ -113,6 +114,20 @@ class ReplyLayout:
         found = _MARKER.match(self.syntax.first.lstrip())
         is_usable = found and self.may_call and self.opened and not self.opened.closing.startswith(found[0])
         return found[0] if found and is_usable else None
+
+    def calls_ending(self, thought: str) -> tuple[str, str] | None:
+        """If a thought ends in calls: their marker, and their text from that marker on."""
+        syntax, marker = self.syntax, _MARKER.match(self.syntax.first.lstrip())
+        ending = (syntax.members.closing if syntax.members else "") + syntax.last
+        last = PLACEHOLDER.split(ending.rstrip())[-1].rpartition("\n")[2]
+        if not (marker and self.may_call and thought.rstrip().endswith(last)):
+            return None
+        start = thought.rfind(marker[0])
+        while start > 0 and marker[0] in syntax.between and thought[:start].rstrip().endswith(last):
+            if (earlier := thought.rfind(marker[0], 0, start)) < 0:
+                break
+            start = earlier
+        return (marker[0], thought[start:].rstrip()) if start >= 0 else None
 
     @functools.cached_property
     def marked_frames(self) -> Frames:
@@ -152,10 +167,21 @@ class ReplyLayout:
         }
 
     @property
+    def _closing(self) -> str:
+        return self.wrapper.closing.lstrip() or ("" if self.strict else self.wrapper.stop)
+
+    @property
     def _leads_after_text(self) -> list[str]:
-        syntax = self.syntax
+        syntax, first = self.syntax, self.syntax.first.lstrip()
         leads = [syntax.after_text.lstrip()] if syntax.after_text.strip() else []
-        return leads if self.wrapper.opening else list(dict.fromkeys([syntax.first.lstrip(), *leads]))
+        if self.wrapper.opening:
+            return leads
+        # Models leave out the marker before a tag that holds the tool's name, such as `<function=`.
+        if (marker := _MARKER.match(first)) and _NAMING_TAG.fullmatch(
+            inner := first[marker.end() :].lstrip()
+        ):
+            leads.append(inner)
+        return list(dict.fromkeys([first, *leads]))
 
     @property
     def _free_leads(self) -> list[str]:

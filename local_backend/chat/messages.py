@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -12,7 +13,7 @@ from hfclient.errors import BadRequest, Unsupported
 from hfclient.structured.instructions import with_instruction, without_redundant_titles
 from hfclient.types.request import PREFIX_KEYS
 from local_backend.chat.formats import ToolCallSyntax
-from local_backend.chat.template import ChatMessage, Tool
+from local_backend.chat.template import IMAGE_MARK, ChatMessage, Tool
 
 RESULT_TAGS = ("<tool_response", "</tool_response")
 CALL_TAGS = ("<tool_call", "</tool_call")
@@ -40,7 +41,21 @@ def normalise_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
         names |= {str(call.get("id")): call["function"]["name"] for call in turn.get("tool_calls", ())}
         if turn["role"] == "tool" and (name := names.get(str(turn.get("tool_call_id")))):
             turn.setdefault("name", name)
-    return turns
+    return _with_results_in_order(turns)
+
+
+def _with_results_in_order(turns: list[ChatMessage]) -> list[ChatMessage]:
+    """Each run of results in the order of its calls, which is all that ties them where no id is shown."""
+    ordered: list[ChatMessage] = []
+    for are_results, group in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        # Pictures are matched to their marks by order, so two of them must not change places.
+        if are_results and ordered and sum(IMAGE_MARK in turn["content"] for turn in run) < 2:
+            ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())]
+            if all(turn.get("tool_call_id") in ids for turn in run):
+                run.sort(key=lambda turn: ids.index(turn.get("tool_call_id")))
+        ordered += run
+    return ordered
 
 
 def _normalise_message(message: ChatMessage) -> ChatMessage:
@@ -51,7 +66,8 @@ def _normalise_message(message: ChatMessage) -> ChatMessage:
     if not all(map(_is_text_part, parts)) or turn.get("audio") or turn.get("images"):
         raise Unsupported(
             "The local backend reads only text parts.",
-            hint="Send images and audio to a server, and other data as a JSON string.",
+            hint="Pass a picture as Image(...) in the content. "
+            "Send audio to a server, and other data as a JSON string.",
         )
     content = "\n".join(part["text"] for part in parts)
     if call := turn.pop("function_call", None):
@@ -123,6 +139,30 @@ def with_short_ids(turns: list[ChatMessage]) -> list[ChatMessage]:
     return turns
 
 
+def with_single_calls(turns: list[ChatMessage], *, keep_text: bool) -> list[ChatMessage]:
+    """A turn for each call, followed by its result. Without `keep_text`, any text gets a turn before them."""
+    written: list[ChatMessage] = []
+    waiting: list[ChatMessage] = []
+    for turn in turns:
+        if turn["role"] != "tool":
+            written += waiting
+            waiting = []
+        elif waiting:
+            ids = [one["tool_calls"][0].get("id") for one in waiting]
+            count = ids.index(turn.get("tool_call_id")) + 1 if turn.get("tool_call_id") in ids else 1
+            written += waiting[:count]
+            waiting = waiting[count:]
+        if not (calls := turn.get("tool_calls")):
+            written.append(turn)
+            continue
+        waiting = [{"role": turn["role"], "content": "", "tool_calls": [call]} for call in calls]
+        if keep_text or not turn["content"].strip():
+            waiting[0] = turn | {"tool_calls": calls[:1]}
+        else:
+            written.append({key: value for key, value in turn.items() if key != "tool_calls"})
+    return written + waiting
+
+
 def with_calls_as_text(
     turns: list[ChatMessage], syntax: ToolCallSyntax, *, keep_results: bool = False
 ) -> list[ChatMessage]:
@@ -152,6 +192,15 @@ def with_tools(turns: list[ChatMessage], tools: list[Tool], syntax: ToolCallSynt
     for request, name, arguments in _EXAMPLES:
         lines.append(f"\nUser: {request}\nAssistant: {syntax.write([(name, _json(arguments))])}")
     return with_instruction(turns, "\n".join(lines))
+
+
+def with_schemas(turns: list[ChatMessage], tools: list[Tool]) -> list[ChatMessage]:
+    """For tools that the template lists with only a part of their parameters."""
+    lines = [
+        f"The JSON schema of {one['name']}'s arguments: {_json(without_redundant_titles(one['parameters']))}"
+        for one in (tool["function"] for tool in tools)
+    ]
+    return with_instruction(turns, "\n".join(lines)) if lines else turns
 
 
 def with_plain_roles(turns: list[ChatMessage], *, keep_system: bool) -> list[ChatMessage]:

@@ -84,6 +84,10 @@ class ReplyParser:
         return self.stage == "reasoning" or (self.stage == "content" and not self._layout.strict)
 
     @property
+    def in_thought(self) -> bool:
+        return self.stage == "reasoning" or (self.stage == "start" and self._unbegun is not None)
+
+    @property
     def named_tool(self) -> str | None:
         """The tool whose frame is whole, where it may yet grow into that of a longer name."""
         return self._frames.get(self._held) if self.stage == "frame" else None
@@ -97,7 +101,7 @@ class ReplyParser:
     def finish(self) -> ParsedDelta:
         """Flush the text that was held back as the possible start of a marker."""
         held, layout = self.held, self._layout
-        if self.stage == "reasoning" or (self.stage == "start" and self._unbegun):
+        if self.in_thought:
             return _without_symbols(ParsedDelta(reasoning=held))
         is_call = self.stage == "frame" and self.closing_text() is None
         if self.stage == "start":
@@ -120,10 +124,13 @@ class ReplyParser:
 
     def closing_text(self) -> str | None:
         """The text that ends the reply, or `None` if a call has begun."""
-        endings = [
-            frame for frame, name in self._frames.items() if name is None and frame.startswith(self.held)
-        ]
-        return endings[0].removeprefix(self.held) if endings else None
+        held = self.held
+        for ending in (frame for frame, name in self._frames.items() if name is None):
+            if ending.startswith(held):
+                return ending.removeprefix(held)
+            if held.startswith(ending) and held.removeprefix(ending).isspace():
+                return ""
+        return None
 
     def pending_markers(self) -> list[tuple[str, list[str]]]:
         """In free text, what would now complete a marker, each with the only texts that may follow it."""

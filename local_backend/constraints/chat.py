@@ -4,10 +4,11 @@ Free text is only watched for markers. Fixed text follows the tokenizer's own en
 the tokens that they share are forced, and the model chooses where they differ.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from local_backend.chat.formats import ToolCallSyntax
 from local_backend.chat.layout import ReplyLayout
 from local_backend.chat.parser import Detokenizer
 from local_backend.constraints.base import ConstraintFactory, ForcedTokens, TokenConstraint, TokenMask
+from local_backend.constraints.dictation import dictate
 from local_backend.tensors import Bitmask, BoolMask
 from local_backend.tokenizer.markers import MarkerTable
 from local_backend.tokenizer.vocabulary import Vocabulary
@@ -48,11 +50,16 @@ class ChatConstraint(TokenConstraint):
         self._endings = {self._markers.tokens[one] for one in self._layout.markers if self._layout.strict}
         """The special token that ends a constrained answer, if the model has one."""
         self._drafting = TokenConstraint()
-        """Drafts go to this alone, so they are made only in content that no marker can end."""
+        """Drafts go to this alone, so they are only in content that has no marker but the stop."""
+        self._stop = self._markers.tokens.get(self._layout.wrapper.stop)
+        self._has_markers = any(
+            self._markers.tokens.get(one, -1) != self._stop for one in self._layout.markers
+        )
+        self._thought: list[int] = []
 
     def next_step(self) -> ForcedTokens | TokenMask | None:
         parser = self._parser
-        if parser.stage == "content" and not self._layout.markers:
+        if parser.stage == "content" and not self._has_markers:
             step = self._in_answer() if self._layout.strict else TokenMask()
             self._drafting = self._answer.constraint if self._answer else self._drafting
             self.can_rewind, self.is_json = self._drafting.can_rewind, self._drafting.is_json
@@ -77,6 +84,8 @@ class ChatConstraint(TokenConstraint):
         parser = self._parser
         stage, start, calls, is_answer = parser.stage, parser.start, parser.calls, self._is_at_answer
         named_tool = parser.named_tool
+        if parser.in_thought:
+            self._thought.append(token)
         self._detokenizer.feed(token, self._vocabulary.token_bytes[token])
         if parser.stage != stage or parser.start is not start or parser.calls != calls:
             self._paths = self._arguments = None
@@ -111,10 +120,10 @@ class ChatConstraint(TokenConstraint):
         return self._drafting.lookahead()
 
     def allows(self, token: int) -> bool:
-        return self._drafting.allows(token)
+        return token != self._stop and self._drafting.allows(token)
 
     def accept_draft(self, token: int) -> list[int] | None:
-        return self._drafting.accept_draft(token)
+        return None if token == self._stop else self._drafting.accept_draft(token)
 
     def replay_draft(self, tokens: list[int]) -> None:
         self._drafting.replay_draft(tokens)
@@ -154,21 +163,42 @@ class ChatConstraint(TokenConstraint):
                 for token, beyond in self._markers.tokens_starting_with(rest)
                 if not any(follower.startswith(beyond) for follower in followers)
             ]
-            # An end token inside the reasoning closes it instead, so that the answer still follows.
-            closing = (
-                ForcedTokens(self._markers.encode(parser.thought.closing)) if self._layout.strict else None
-            )
-            mask = TokenMask(~self._vocabulary.mask(forbidden) if forbidden else None, closing)
+            mask = TokenMask(~self._vocabulary.mask(forbidden) if forbidden else None, self._instead_of_end())
             self._free_masks[parser.held] = mask
         return mask
+
+    def _instead_of_end(self) -> ForcedTokens | None:
+        """An end token inside a thought closes it instead, so that the answer or the call still follows."""
+        parser = self._parser
+        if parser.in_thought:
+            return ForcedTokens(self._markers.encode(parser.thought.closing))
+        is_empty = (
+            parser.stage == "start" and parser.start is not self._layout.start() and not parser.held.strip()
+        )
+        return self._calls_of_thought if is_empty else None
+
+    @functools.cached_property
+    def _calls_of_thought(self) -> ForcedTokens | None:
+        """A model that ended its thought with calls, and has no more to say, takes them for made."""
+        if not self._thought:
+            return None
+        thought = self._markers.decode(self._thought).rpartition(self._parser.thought.closing)[0]
+        if (found := self._layout.calls_ending(thought)) is None:
+            return None
+        marker, calls = found
+        checker = ChatConstraint(replace(self._layout, opened=None), self._markers, None, self._tools)
+        tokens = dictate(checker, self._markers, calls)
+        # Calls that are not valid are begun for the model, which then writes them under their grammar.
+        is_valid = tokens and checker._parser.stage == "frame" and checker._parser.closing_text() == ""
+        return ForcedTokens(tokens if is_valid else self._markers.encode(marker))
 
     def _in_fixed_text(self, paths: list[list[int]]) -> ForcedTokens | TokenMask | None:
         if not any(paths):
             return None
         agreed = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*paths, strict=False))
-        if shared := [column[0] for column in agreed]:
-            return ForcedTokens(shared)
         tokens, closing = {path[0] for path in paths if path}, self._parser.closing_text()
+        if closing != "" and (shared := [column[0] for column in agreed]):
+            return ForcedTokens(shared)
         if closing is None:
             return TokenMask(self._vocabulary.mask(tokens))
         # Allow an end token too, or a model that wants to stop would be forced into another call.

@@ -49,6 +49,17 @@ class MarkerTable:
             tokens += [self.tokens[part]] if is_symbol else self.vocabulary.encode_exact(part.encode())
         return tokens
 
+    def decode(self, tokens: Iterable[int]) -> str:
+        parts = []
+        for are_symbols, run in itertools.groupby(tokens, self.symbols.__contains__):
+            if are_symbols:
+                parts += [self.symbols[token] for token in run]
+            else:
+                parts.append(
+                    b"".join(self.vocabulary.token_bytes[token] for token in run).decode(errors="replace")
+                )
+        return "".join(parts)
+
     def single_token(self, data: bytes) -> int | None:
         """The token for exactly these bytes."""
         tokens = self.vocabulary.encode_exact(data)

@@ -25,6 +25,7 @@ _TOOLS = [
     for name in NAMES
 ]
 _ASKED = {"role": "user", "content": QUESTION}
+_GO_ON = {"role": "user", "content": "Go on."}
 
 
 def reply(
@@ -73,10 +74,13 @@ class TemplateProbe:
     ) -> str:
         variables = {"add_generation_prompt": False, **(variables or {})}
         # mistral-common lets no chat end with the model's turn.
-        following = results_of(turn) or [{"role": "user", "content": "Go on."}]
+        following = results_of(turn) or [_GO_ON]
         return self._after_question([turn], variables, earlier) or self._after_question(
             [turn, *following], variables, earlier
         )
+
+    def earlier_turn(self, turn: ChatMessage) -> str:
+        return self._after_question([turn, _GO_ON], {})
 
     def until_end(self, text: str) -> tuple[str, bool]:
         """The text before the first end token, and whether there is one."""

@@ -127,7 +127,15 @@ class _FormatLearner:
             return AnswerWrapper(opening, closing.rstrip())  # or an answer's end would be taken for a call
         if not has_end:
             closing = closing.removesuffix(probe.shared_end(closing, probe.turn(reply({})))).rstrip()
+        if opening and not closing:
+            return AnswerWrapper(opening, stop=self._earlier_answers_end())
         return AnswerWrapper(opening, closing if tag and (opening or has_separator) else "")
+
+    def _earlier_answers_end(self) -> str:
+        """The tag after an answer that is not the last turn, unless it is an end token."""
+        probe = self._probe
+        tag = probe.tag.match(probe.earlier_turn(reply(content=ANSWER)).partition(ANSWER)[2])
+        return tag[0] if tag and tag[0] not in probe.template.end_names else ""
 
     @staticmethod
     def _before_wrapper(tags: ReasoningTags, wrapper: AnswerWrapper) -> ReasoningTags:
