@@ -151,7 +151,7 @@ class Scoring:
         """For arguments that are not written as JSON."""
         outline, text = self._plan.layout.outlines[str(document.tool)], document.text
         reader = ArgumentReader(syntax, outline)
-        reader.feed(text)
+        reader.feed(text + "".join(syntax.followers[:1]))  # which shows where a last string ends
         for scalar in _scalars(outline, reader.json):
             if (span := reader.spans.get(scalar.start)) is None:
                 continue

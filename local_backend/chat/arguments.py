@@ -3,7 +3,6 @@
 A grammar has held them to their syntax and their schema, so nothing here checks either.
 """
 
-import ast
 import json
 import re
 from collections.abc import Generator, Iterable
@@ -13,27 +12,25 @@ from hfclient.structured.grammar import ir
 from hfclient.structured.grammar.escaping import Escaping
 from hfclient.structured.grammar.notation import (
     JSON_WORDS,
-    PYTHON_WORDS,
-    SYMBOL,
     TYPES,
     MemberSyntax,
-    NumberText,
     StringStyle,
     ValueNotation,
     read_json,
 )
-from hfclient.structured.grammar.outline import ArrayShape, ObjectShape, SchemaOutline, Shape
-from hfclient.structured.streaming.cursor import JsonCursor, admitting
+from hfclient.structured.grammar.outline import ObjectShape, SchemaOutline, Shape
+from hfclient.structured.streaming.cursor import JsonCursor
 from hfclient.structured.streaming.stops import StopFilter
+from local_backend.chat.bare_values import as_json, fits, has_strings, is_only_strings
 
 _T = TypeVar("_T")
 _Steps = Generator[None, None, _T]
 """Yields whenever it needs more text."""
 
 _WORD = re.compile(r"[\w.+-]*")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _NUMBER_START = re.compile(r"-?([0-9]+\.?[0-9]*([eE][+-]?[0-9]*)?)?")
 _ESCAPED = {quote: re.compile(rf"(?:[^\\{quote}]|\\(?:u....|x..|[^ux]))*", re.DOTALL) for quote in "\"'"}
+_LITERAL = {quote: re.compile(rf"""(?:[^\\\n{quote}]+|\\[\\'"nrt])*""") for quote in "\"'"}
 _ESCAPE = re.compile(r"\\(?:x..|.)")
 
 
@@ -75,20 +72,24 @@ class ArgumentReader:
         self._syntax = syntax
         self._outline = outline
         self.written = ""
+        self.length = 0
+        """How much of `written` is known not to lie beyond the arguments."""
         self.json = ""
         self.spans: dict[int, ScalarSpan] = {}
         """By the scalar's offset in `json`."""
         self.ends: dict[int, int] = {}
         """For the offset in `json` at which each value ends, the offset in `written`."""
         self._at = 0
+        self._num_doubtful = 0
         self._steps = self._arguments()
 
     def feed(self, text: str) -> tuple[str, int | None]:
-        """The new JSON, and where in `text` the arguments end."""
-        known, before = len(self.json), len(self.written)
+        """The new JSON, and where in `written` the arguments end."""
+        known = len(self.json)
         self.written += text
         is_done = next(self._steps, True)
-        return self.json[known:], self._at - before if is_done else None
+        self.length = self._at if is_done else len(self.written) - self._num_doubtful
+        return self.json[known:], self._at if is_done else None
 
     def _arguments(self) -> _Steps[None]:
         syntax = self._syntax
@@ -109,13 +110,13 @@ class ArgumentReader:
         style = (yield from self._style(syntax.scalars)) if "string" in kinds else None
         if style is not None and not style.opening and len(kinds) > 1:
             shapes = self._shapes_of(key)
-            others = tuple(one for one in shapes if not _is_only_strings(one))
-            if not any(map(_has_strings, shapes)):
+            others = tuple(one for one in shapes if not is_only_strings(one))
+            if not any(map(has_strings, shapes)):
                 style = None
             elif others and (yield from self._other_than_string(others, lead)):
                 return
         if style is not None:
-            yield from self._string(style, lead, is_nested=False)
+            yield from self._string(style, lead, key)
             return
         yield from self._value(lead)
         yield from self._take([syntax.terminator])
@@ -145,8 +146,8 @@ class ArgumentReader:
             if until_end.stopped:
                 break
             yield
-        value = words.get(text) or _as_json(text, self._syntax.nested)
-        if value is None or not _fits(read_json(value), shapes, self._outline):
+        value = words.get(text) or as_json(text, self._syntax.nested)
+        if value is None or not fits(read_json(value), shapes, self._outline):
             return False
         if not value.startswith(("[", "{")):
             self.spans[len(self.json)] = ScalarSpan(lead, start, start + len(text))
@@ -189,7 +190,7 @@ class ArgumentReader:
     def _scalar(self, lead: int, *, is_nested: bool) -> _Steps[None]:
         notation = self._syntax.nested if is_nested else self._syntax.scalars
         if is_nested and (style := (yield from self._style(notation))):
-            yield from self._string(style, lead, is_nested=True)
+            yield from self._string(style, lead, None)
             return
         while (end := _match_end(_WORD, self.written, self._at)) == len(self.written):
             yield
@@ -202,12 +203,16 @@ class ArgumentReader:
         styles = {style.opening: style for style in notation.strings}
         return styles.get((yield from self._take([*styles, ""])))
 
-    def _string(self, style: StringStyle, lead: int, *, is_nested: bool) -> _Steps[None]:
-        place, start = len(self.json), self._at
+    def _string(self, style: StringStyle, lead: int, key: str | None) -> _Steps[None]:
+        """A nested string has no `key`."""
+        place, start, is_nested = len(self.json), self._at, key is None
         self.json += '"'
         if style.escaping is Escaping.RAW:
             end, stops = self._syntax.string_ends(style, is_nested=is_nested)
-            yield from self._raw_text(stops)
+            if key is not None and self._syntax.followers:
+                yield from self._raw_quoted_text(end, key)
+            else:
+                yield from self._raw_text(stops)
         else:
             end = style.closing if is_nested else style.closing + self._syntax.terminator
             yield from self._escaped_text(style)
@@ -225,14 +230,40 @@ class ArgumentReader:
                 return
             yield
 
+    def _raw_quoted_text(self, quote: str, key: str) -> _Steps[None]:
+        """Only what really follows a string ends it. Free text that is a whole Python literal is read as one.
+
+        The template escapes nothing, but a model that writes Python does.
+        """
+        roots = [one for one in self._outline[0] if isinstance(one, ObjectShape)]
+        keys = [name for root in roots for name in root.members if name != key]
+        leads = self._syntax.after_quote(None if any(root.extras for root in roots) else keys)
+        until_end = StopFilter([quote + lead + one for lead, real in leads.items() for one in real])
+        strings = filter(has_strings, self._shapes_of(key))
+        is_literal = all(isinstance(one, ir.StringVariant) and one.is_free_text for one in strings)
+        read, held, closing = self._at, "", quote + self._syntax.closing
+        while True:
+            text = until_end.feed(self.written[read:])
+            read, self._at, held = len(self.written), self._at + len(text), held + text
+            self._num_doubtful = (
+                len(until_end.held) - len(closing) if until_end.held.startswith(closing) else 0
+            )
+            beyond = held[_match_end(_LITERAL[quote], held, 0) :]
+            is_literal &= not beyond or (beyond == "\\" and not until_end.stopped)
+            if is_literal and until_end.stopped:
+                held = _unescaped(held)
+            if until_end.stopped or not (is_literal and "\\" in held):
+                self.json, held = self.json + Escaping.JSON.escape(held), ""
+            if until_end.stopped:
+                return
+            yield
+
     def _escaped_text(self, style: StringStyle) -> _Steps[None]:
         while True:
             end = _match_end(_ESCAPED[style.closing], self.written, self._at)
             text, self._at = self.written[self._at : end], end
             if style.escaping is not Escaping.JSON:
-                text = Escaping.JSON.escape(
-                    _ESCAPE.sub(lambda one: one[0].encode().decode("unicode_escape"), text)
-                )
+                text = Escaping.JSON.escape(_unescaped(text))
             self.json += text
             if self.written.startswith(style.closing, end):
                 return
@@ -274,49 +305,5 @@ def _match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
     return found.end()
 
 
-def _is_only_strings(shape: Shape) -> bool:
-    if isinstance(shape, ir.EnumVariant):
-        return all(isinstance(value, str) for value in shape.values)
-    return isinstance(shape, ir.StringVariant) or (isinstance(shape, ir.NumberVariant) and bool(shape.quoted))
-
-
-def _has_strings(shape: Shape) -> bool:
-    if isinstance(shape, ir.EnumVariant):
-        return any(isinstance(value, str) for value in shape.values)
-    return _is_only_strings(shape)
-
-
-def _as_json(text: str, nested: ValueNotation) -> str | None:
-    """The number, array or object that `text` spells, if it does."""
-    if _NUMBER.fullmatch(text):
-        return text
-    if not text.startswith(("[", "{")) or SYMBOL.search(text):
-        return None
-    for read in (json.loads, ast.literal_eval) if nested.words == PYTHON_WORDS else (json.loads,):
-        try:
-            value = read(text)
-            written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-            if json.loads(written.encode()) == value:  # Python has tuples too, and keys that are numbers
-                return written
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None
-
-
-def _fits(value: object, shapes: Iterable[Shape], outline: SchemaOutline, depth: int = 50) -> bool:
-    """Whether it is a value of one of the shapes. What lies below `depth` is left to validation."""
-    if not isinstance(value, list | dict):
-        return bool(admitting(tuple(shapes), value if isinstance(value, NumberText) else json.dumps(value)))
-    for shape in shapes:
-        if isinstance(shape, ArrayShape) and isinstance(value, list):
-            parts = [(item, shape.rule(index)) for index, item in enumerate(value)]
-        elif isinstance(shape, ObjectShape) and isinstance(value, dict) and shape.required <= value.keys():
-            parts = [(item, shape.rule(key)) for key, item in value.items()]
-        else:
-            continue
-        if shape.min_size <= len(value) <= shape.max_size and all(
-            rule is not None and (not depth or _fits(item, outline[rule], outline, depth - 1))
-            for item, rule in parts
-        ):
-            return True
-    return False
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda one: one[0].encode().decode("unicode_escape"), text)

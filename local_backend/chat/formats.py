@@ -62,6 +62,15 @@ class ToolCallSyntax:
             text += self.members.write(arguments) if self.members and is_object else arguments
         return text + self.fill(self.last, len(calls))
 
+    def with_followers(self, tools: tuple[str, ...]) -> Self:
+        """Where only what follows the arguments shows that their last string has ended."""
+        if self.members is None or not self.members.has_raw_quotes:
+            return self
+        opening = self.middle + self.members.opening[0]
+        texts = [self.last, *(self.between + name + opening for name in tools if self.between)]
+        followers = tuple(PLACEHOLDER.split(text)[0] for text in texts)
+        return replace(self, members=self.members._replace(followers=followers))
+
     def map_texts(self, change: Callable[[str], str]) -> Self:
         return replace(
             self,

@@ -257,9 +257,11 @@ class ReplyParser:
         return held.removeprefix(frame)
 
     def _in_arguments(self, text: str, delta: ParsedDelta) -> str:
-        if self.reader is not None:
-            arguments, end = self.reader.feed(text)
-            delta.written += text[:end]
+        if (reader := self.reader) is not None:
+            before = reader.length
+            arguments, end = reader.feed(text)
+            delta.written += reader.written[before : reader.length]
+            text = reader.written
         else:
             text = text if self.braces.depth else text.lstrip()
             self.braces, end = self.braces.scan(text)

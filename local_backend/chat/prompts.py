@@ -106,9 +106,10 @@ class PromptBuilder:
         closings = tuple(one.closing for one in self.format.thoughts[:1] if not one.separator.strip())
         if syntax.after_thought and text.endswith(closings):  # the white space after it is left to the model
             syntax = replace(syntax, first=syntax.after_thought)
+        names = tuple(tool["function"]["name"] for tool in tools.tools)
+        syntax = syntax.with_followers(names)
         if tools.choice == "named":
             syntax = replace(syntax, between="")
-        names = tuple(tool["function"]["name"] for tool in tools.tools)
         is_free_text = constraint is None or isinstance(constraint, JsonSchema)  # whose strings are free
         mark = self.markers.to_symbols
         layout = ReplyLayout(

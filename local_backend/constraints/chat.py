@@ -171,7 +171,9 @@ class ChatConstraint(TokenConstraint):
         """An end token inside a thought closes it instead, so that the answer or the call still follows."""
         parser = self._parser
         if parser.in_thought:
-            return ForcedTokens(self._markers.encode(parser.thought.closing))
+            # A model that wanted to end has no call to make, so the answer's header is written for it too.
+            header = "" if self._layout.strict else self._layout.start(parser.thought).opening
+            return ForcedTokens(self._markers.encode(parser.thought.closing + header))
         is_empty = (
             parser.stage == "start" and parser.start is not self._layout.start() and not parser.held.strip()
         )

@@ -12,7 +12,7 @@ def dictate(constraint: TokenConstraint, markers: MarkerTable, text: str) -> lis
     for token, symbol in markers.symbols.items():
         pieces[token] = symbol.encode(errors="surrogatepass")
     ids = {piece: token for token, piece in enumerate(pieces)}
-    rest, tokens = text.encode(errors="surrogatepass"), []
+    rest, tokens = text.encode(errors="surrogatepass"), list[int]()
     while rest:
         try:
             step = constraint.next_step()

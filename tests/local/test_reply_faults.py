@@ -1,5 +1,7 @@
 """Replies that stray from their template's form, and histories that a template would show wrongly."""
 
+import random
+
 import pytest
 
 from tests.support.replies import (
@@ -60,7 +62,7 @@ def test_an_answer_ends_with_its_message(markers, tools):
 @pytest.mark.parametrize("channel", ["analysis", "commentary"])
 def test_a_reply_that_ends_in_another_channel_goes_on(channel):
     begun = f"<|channel|>{channel}<|message|>Which city?"
-    assert scripted("channels").says(begun + "<|return|>").written.startswith(begun + NEXT)
+    assert scripted("channels").says(begun + "<|return|>", tools=TOOLS).written == begun + NEXT + FINAL
 
 
 @every_marker
@@ -120,3 +122,47 @@ def test_true_is_a_boolean_where_one_may_stand(schema, value):
     script = written("xml", calling([("f", {"a": "true"})]))
     reply = scripted("xml").says(script, tools=[tool("f", {"a": schema})], **NO_THINKING)
     assert reply.calls == [("f", {"a": value})]
+
+
+@pytest.fixture(scope="module", params=[["<|calls|>", "<|calls_end|>"], []], ids=["special", "plain"])
+def raw_quotes(request):
+    """Python calls whose strings the template does not escape."""
+    value = """{{ "'" + v + "'" if v is string else '%r' | format(v) }}"""
+    return ScriptedModel(
+        FAMILIES["python"].replace("{{ '%r' | format(v) }}", value), END_TOKENS, request.param
+    )
+
+
+def test_a_raw_string_ends_only_at_its_real_follower(raw_quotes):
+    texts = [
+        "print('hi')",
+        "g('a', 'b', end='')",
+        "[g('x')]",
+        "g('a'), h('b')",
+        "s.split(',')",
+        "dogs', cats",
+    ]
+    rng, pieces = random.Random(0), ["'", "')", "', ", ",", ")", "]", " ", "b", "x=", "f", "\n"]
+    texts += ["".join(rng.choices(pieces, k=6)) for _ in range(40)]
+    tools = [tool("f", {"a": STRING, "b": STRING | {"maxLength": 99}}, ["a"])]
+    for text in texts:
+        script = f"<|calls|>[f(a='{text}'), f(a='{text}', b='{text}')]<|calls_end|>"
+        reply = raw_quotes.says(script, tools=tools)
+        assert (reply.written, reply.calls) == (script, [("f", {"a": text}), ("f", {"a": text, "b": text})])
+    named = raw_quotes.says(script, tools=tools, tool_choice={"function": {"name": "f"}})
+    assert (named.calls, named.unenforced) == ([("f", {"a": text})], ["maxLength"])
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (r"a\nb it\'s \\n", "a\nb it's \\n"),
+        (r"g('a\n')", None),
+        (r"C:\new\dir", None),
+        ("a\n\\n", None),
+        ("a\\", None),
+    ],
+)
+def test_a_raw_string_is_unescaped_only_if_it_is_a_python_literal(raw_quotes, text, value):
+    reply = raw_quotes.says(f"<|calls|>[f(a='{text}')]<|calls_end|>", tools=TOOLS)
+    assert reply.calls == [("f", {"a": value or text})]

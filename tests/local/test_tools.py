@@ -205,10 +205,11 @@ def test_earlier_calls_and_results_reach_the_model(speaker, puppet, tools):
     ]
     puppet.wants("Cold.")
     assert client.chat(history, tools=tools).text == "Cold."
-    places = [
-        puppet.prompt.index(word) for word in ("Weather?", "Oslo", "Lima", "Snow <|im_end|></s>", "Fog")
-    ]
-    assert places == sorted(places)
+    question, oslo, lima, snow, fog = map(
+        puppet.prompt.index, ("Weather?", "Oslo", "Lima", "Snow <|im_end|></s>", "Fog")
+    )
+    # A template that takes one call a turn has each result straight after its call.
+    assert question < oslo < lima < snow < fog or question < oslo < snow < lima < fog
     ends = puppet.prompt_tokens.count(2)
     history[2]["content"] = "Snow"
     client.chat(history, tools=tools)

@@ -4,6 +4,7 @@ llguidance's lexer is greedy and never goes back. So a raw string is one termina
 and so is any other scalar that such a string might begin like.
 """
 
+import math
 import re
 from typing import NamedTuple
 
@@ -61,7 +62,9 @@ class _ArgumentsEmitter(GrammarEmitter):
         self._syntax = syntax.members
         self._nested = syntax.members.nested
         self._token_ids = dict(syntax.token_ids)
-        self._followers = syntax.followers
+        self._followers = syntax.members.followers or syntax.followers
+        self._keys: list[str] | None = []
+        """Of the root, or `None` if it takes unlisted ones."""
         self._lark = LarkBuilder(literal(self._nested.comma))
         self._has_token_after_terminal = False
         self._sort_keys = _key_sort(self._nested)
@@ -76,8 +79,12 @@ class _ArgumentsEmitter(GrammarEmitter):
     def _start(self) -> str:
         syntax, alternatives = self._syntax, []
         separator, sort = self._text(syntax.separator), _key_sort(syntax.scalars)
-        for variant in self._analysis.variants(self._analysis.root):
-            assert isinstance(variant, ir.ObjectVariant)
+        roots = [
+            one for one in self._analysis.variants(self._analysis.root) if isinstance(one, ir.ObjectVariant)
+        ]
+        is_open = any(self._analysis.extra_keys(one, close_objects=True) for one in roots)
+        self._keys = None if is_open else [key for one in roots for key in self._analysis.listed(one)]
+        for variant in roots:
             self._unenforced |= variant.unenforced
             if members := self._members(variant, self._argument, separator, sort, at_least=1):
                 alternatives.append(f"{self._text(syntax.opening)} {members} {self._text(syntax.closing)}")
@@ -99,13 +106,38 @@ class _ArgumentsEmitter(GrammarEmitter):
             for strings in self._strings_of(variant):
                 # Any text is a plain string, and the reader decides. Any other must leave brackets alone.
                 avoided = "" if strings == ir.StringVariant() else brackets
+                rest = self._past_inner_quotes(strings, names)
                 alternatives += [
-                    f"{self._text(syntax.assign('string'))} {one}"
+                    f"{self._text(syntax.assign('string'))} {one} {rest}".rstrip()
                     for one in self._styled(strings, "pattern", syntax.scalars, avoided, is_nested=False)
                 ]
             for kind, rule in self._others_of(variant, syntax.scalars, syntax.terminator):
                 alternatives.append(f"{self._text(syntax.assign(kind))} {rule}")
         return f"{self._bare_key(names, keyword, is_nested=False)} {self._lark.rule(alternatives)}"
+
+    def _past_inner_quotes(self, strings: _Strings, names: ir.Variant) -> str:
+        """The rest of a raw string, after a quotation mark that only seemed to end it, as in `'f('x')'`.
+
+        The lexer cannot go back, so each such mark ends a terminal, and the string is several of them.
+        """
+        syntax = self._syntax
+        if not (syntax.followers and isinstance(strings, ir.StringVariant) and strings.is_free_text):
+            return ""
+        if strings.max_size < math.inf:
+            self._unenforced.add("maxLength")
+        self._has_token_after_terminal |= any(map(SYMBOL.search, syntax.followers))
+        own = names.values if isinstance(names, ir.EnumVariant) else ()
+        leads = syntax.after_quote(self._keys and [key for key in self._keys if key not in own])
+        leads |= {lead[0]: [lead[1]] for lead in leads if len(lead) > 1}
+        quote, stops = syntax.string_ends(syntax.scalars.strings[0], is_nested=False)
+        pieces = []
+        for lead, real in leads.items():
+            if "" not in real:
+                excluded = [_ANYTHING + pattern_of(stop) + _ANYTHING for stop in stops]
+                excluded += [pattern_of(one) + _ANYTHING for one in real if not SYMBOL.search(one)]
+                piece = self._lark.terminal(f"/{_ANYTHING}{pattern_of(quote)}/ & ~/{'|'.join(excluded)}/")
+                pieces.append(f"{self._text(lead)} {piece}")
+        return f"{self._lark.rule(pieces)}*" if pieces else ""
 
     def _alternatives(self, ref: ir.Ref, is_item: bool) -> list[str]:
         alternatives = []

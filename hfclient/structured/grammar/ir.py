@@ -176,6 +176,11 @@ class StringVariant(SizedVariant):
     time_bounds: tuple[tuple[str, str], ...] = ()
     """`formatMinimum` and `formatMaximum`, which only a choice among passages can enforce."""
 
+    @property
+    def is_free_text(self) -> bool:
+        """Whether at most its length is restricted."""
+        return not (self.patterns or self.excluded_patterns or self.excluded or self.quoted)
+
     def admits(self, value: Scalar) -> bool:
         return (
             isinstance(value, str)

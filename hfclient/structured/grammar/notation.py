@@ -86,6 +86,15 @@ class MemberSyntax(NamedTuple):
     """For the arguments that are scalars, and for the order of all."""
     nested: ValueNotation = ValueNotation()
     """For those that are arrays and objects."""
+    followers: tuple[str, ...] = ()
+    """Where `has_raw_quotes`, each text that may follow the arguments in one request."""
+
+    @property
+    def has_raw_quotes(self) -> bool:
+        """Whether the template puts strings between quotation marks, and escapes none inside them."""
+        style, *others = self.scalars.strings
+        is_quoted = style.escaping is Escaping.RAW and style.closing + self.terminator in ("'", '"')
+        return is_quoted and not others and max(len(self.separator), len(self.closing)) <= 2
 
     def map_texts(self, change: Callable[[str], str]) -> Self:
         def changed(notation: ValueNotation) -> ValueNotation:
@@ -103,6 +112,7 @@ class MemberSyntax(NamedTuple):
             empty=change(self.empty),
             scalars=changed(self.scalars),
             nested=changed(self.nested),
+            followers=tuple(map(change, self.followers)),
         )
 
     def assign(self, kind: str) -> str:
@@ -118,6 +128,15 @@ class MemberSyntax(NamedTuple):
             return end, [end]
         followers = ",:]}" if is_nested else self.separator[0] + self.closing[0]
         return end, [end + one for one in followers]
+
+    def after_quote(self, keys: Iterable[str] | None) -> dict[str, list[str]]:
+        """What shows that a raw quotation mark ended its string: the separator or the closing, and more.
+
+        `keys` are those that may come next, or `None` if any may.
+        """
+        assigns = sorted({assign[0] for assign in self.assigns})
+        members = [""] if keys is None else [key + assign for key in keys for assign in assigns]
+        return {self.separator: members, self.closing: list(self.followers)}
 
     def key_stops(self, *, is_nested: bool) -> str:
         """The characters that a bare key cannot hold."""
