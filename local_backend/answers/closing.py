@@ -278,11 +278,17 @@ class Closer:
         reader = ArgumentReader(layout.syntax.members, layout.outlines[section.tool])
         value_end = len(reader.feed(kept)[0] + cut.rest + ending.closer)
         before = reader.json
-        reader.feed(cut.written)
+        needs_follower = bool(layout.syntax.members.followers) and ending.closer == '"'
+        for piece in cut.written if needs_follower else [cut.written]:
+            reader.feed(piece)
+            if value_end in reader.ends:
+                break
         end = reader.ends.get(value_end)
         # Half of a string may read as another type.
         if end is None or not reader.json.startswith(before + cut.rest + ending.closer):
             return None
+        if needs_follower:  # a raw quotation mark ends nothing without what follows it
+            return reader.written[len(kept) :]
         return cut.written[: end - len(kept) + (0 if ending.closer else 1)]
 
     def _resume(self, cut: _Cut) -> Resume:

@@ -162,6 +162,8 @@ def _label_properties(schema: dict[str, Any], first: int) -> set[str]:
         if isinstance(properties := node.get("properties"), dict):
             new = {_label(first + len(labels) + number): name for number, name in enumerate(properties)}
             node["properties"] = {name + label: properties[name] for label, name in new.items()}
+            if isinstance(required := node.get("required"), list):  # some templates check these
+                node["required"] = [name + label for label, name in new.items() if name in required]
             labels.update(new)
     return labels
 

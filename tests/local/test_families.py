@@ -12,7 +12,7 @@ import hfclient as hf
 from hfclient import Client, LocalOptions, Quoted
 from local_backend.engine.request import RequestState
 from tests.support.parts import MODEL, Person, Say, random_model, weather
-from tests.support.replies import END_TOKENS, FAMILIES, NO_THINKING, calling, markers_of, written
+from tests.support.replies import END_TOKENS, FAMILIES, NO_THINKING, RAW_QUOTES, calling, markers_of, written
 
 ANA, ANA_JSON = Person(name="Ana", age=31), '{"name": "Ana", "age": 31}'
 PARIS = [("weather", {"city": "Paris"})]
@@ -40,7 +40,8 @@ def clients(tmp_path_factory):
     random_model(vocab_size=len(tokenizer), max_position_embeddings=2048, eos_token_id=ends).save_pretrained(
         folder
     )
-    options = {name: LocalOptions(chat_template=text, cache_tokens=4096) for name, text in FAMILIES.items()}
+    templates = FAMILIES | {"raw quotes": RAW_QUOTES}
+    options = {name: LocalOptions(chat_template=text, cache_tokens=4096) for name, text in templates.items()}
     clients = {name: Client(folder, backend="local", local=local) for name, local in options.items()}
     yield clients
     for client in clients.values():
@@ -162,6 +163,13 @@ def rate(comment: str, mood: Literal["good", "bad"] | None, stars: int, tags: li
 
 
 RATING = {"comment": 'A "fine" film\nindeed', "mood": "good", "stars": 4, "tags": ["old", "long"]}
+
+
+@pytest.mark.parametrize("family", ["raw quotes"])
+def test_a_loop_between_raw_quotes_is_ended(client, puppet):
+    puppet.wants("<|calls|>[rate(comment='" + "so very " * 300)
+    result = client.chat("Hi", tools=[rate], on_limit="close", max_tokens=330, confidence=True)
+    assert result.tool_calls[0].parsed["comment"].strip() == "so very"
 
 
 @pytest.mark.parametrize("family", NOT_JSON)

@@ -9,6 +9,7 @@ from tests.support.replies import (
     FAMILIES,
     NO_THINKING,
     QUESTION,
+    RAW_QUOTES,
     ScriptedModel,
     calling,
     scripted,
@@ -126,11 +127,7 @@ def test_true_is_a_boolean_where_one_may_stand(schema, value):
 
 @pytest.fixture(scope="module", params=[["<|calls|>", "<|calls_end|>"], []], ids=["special", "plain"])
 def raw_quotes(request):
-    """Python calls whose strings the template does not escape."""
-    value = """{{ "'" + v + "'" if v is string else '%r' | format(v) }}"""
-    return ScriptedModel(
-        FAMILIES["python"].replace("{{ '%r' | format(v) }}", value), END_TOKENS, request.param
-    )
+    return ScriptedModel(RAW_QUOTES, END_TOKENS, request.param)
 
 
 def test_a_raw_string_ends_only_at_its_real_follower(raw_quotes):

@@ -154,6 +154,8 @@ class ScriptedModel:
 
 
 FAMILIES = {path.stem: path.read_text() for path in sorted((ROOT / "tests/data/templates").glob("*.jinja"))}
+# Python calls whose strings the template does not escape.
+RAW_QUOTES = FAMILIES["python"].replace("'%r' | format(v)", """"'" + v + "'" if v is string else v""")
 END_TOKENS = ["<|im_end|>", "<|return|>", "<|call|>"]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
