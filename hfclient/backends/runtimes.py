@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
 import anyio
@@ -39,14 +39,15 @@ class SyncRuntime:
         time.sleep(seconds)
 
     async def wait(self, future: Future[Any], seconds: float) -> bool:
+        # A bare lock is the cheapest to release, which the local engine does for every token of a stream.
+        pending, end = threading.Lock(), time.monotonic() + seconds
+        pending.acquire()
+        future.add_done_callback(lambda _: pending.release())
         # Short waits, because a Ctrl-C that comes just as a wait begins stays pending until it ends.
-        end = time.monotonic() + seconds
-        while True:
-            # Cheaper than `futures.wait` for the thread that completes it, which may do so for every token.
-            with contextlib.suppress(TimeoutError, CancelledError):
-                future.exception(min(POLL_SECONDS, end - time.monotonic()))
-            if future.done() or time.monotonic() >= end:
+        while not pending.acquire(timeout=max(0.0, min(POLL_SECONDS, end - time.monotonic()))):
+            if time.monotonic() >= end:
                 return future.done()
+        return True
 
     async def compute(self, work: Callable[[], _T]) -> _T:
         return work()

@@ -110,6 +110,9 @@ class BlockPool:
         self.free(table, keep=table.num_cached * BLOCK_SIZE)
         return table
 
+    def is_cached(self, key: BlockKey) -> bool:
+        return key in self._cached
+
     def match_partial_block(self, table: BlockTable, tokens: list[int]) -> tuple[int, int]:
         """How many tokens after the matched prefix a recently cached block begins with, and that block."""
         wanted, best = table.next_block(tokens[:-1]), (0, 0)

@@ -267,7 +267,8 @@ class Scheduler(Generic[_S]):
                 table = self._match_prefix(sequence)
                 key = table.next_block_key(sequence.tokens[:-1]) if pool.prefix_caching else None
                 # A running sequence is about to cache that block, or what it needs of a recurrent state.
-                if key is not None and (key in in_progress or self._awaits_snapshot(table)):
+                awaits_block = key is not None and key in in_progress and not pool.is_cached(key)
+                if awaits_block or self._awaits_snapshot(table):
                     pool.free(table)
                     continue
                 if not self._start(sequence, table):

@@ -95,7 +95,7 @@ class VisionModel:
             output = self._model(input_ids=ids, use_cache=state is not None, **options)
         if state is not None:
             state.cache = output[self._cache_name]
-        logits: torch.Tensor = output.logits[0, -num_logits:]
+        logits: torch.Tensor = output.logits[0, -num_logits:].float()
         return logits
 
     def _to_model(self, value: Any) -> Any:

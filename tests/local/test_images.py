@@ -358,6 +358,15 @@ def test_the_sequential_runner(load, family, monkeypatch):
             vision.assert_as_generate(vision.chat(*content), *content)
 
 
+def test_the_sequential_runner_samples_from_float32(load, monkeypatch):
+    folder = load("Llava").folder
+    monkeypatch.setattr(selection, "_checked_ragged_runner", lambda *_: 1 / 0)
+    with Client(folder, backend="local", local=LocalOptions(dtype="bfloat16")) as client:
+        result = client.chat(asking(Image(noise(1))), repetition_penalty=1.2, **GREEDY)
+    logprobs = torch.tensor([token.logprob for token in result.choices[0].logprobs.content])
+    assert not torch.equal(logprobs, logprobs.bfloat16().float())
+
+
 @pytest.mark.parametrize("family", ["Llava", "Gemma3", "Qwen2VL"])
 def test_rounding_hides_nothing_from_the_self_check(load, family):
     vision = load(family, dtype="bfloat16")

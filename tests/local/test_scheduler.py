@@ -157,6 +157,13 @@ class Snapshots(dict):
         self[prefix_id] = sequence.past_key_values
 
 
+def test_choices_do_not_queue_for_a_prefix_too_short_for_a_snapshot():
+    scheduler = Scheduler(BlockPool(30), max_batch=8, max_step_tokens=256, snapshots=Snapshots())
+    add_call(scheduler, list(range(28)), 8)
+    scheduler.mark_computed(scheduler.schedule()[0][1])
+    assert len(scheduler.schedule()) == 7
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_recurrent_sequence_starts_only_from_its_own_state(seed):
     rng, pool = random.Random(seed), BlockPool(30)
