@@ -69,7 +69,7 @@ class Adapter:
             raise errors.Unsupported(
                 f"The adapter {files.name} was trained on base weights that {init} had changed, "
                 "and it does not hold those changes.",
-                hint="Save it merged, or with save_pretrained(path_initial_model_for_weight_conversion=...).",
+                hint="Save it merged, or have peft convert it to a plain LoRA as it is saved.",
             )
 
     def find_base(self, above: list[ModelFiles]) -> ModelFiles:
