@@ -71,9 +71,11 @@ class StubDevice:
             length = len(sequence.tokens)
             while len(self.text(sequence.tokens[length:])) < len(said):
                 length -= 1
-            sequence.script = self.replies[prompt.rpartition(b"#")[2].split()[0].decode()], length
-        reply, length = sequence.script
-        at = len(self.text(sequence.tokens[length:end] + drafted))
+            sequence.script = self.replies[prompt.rpartition(b"#")[2].split()[0].decode()], length, 0
+        reply, length, at = sequence.script
+        at += len(self.text(sequence.tokens[length:end]))
+        sequence.script = reply, max(length, min(end, len(sequence.tokens))), at
+        at += len(self.text(drafted))
         for size in range(min(16, len(reply) - at), 0, -1):
             token = self.ids.get(reply[at : at + size])
             if token is not None and (mask is None or mask[token // 8] >> token % 8 & 1):

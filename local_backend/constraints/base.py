@@ -31,6 +31,9 @@ class TokenMask:
         return None if self.allowed is None else np.packbits(self.allowed, bitorder="little")
 
 
+_ANY_TOKEN = TokenMask()
+
+
 class StepDeferred(Exception):
     """A step is too costly for the engine's thread. Call `compute` on another, and then ask again.
 
@@ -51,7 +54,7 @@ class TokenConstraint:
 
     def next_step(self) -> ForcedTokens | TokenMask | None:
         """`None` ends the reply."""
-        return TokenMask()
+        return _ANY_TOKEN
 
     def accept_token(self, token: int) -> None:
         """Called for every token, forced or sampled, except an end token."""

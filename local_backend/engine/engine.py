@@ -43,7 +43,7 @@ _OOM_RECOVERY_STEPS = 256  # after this many steps without running out of memory
 _REQUEST_OVERHEAD = 0.7  # the cost of having a request in a step at all, in tokens
 _GREEDY = SamplingInput(SamplingParams(), None, None, NO_TOKENS, {})
 _MIN_GAIN = 0.1  # tokens a step, below which a request is not worth looking for drafts
-_PROBE_STEPS = 16  # how often drafts are looked for all the same, in case a reply has begun to copy
+_PROBE_STEPS = 32  # how often drafts are looked for all the same, in case a reply has begun to copy
 
 
 class _InFlightStep(NamedTuple):
@@ -127,7 +127,7 @@ class Engine:
             self._run_ahead(scheduled)
         elif scheduled:
             self._run(scheduled)
-        for request in dict.fromkeys(one for one in requests if not (one.ready or one.finished)):
+        for request in dict.fromkeys([one for one in requests if not (one.ready or one.finished)]):
             self.backlog.add(request)
         if not (self._overlaps and any(one.ready and not one.finished for one in requests)):
             self._send_text()  # no launch is sure to follow
@@ -174,9 +174,12 @@ class Engine:
             return False
         if self._runner.long_rope_threshold < math.inf:  # a step's encoding depends on the lengths
             return False
-        if any(request.images for request, _ in batch):  # some models run these with their own cache
-            return False
-        return sum(request.gain for request, _ in batch) < _MIN_GAIN * len(batch)
+        gain = 0.0
+        for request, _ in batch:
+            if request.images:  # some models run these with their own cache
+                return False
+            gain += request.gain
+        return gain < _MIN_GAIN * len(batch)
 
     def _run_ahead(self, batch: ScheduledBatch) -> None:
         """Launch a step before reading the tokens of the one in flight."""

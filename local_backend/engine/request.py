@@ -273,9 +273,10 @@ class RequestState(EngineRequest):
         token = sampled.token
         piece = self.vocabulary.token_bytes[token]
         self._num_sent += 1
-        begins_text = not self._has_text and not self.detokenizer.parser.in_call
-        trim = trim_space and self.vocabulary.adds_space and begins_text
-        self._has_text |= bool(piece)
+        trim = False
+        if not self._has_text:
+            trim = trim_space and self.vocabulary.adds_space and not self.detokenizer.parser.in_call
+            self._has_text = bool(piece)
         delta = self.detokenizer.feed(token, piece.removeprefix(b" ") if trim else piece)
         described = Token(token, delta.content, sampled.logprob, not piece)
         logprob = self._token_logprob(sampled) if self.sampler.params.logprobs else None

@@ -250,17 +250,18 @@ def _sample_sparse(
 
 
 def _start(logits: torch.Tensor, inputs: list[SamplingInput]) -> PendingTokens:
-    count = min(max([row.num_alternatives for row in inputs]), logits.shape[1])
+    counts = [row.num_alternatives for row in inputs if row.params.top_logprobs or row.alike is not None]
+    count = min(max(counts, default=0), logits.shape[1])
     table = sample_on_device(logits, inputs, count)
     read_table = to_host(table)
 
     def read() -> list[SampledToken]:
+        if not count:
+            return [SampledToken(int(token), logprob, []) for token, logprob in read_table()]
         sampled = []
         for row, values in zip(inputs, read_table(), strict=True):
-            wanted = []
-            if count:
-                others = list(zip(map(int, values[2 : 2 + count]), values[2 + count :], strict=True))
-                wanted = [pair for pair in others[: row.num_alternatives] if pair[1] > -np.inf]
+            others = list(zip(map(int, values[2 : 2 + count]), values[2 + count :], strict=True))
+            wanted = [pair for pair in others[: row.num_alternatives] if pair[1] > -np.inf]
             sampled.append(SampledToken(int(values[0]), values[1], wanted))
         return sampled
 

@@ -113,10 +113,10 @@ class Scheduler(Generic[_S]):
     def mark_computed(self, span: TokenSpan) -> None:
         """`span` holds only the accepted drafts."""
         sequence, table = span.sequence, span.sequence.block_table
-        sequence.num_computed = end = span.draft_end
+        sequence.num_computed = end = span.draft_end if span.drafts else span.end
         if end // BLOCK_SIZE > table.num_cached:
             self.pool.cache_full_blocks(table, sequence.tokens, end)
-        if self.snapshots and table.branch and end == table.branch[0]:
+        if table.branch and end == table.branch[0] and self.snapshots:
             table.branch = None
             self.snapshots.save_snapshot(table.prefix_id, sequence)
 

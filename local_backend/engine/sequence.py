@@ -98,7 +98,8 @@ class TokenSpan(NamedTuple):
 
     @property
     def num_sampled(self) -> int:
-        return 1 + len(self.drafts) if self.end == self.sequence.length else 0
+        sequence, _, end, drafts = self
+        return 1 + len(drafts) if end == sequence.length else 0
 
     @property
     def is_last_chunk(self) -> bool:

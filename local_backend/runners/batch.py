@@ -100,9 +100,11 @@ def pack_inputs(spans: list[TokenSpan]) -> list[IntArray]:
         for offset in span.sample_offsets:
             sample_indices.append(len(tokens) + offset)
         tokens += span.tokens
-        for at in range(start, span.draft_end):
-            positions.append(at)
-            slots.append(blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE)
+        end = span.draft_end
+        positions += range(start, end)
+        for first in range(start - start % BLOCK_SIZE, end, BLOCK_SIZE):
+            shift = blocks[first // BLOCK_SIZE] * BLOCK_SIZE - first
+            slots += range(shift + max(first, start), shift + min(first + BLOCK_SIZE, end))
     return [np.array(column, dtype=np.int64) for column in (tokens, positions, slots, sample_indices)]
 
 

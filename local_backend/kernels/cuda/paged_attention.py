@@ -31,7 +31,7 @@ def cut_tiles(spans: list[TokenSpan], offsets: Iterable[int], num_tokens: int | 
     size = tile_size(num_tokens or sum(span.num_tokens for span in spans))
     tiles, first = list[int](), 0
     for span, offset in zip(spans, offsets, strict=False):
-        start, end = span.start, span.draft_end
+        start, end = span.start, span.draft_end if span.drafts else span.end
         while end - start > size:
             tiles += first, size, start, offset
             first, start = first + size, start + size
