@@ -44,6 +44,8 @@ _REQUEST_OVERHEAD = 0.7  # the cost of having a request in a step at all, in tok
 _GREEDY = SamplingInput(SamplingParams(), None, None, NO_TOKENS, {})
 _MIN_GAIN = 0.1  # tokens a step, below which a request is not worth looking for drafts
 _PROBE_STEPS = 32  # how often drafts are looked for all the same, in case a reply has begun to copy
+# Each reader that is woken takes the GIL, so many streams get their text at most this often.
+_MANY_STREAMS, _SEND_SECONDS = 16, 0.02
 
 
 class _InFlightStep(NamedTuple):
@@ -68,7 +70,8 @@ class Engine:
         is_cuda = selection.is_cuda(device)
         self._overlaps = is_cuda and options.fast_paths
         self._in_flight: _InFlightStep | None = None
-        self._unsent: list[EngineRequest] = []
+        self._unsent: dict[EngineRequest, None] = {}
+        self._sent_at = 0.0
         self._steps_since_probe = 0
         # The tokens that keep the device busy, and a step's fixed cost in tokens: mostly reading the weights.
         max_step_tokens, self._step_overhead = (4096, 128) if is_cuda else (256, 8)
@@ -226,7 +229,8 @@ class Engine:
             num_rows = [span.num_sampled for _, span in batch]
             states = self._runner.forward([span for _, span in batch])
             # A GPU is still running the model, so the text and the masks cost no time here.
-            self._send_text()
+            if len(self._unsent) < _MANY_STREAMS or time.monotonic() >= self._sent_at + _SEND_SECONDS:
+                self._send_text()
             batch = self._collect(batch)
             inputs = _sampling_inputs(batch, num_rows)
             pending = start_sampling(self._runner, states, inputs, self._vocab_size, self._sample_on_device)
@@ -283,7 +287,7 @@ class Engine:
     def _accept(
         self, request: EngineRequest, sampled: list[SampledToken], drafts: tuple[DraftTokens, ...]
     ) -> int:
-        self._unsent.append(request)
+        self._unsent[request] = None
         try:
             return request.accept(sampled, drafts, self._proposer)
         except BaseException as error:
@@ -291,7 +295,7 @@ class Engine:
             return 0
 
     def _send_text(self) -> None:
-        unsent, self._unsent = self._unsent, []
+        unsent, self._unsent, self._sent_at = self._unsent, {}, time.monotonic()
         for request in unsent:
             try:
                 request.send_text()

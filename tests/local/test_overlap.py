@@ -7,7 +7,7 @@ import pytest
 
 import hfclient as hf
 from hfclient import Client, Generate, Guide, LocalOptions, Regex, Write
-from local_backend.engine import sampling
+from local_backend.engine import engine, sampling
 from local_backend.engine.request import RequestState
 from local_backend.runners.runner import RaggedRunner
 from tests.support.overlap import schedule_as_on_cuda
@@ -85,6 +85,7 @@ def test_answers_are_those_of_the_plain_path(
     folder, expected, events, monkeypatch, always, callers, cache_tokens
 ):
     schedule_as_on_cuda(monkeypatch, always_ahead=always)
+    monkeypatch.setattr(engine, "_MANY_STREAMS", 3)  # whose text, and stop strings, wait for several steps
     with (
         Client(folder, backend="local", local=LocalOptions(cache_tokens=cache_tokens)) as client,
         ThreadPoolExecutor(callers) as pool,
