@@ -13,7 +13,7 @@ from hfclient.errors import BadRequest, Unsupported
 from hfclient.structured.instructions import with_instruction, without_redundant_titles
 from hfclient.types.request import PREFIX_KEYS
 from local_backend.chat.formats import ToolCallSyntax
-from local_backend.chat.template import IMAGE_MARK, ChatMessage, Tool
+from local_backend.chat.template import ChatMessage, Tool
 
 RESULT_TAGS = ("<tool_response", "</tool_response")
 CALL_TAGS = ("<tool_call", "</tool_call")
@@ -41,17 +41,16 @@ def normalise_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
         names |= {str(call.get("id")): call["function"]["name"] for call in turn.get("tool_calls", ())}
         if turn["role"] == "tool" and (name := names.get(str(turn.get("tool_call_id")))):
             turn.setdefault("name", name)
-    return _with_results_in_order(turns)
+    return with_results_in_order(turns)
 
 
-def _with_results_in_order(turns: list[ChatMessage]) -> list[ChatMessage]:
+def with_results_in_order(turns: list[ChatMessage]) -> list[ChatMessage]:
     """Each run of results in the order of its calls, which is all that ties them where no id is shown."""
     ordered: list[ChatMessage] = []
     for are_results, group in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
         run = list(group)
-        # Pictures are matched to their marks by order, so two of them must not change places.
-        if are_results and ordered and sum(IMAGE_MARK in turn["content"] for turn in run) < 2:
-            ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())]
+        if are_results and ordered and isinstance(calls := ordered[-1].get("tool_calls"), list):
+            ids = [call.get("id") for call in calls if isinstance(call, dict)]
             if all(turn.get("tool_call_id") in ids for turn in run):
                 run.sort(key=lambda turn: ids.index(turn.get("tool_call_id")))
         ordered += run

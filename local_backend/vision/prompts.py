@@ -14,6 +14,7 @@ from hfclient.isolation import check_stop
 from hfclient.types.images import read_data_url
 from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
+from local_backend.chat.messages import with_results_in_order
 from local_backend.chat.parser import ReplyLayout
 from local_backend.chat.prompts import PromptBuilder
 from local_backend.chat.tools import ToolOptions
@@ -66,9 +67,11 @@ class PicturePrompts:
 
     def build(self, request: Request, tools: ToolOptions, context_length: int) -> BuiltPrompt:
         assert request.messages is not None
-        urls = parts.data_urls(parts.picture_parts(request.messages))
+        # Pictures are matched to their marks by order, so the messages must be in their final one.
+        messages = with_results_in_order(request.messages)
+        urls = parts.data_urls(parts.picture_parts(messages))
         processor, builder, paged = self._checked()
-        marked = dataclasses.replace(request, messages=parts.with_marks(request.messages))
+        marked = dataclasses.replace(request, messages=parts.with_marks(messages))
         prompt, layout = builder.build(marked, tools, context_length)
         if (shown := prompt.count(processor.placeholder)) != len(urls):
             raise BadRequest(

@@ -249,6 +249,20 @@ def test_guides_and_tools(load):
     assert vision.chat(noise(36), **params).tool_calls[0].function.name == "weather"
 
 
+def test_results_out_of_order_keep_their_pictures(load):
+    client = load("Llava").client
+    calls = [{"id": key, "type": "function", "function": {"name": "look", "arguments": "{}"}} for key in "ab"]
+
+    def logprobs(*results):
+        turns = [{"role": "tool", "tool_call_id": key, "content": [Image(noise(n))]} for key, n in results]
+        result = client.chat([*asking("Hi"), {"role": "assistant", "tool_calls": calls}, *turns], **GREEDY)
+        return [token.logprob for token in result.choices[0].logprobs.content]
+
+    expected = pytest.approx(logprobs(("a", 51), ("b", 52)), abs=1e-4)
+    assert logprobs(("b", 52), ("a", 51)) == expected
+    assert logprobs(("a", 52), ("b", 51)) != expected
+
+
 def test_a_users_placeholder_stays_text(vision):
     placeholder = vision.processor.image_token
     plain, named = (vision.chat(text, noise(37)).usage.prompt_tokens for text in ("a", f"a{placeholder}"))
