@@ -13,8 +13,7 @@ from typing import Literal, NamedTuple
 from hfclient.structured.streaming.reasoning import MAX_LEADING_SPACE, THINK_TAGS, ReasoningTags
 from hfclient.structured.streaming.stops import StopFilter
 from local_backend.chat.arguments import ArgumentReader, BraceScanner
-from local_backend.chat.layout import Frames, ReplyStart
-from local_backend.chat.layout import ReplyLayout as ReplyLayout
+from local_backend.chat.layout import Frames, ReplyLayout, ReplyStart
 from local_backend.tokenizer.markers import SYMBOL
 
 Stage = Literal["start", "reasoning", "content", "frame", "arguments"]

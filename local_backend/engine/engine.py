@@ -276,9 +276,8 @@ class Engine:
             position = len(request.tokens)
             if not request.finished:
                 self._accept(request, [sampled[row]], ())
-            if (
-                len(request.tokens) == position or request.tokens[position] != sampled[row].token
-            ):  # an end token
+            # An end token is not appended, and forced text may take its place.
+            if len(request.tokens) == position or request.tokens[position] != sampled[row].token:
                 valid[request] = position
         if not valid:
             return batch

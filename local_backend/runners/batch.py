@@ -79,10 +79,14 @@ class ForwardBatch:
         self, query: torch.Tensor, kv: torch.Tensor, heads: int, config: AttentionConfig
     ) -> torch.Tensor:
         """Store the next layer's new keys and values, and attend within each sequence."""
-        cache = self.kv_cache.layer(next(self.layer_numbers), kv, heads, query.shape[2])
+        cache = self.next_layer(kv, heads, query.shape[2], config)
         cache.kv.index_copy_(0, self.slots, kv)
-        self.saw_window |= config.window is not None
         return self.attention(query, cache, config)
+
+    def next_layer(self, kv: torch.Tensor, heads: int, key_size: int, config: AttentionConfig) -> LayerCache:
+        """The cache that the next layer's `kv` is to be stored in."""
+        self.saw_window |= config.window is not None
+        return self.kv_cache.layer(next(self.layer_numbers), kv, heads, key_size)
 
 
 def pack_inputs(spans: list[TokenSpan]) -> list[IntArray]:

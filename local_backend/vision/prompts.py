@@ -14,8 +14,8 @@ from hfclient.isolation import check_stop
 from hfclient.types.images import read_data_url
 from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
+from local_backend.chat.layout import ReplyLayout
 from local_backend.chat.messages import with_results_in_order
-from local_backend.chat.parser import ReplyLayout
 from local_backend.chat.prompts import PromptBuilder
 from local_backend.chat.tools import ToolOptions
 from local_backend.engine.block_pool import PromptImage

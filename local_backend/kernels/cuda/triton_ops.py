@@ -48,9 +48,7 @@ class TritonOps:
     ) -> torch.Tensor:
         heads, kv_heads, head_dim, _, rope_scale = self.layout
         query = qkv.new_empty(len(qkv), heads, head_dim)
-        cache = batch.kv_cache.layer(
-            next(batch.layer_numbers), qkv[:, heads * head_dim :], kv_heads, head_dim
-        )
+        cache = batch.next_layer(qkv[:, heads * head_dim :], kv_heads, head_dim, config)
         all_heads, half_block = heads + 2 * kv_heads, padded_size(head_dim // 2, 1)
         head_block = min(padded_size(all_heads, 1), max(1, _BLOCK // half_block))
         layer_kernels.rotate_and_store[len(qkv), -(-all_heads // head_block)](
@@ -71,7 +69,6 @@ class TritonOps:
             HALF_BLOCK=half_block,
             NORMS=qk_norms is not None,
         )
-        batch.saw_window |= config.window is not None
         return batch.attention(query, cache, config)
 
     def silu_product(self, gate_up: torch.Tensor) -> torch.Tensor:
