@@ -156,10 +156,14 @@ class LocalOptions:
     """Run the model and tokenizer classes that come in the model's repository."""
     fast_paths: bool = True
     """`False` runs the stock model in ordinary PyTorch, with no speculative decoding, for comparison."""
+    quantize: Literal["int8"] | None = None
+    """Round the weights to 8 bits as they load, on the CPU. It is faster and smaller, and lossy."""
 
     def __post_init__(self) -> None:
         if type(self.trust_remote_code) is not bool:  # the text "false" must not switch it on
             raise UsageError(f"trust_remote_code must be True or False, not {self.trust_remote_code!r}.")
+        if self.quantize not in (None, "int8"):
+            raise UsageError(f'quantize must be "int8" or None, not {self.quantize!r}.')
         object.__setattr__(self, "max_batch", check_range("max_batch", self.max_batch))
         if self.cache_tokens is not None:
             object.__setattr__(self, "cache_tokens", check_range("cache_tokens", self.cache_tokens))
