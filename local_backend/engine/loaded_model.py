@@ -23,7 +23,8 @@ from local_backend.engine.markup import HeldStart, first_tokens
 from local_backend.engine.outputs import EngineOutput
 from local_backend.engine.request import RequestState
 from local_backend.engine.sampling import SamplerState, SamplingParams
-from local_backend.loading import loader, memory
+from local_backend.kernels.cpu import threads
+from local_backend.loading import loader, mapped_files, memory
 from local_backend.loading.processor import ProcessorFiles, has_vision_tower
 from local_backend.runners.selection import choose_runner
 from local_backend.tokenizer.vocabulary import Vocabulary
@@ -56,6 +57,7 @@ class LoadedModel:
     def __init__(
         self, name: str, options: LocalOptions, token: str | None, set_stage: Callable[[str], None]
     ) -> None:
+        threads.set_torch_threads(threads.num_threads())
         model, tokenizer = loader.load(name, options, token)
         config = model.config.get_text_config()
         self._defaults = model.generation_config
@@ -65,10 +67,10 @@ class LoadedModel:
         self._prompts = PromptBuilder(tokenizer, self._vocabulary, options)
         self._matchers = MatcherCache(self._vocabulary)
 
-        set_stage("checking the engine")
+        set_stage("compiling and checking the kernels")
         fallback = getattr(config, "max_seq_len", _DEFAULT_CONTEXT_LENGTH)
         positions: int = getattr(config, "max_position_embeddings", None) or fallback
-        device = model.device  # read first, since the runner may take the weights out of the model
+        device = model.device
         max_tokens = positions * options.max_batch
         self._processor_files = files = ProcessorFiles(name, model, options, token)
         vision = VisionModel(model) if has_vision_tower(model) else None
@@ -81,9 +83,11 @@ class LoadedModel:
         self.context_length = min(positions, runner.cache_tokens)
         self._cache_is_the_limit = runner.cache_tokens < positions
         self.engine = Engine(runner, self._vocabulary, device, options)
+        self._mapped_files = list(filter(mapped_files.Mappings().may_include, model.weight_files))
         memory.trim_heap()
 
     def prepare(self, request: Request, emit: Callable[[EngineOutput], None]) -> RequestGroup:
+        mapped_files.check_unchanged(self._mapped_files)
         params, vocabulary = request.params, self._vocabulary
         tools = ToolOptions.from_params(params)
         try:

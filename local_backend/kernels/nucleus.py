@@ -1,10 +1,11 @@
 """The thresholds of top-k and top-p sampling, without sorting the vocabulary where that can be helped."""
 
 import functools
-import warnings
 
 import numpy as np
 import torch
+
+from local_backend.kernels.fallback import fast_path
 
 FEW_CANDIDATES = 512  # top_k and top_p seldom keep more tokens, and sorting them all is slow
 _BLOCK = 4096  # weights that the kernel reads at once
@@ -51,7 +52,7 @@ def has_search_kernel(device: torch.device) -> bool:
 
 def check_search_kernel(device: torch.device) -> bool:
     """It is checked apart from the rest of sampling, which can stay on a GPU that has no Triton."""
-    try:
+    with fast_path("the top_p kernel"):
         # Sixty-fourths, whose sums are exact in any order.
         values = np.random.default_rng(0).integers(0, 65, (3, _BLOCK + 77)) / 64
         weights = torch.from_numpy(values).float()
@@ -59,9 +60,5 @@ def check_search_kernel(device: torch.device) -> bool:
         found = search_threshold(weights.to(device), wanted.to(device)).cpu()
         if not torch.equal(found, _last_needed(largest(weights, weights.shape[1]), wanted)):
             raise ArithmeticError("its thresholds differ from those of a sort")
-    except Exception as error:  # Triton may be missing, or fail in any way
-        reason = str(error).strip().partition("\n")[0][:200]
-        message = f"The local model runs more slowly, without the top_p kernel: {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return False
-    return True
+        return True
+    return False

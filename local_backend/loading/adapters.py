@@ -9,6 +9,7 @@ import functools
 import os
 import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -122,14 +123,20 @@ class Adapter:
             return weights.read_headers([path])
 
     @property
+    def paths(self) -> list[Path]:
+        """Its weights and its config."""
+        path = self.files.adapter_weights()
+        assert path is not None
+        return [path, path.with_name(ADAPTER_CONFIG)]
+
+    @property
     def names_a_language_model(self) -> bool:
         return any(".language_model." in key for key in self._stored)
 
     def merge_into(self, model: Any) -> Any:
         import peft
 
-        name, path = self.files.name, self.files.adapter_weights()
-        assert path is not None
+        name, path = self.files.name, self.paths[0]
         with reading(self.files, "adapter"), torch.no_grad(), warnings.catch_warnings():
             # peft's advice on tied embeddings and stray keys is followed below.
             warnings.filterwarnings("ignore", r".*(tie_word_embeddings|adapter keys)", module="peft")

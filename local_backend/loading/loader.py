@@ -3,6 +3,7 @@
 The order is configs, tokenizer, weights, so that a model which will be refused is not downloaded first.
 """
 
+import contextlib
 import importlib.util
 import threading
 from collections.abc import Iterable
@@ -13,8 +14,9 @@ import transformers
 
 from hfclient import errors
 from hfclient.types.settings import LocalOptions
-from local_backend.loading import adapters, hub, hub_kernels, quantization, tokenizer_files, weights
+from local_backend.loading import adapters, cpu_weights, hub, hub_kernels, quantization, tokenizer_files, weights
 from local_backend.loading.failures import reading
+from local_backend.loading.mapped_files import FileStamp
 
 # transformers changes torch's global state, such as the default dtype, while it builds a model.
 _BUILD_LOCK = threading.Lock()
@@ -53,6 +55,12 @@ def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]
     """The model, with any adapter merged, and its tokenizer. Outside code needs `trust_remote_code`."""
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
+    if options.quantize and device.type != "cpu":
+        raise errors.Unsupported(
+            f"Weights can be rounded to 8 bits only on the CPU, and the device is {device}.",
+            code="quantize_needs_cpu",
+            hint='Pass device="cpu", or leave quantize unset.',
+        )
     files = hub.ModelFiles(name, options.revision, token)
     try:
         with hub_kernels.allowed(options.trust_remote_code):
@@ -66,6 +74,7 @@ def _load(
     files: hub.ModelFiles, options: LocalOptions, device: torch.device, dtype: torch.dtype
 ) -> tuple[Any, Any]:
     trust = options.trust_remote_code
+    keeps_weights = device.type == "cpu" and (options.fast_paths or options.quantize is not None)
     base, stack = adapters.find_base(files)
     with reading(base, "config"):
         config = _read_config(base, trust)
@@ -80,6 +89,7 @@ def _load(
     with reading(base, "weights"):
         base.get("generation_config.json")
         paths = base.weights(getattr(config, "transformers_weights", None))
+        stamps = list(map(FileStamp.of, paths))
         stored = weights.read_headers(paths)
         if method or not has_own_code:
             quantization.check_tensors(base.name, stored, method)
@@ -89,7 +99,9 @@ def _load(
             settings["use_safetensors"] = False  # or transformers asks the Hub to convert them, on a thread
         if base.get(hub.ADAPTER_CONFIG):  # transformers would attach it unchecked; it has no switch for that
             settings["adapter_kwargs"] = {"subfolder": "no-adapter"}
-        with _BUILD_LOCK:
+        # Merging an adapter and dequantising both give weights that 16 bits would round.
+        maps = keeps_weights and dtype == torch.float32 and not stack and method is None
+        with _BUILD_LOCK, cpu_weights.keeping_stored_types(stored) if maps else contextlib.nullcontext():
             model, report = auto_class.from_pretrained(
                 base.path,
                 config=config,
@@ -113,12 +125,17 @@ def _load(
     for adapter, generation_config in zip(stack, generation_configs, strict=True):
         with _BUILD_LOCK:
             model = adapter.merge_into(model)
+        stamps += map(FileStamp.of, adapter.paths)
         if generation_config is not None:
             if generation_config.eos_token_id is None:
                 generation_config.eos_token_id = model.generation_config.eos_token_id
             model.generation_config = generation_config
     if stack:
         tokenizer_files.check_added_tokens(files.name, base, tokenizer, model, trust)
+    if keeps_weights:
+        with reading(base, "weights"):
+            cpu_weights.prepare(model, quantize=options.quantize is not None)
+    model.weight_files, model.has_remote_code = stamps, has_own_code
     model.hub_revision = base.revision  # for its processor, which is loaded at the first picture
     return model, tokenizer
 

@@ -1,6 +1,7 @@
 """A step's tokens packed end to end, and the paged KV cache that they read and write."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -28,23 +29,23 @@ class KVCache:
 
     def __init__(self, slots: int) -> None:
         self.padding_block = slots // BLOCK_SIZE
-        self._layers: list[LayerCache] = []
+        self.layers: list[LayerCache] = []
 
     def layer(self, number: int, like: torch.Tensor, heads: int, key_size: int) -> LayerCache:
         # Made on first use, when the shapes are known whatever the config calls them.
-        if number == len(self._layers):
+        if number == len(self.layers):
             kv = like.new_empty((self.padding_block + 1) * BLOCK_SIZE, like.shape[1])
-            self._layers.append(LayerCache(kv, heads, key_size, like.shape[1] // heads - key_size))
-        return self._layers[number]
+            self.layers.append(LayerCache(kv, heads, key_size, like.shape[1] // heads - key_size))
+        return self.layers[number]
 
     def copy_block(self, source: int, target: int) -> None:
-        for layer in self._layers:
+        for layer in self.layers:
             blocks = layer.kv.view(self.padding_block + 1, -1)
             blocks[target] = blocks[source]
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(layer.kv[0].nbytes for layer in self._layers)
+        return sum(layer.kv[0].nbytes for layer in self.layers)
 
 
 class AttentionConfig(NamedTuple):
@@ -59,6 +60,13 @@ class AttentionConfig(NamedTuple):
 Attention = Callable[[torch.Tensor, LayerCache, AttentionConfig], torch.Tensor]
 """One step's attention, called for each layer: [token, head, dimension] to [token, head * dimension]."""
 AttentionFactory = Callable[[list[TokenSpan], torch.device], Attention]
+
+
+class StoringAttention(ABC):
+    """An `Attention` that has its own layout within the cache's blocks, and so must store what it reads."""
+
+    @abstractmethod
+    def store(self, kv: torch.Tensor, slots: torch.Tensor, cache: LayerCache) -> None: ...
 
 
 @dataclass
@@ -80,7 +88,10 @@ class ForwardBatch:
     ) -> torch.Tensor:
         """Store the next layer's new keys and values, and attend within each sequence."""
         cache = self.next_layer(kv, heads, query.shape[2], config)
-        cache.kv.index_copy_(0, self.slots, kv)
+        if isinstance(self.attention, StoringAttention):
+            self.attention.store(kv, self.slots, cache)
+        else:
+            cache.kv.index_copy_(0, self.slots, kv)
         return self.attention(query, cache, config)
 
     def next_layer(self, kv: torch.Tensor, heads: int, key_size: int, config: AttentionConfig) -> LayerCache:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.nn import functional
 
-from local_backend.kernels.cpu import fp16_linear
 from local_backend.loading import memory
 from local_backend.runners.batch import AttentionConfig, ForwardBatch
 from local_backend.runners.layer_ops import HeadLayout, RMSNorm, TorchOps
@@ -36,6 +35,13 @@ def supports(model: Any) -> bool:
     )
 
 
+def attention_config(attention: Any) -> AttentionConfig:
+    window = getattr(attention, "sliding_window", None)
+    if attention.config.model_type == "mistral":
+        window = attention.config.sliding_window
+    return AttentionConfig(attention.scaling, window)
+
+
 class _FusedLinear:
     """Linear layers as one matrix. Their weights become views of it, so it takes no more memory."""
 
@@ -48,13 +54,7 @@ class _FusedLinear:
             for module, part in zip(modules, parts, strict=True):
                 module.weight = torch.nn.Parameter(part, requires_grad=False)
             memory.trim_heap()
-        self._weights = {"weight": weight, "bias": bias}
-        self.forward: TensorOp = functools.partial(functional.linear, **self._weights)
-
-    def use_fp16(self) -> None:
-        if packed := fp16_linear.pack(**self._weights):
-            self.forward, self._weights = packed, {}
-            memory.trim_heap()
+        self.forward: TensorOp = functools.partial(functional.linear, weight=weight, bias=bias)
 
 
 class _DecoderLayer:
@@ -62,10 +62,7 @@ class _DecoderLayer:
 
     def __init__(self, layer: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        window = getattr(attention, "sliding_window", None)
-        if attention.config.model_type == "mistral":
-            window = attention.config.sliding_window
-        self.config = AttentionConfig(attention.scaling, window)
+        self.config = attention_config(attention)
         self.input_norm = RMSNorm(layer.input_layernorm)
         self.qkv = _FusedLinear(attention.q_proj, attention.k_proj, attention.v_proj)
         has_norms = hasattr(attention, "q_norm")
@@ -79,13 +76,12 @@ class _DecoderLayer:
 class FusedLlama:
     """A `RaggedModel` that takes its weights from a transformers model."""
 
+    supports_partial_logits = False
+
     def __init__(self, model: Any) -> None:
         body, config = model.model, model.config
         self.device: torch.device = model.device
-        self.supports_partial_logits = self.device.type == "cpu"
-        self._dtype = model.dtype
         self._embeddings: torch.Tensor = body.embed_tokens.weight.data
-        self._head_weight: torch.Tensor = model.lm_head.weight.data
         self._lm_head = _FusedLinear(model.lm_head)
         self._layers = [_DecoderLayer(layer) for layer in body.layers]
         self._final_norm = RMSNorm(body.norm)
@@ -101,18 +97,9 @@ class FusedLlama:
         model._ops = TritonOps(self._ops.layout)
         return model
 
-    def use_fp16(self) -> None:
-        """Switch to 16-bit weights, a matrix at a time, so that both forms are never held whole."""
-        linears = [linear for one in self._layers for linear in (one.qkv, one.out, one.gate_up, one.down)]
-        fp16_linear.in_parallel(_FusedLinear.use_fp16, linears)
-        self._lm_head.use_fp16()
-        is_tied = self._head_weight.is_set_to(self._embeddings)
-        self._embeddings = fp16_linear.downcast(self._embeddings)
-        self._head_weight = self._embeddings if is_tied else fp16_linear.downcast(self._head_weight)
-
     def hidden_states(self, batch: ForwardBatch) -> torch.Tensor:
         ops, last = self._ops, self._layers[-1]
-        x, update = self._embeddings.index_select(0, batch.tokens).to(self._dtype), None
+        x, update = self._embeddings.index_select(0, batch.tokens), None
         rotation = ops.rotation(batch.positions, x.dtype)
         for layer in self._layers:
             x, normed = ops.add_norm(x, update, layer.input_norm)
@@ -127,6 +114,4 @@ class FusedLlama:
         return ops.add_norm(x, update, self._final_norm)[1]
 
     def logits(self, states: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:
-        if tokens is None:
-            return self._lm_head.forward(states).float()
-        return functional.linear(states, self._head_weight.index_select(0, tokens).to(states.dtype)).float()
+        return self._lm_head.forward(states).float()

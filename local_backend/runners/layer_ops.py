@@ -16,15 +16,8 @@ class RMSNorm:
     def __init__(self, module: Any) -> None:
         self.weight: torch.Tensor = module.weight.data
         self.epsilon: float = module.variance_epsilon
-        self._is_cpu_float32 = self.weight.is_cpu and self.weight.dtype == torch.float32
-        if self._is_cpu_float32:
-            size = len(self.weight)
-            self._scaled: torch.Tensor = self.weight * size**0.5
-            self._floor = self.weight.new_tensor((self.epsilon * size) ** 0.5)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self._is_cpu_float32:  # there `rms_norm` makes seven calls inside, and this makes four
-            return (x * self._scaled).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(self._floor))
         return functional.rms_norm(x, self.weight.shape, self.weight, self.epsilon)
 
 

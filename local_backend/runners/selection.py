@@ -7,32 +7,40 @@ import contextlib
 import inspect
 import math
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hfclient.errors import UsageError
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.sequence import Sequence, TokenSpan
-from local_backend.kernels.cpu import fp16_linear
 from local_backend.kernels.cuda import graphs
 from local_backend.kernels.cuda.block_tables import DeviceBlockTables
 from local_backend.kernels.cuda.paged_attention import PagedAttention
+from local_backend.kernels.fallback import fast_path
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory
-from local_backend.runners import fused_llama, llama4, mixers, self_check, transformers_model
+from local_backend.runners import cpu_kernels, fused_llama, llama4, mixers, self_check, transformers_model
+from local_backend.runners.cpu_kernels import CpuKernels
+from local_backend.runners.native_llama import NativeLlama
 from local_backend.runners.hybrid import HybridRunner
 from local_backend.runners.runner import ModelRunner, RaggedRunner, SequentialRunner, long_rope_threshold_of
 from local_backend.runners.self_check import CHECK_CACHE_TOKENS, SelfCheck
 
-_MIN_SHARED_BLOCKS = 48  # copying fewer costs less than the extra calls that a shared prefix needs
 _MAX_STATE_SLOTS, _MAX_SNAPSHOTS = 1024, 32  # so that small states take little of the budget
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 _FEED_FORWARD_LAYERS = {"mlp", "moe", "dummy"}
+
+
+class _Sequential(NamedTuple):
+    """Why a model cannot run in ragged batches, and how it runs instead."""
+
+    reason: str
+    attention: str
+    mode: dict[str, bool]
+    bytes_per_token: int
 
 
 @torch.inference_mode()
@@ -40,33 +48,82 @@ def choose_runner(
     model: Any, cache_tokens: int | None, max_tokens: int, *, fast_paths: bool = True
 ) -> ModelRunner:
     """Unless `cache_tokens` is given, the cache takes what memory allows, up to `max_tokens`."""
-    name, default_attention, device = type(model).__name__, model.config._attn_implementation, model.device
-    model.set_attn_implementation("eager")  # the only one that has every feature
-    check = SelfCheck(model)
+    device, kernels, check = model.device, None, None
+    if device.type == "cpu":
+        if fast_paths and model.dtype == torch.float32 and not is_cuda(device):
+            with fast_path("the CPU's kernels"):
+                kernels = CpuKernels(model)
+        if kernels is None:
+            cpu_kernels.use_torch(model)
+    default_attention = model.config._attn_implementation
+    if (choice := kernels and _recall(model, kernels)) is None:
+        model.set_attn_implementation("eager")  # the only one that has every feature
+        check = SelfCheck(model)
+        choice = _choose(model, check, kernels, default_attention, fast_paths=fast_paths)
+        if kernels:
+            kernels.remember(choice if isinstance(choice, _Sequential) else type(choice.model).__name__)
 
     def size(bytes_per_token: int, reserved: int = 0) -> int:
         room = max(0, memory.kv_cache_budget(device) - reserved) // max(1, bytes_per_token)
         return max(1, -(-(cache_tokens or min(max_tokens, room)) // BLOCK_SIZE)) * BLOCK_SIZE
 
-    try:
-        checked = _checked_ragged_runner(model, check)
-    except Exception as error:  # a model may fail in any way under an attention that it was not made for
-        reason = str(error).partition("\n")[0]
-    else:
-        if fast_paths:
-            checked = _with_fast_paths(model, checked, check)
-        tokens = size(checked.kv_cache.bytes_per_token, _reserve_state_slots(checked))
-        runner = _allocate(checked, tokens, may_shrink=cache_tokens is None)
-        return _with_graphs(model, runner, check)
-    mode = _sequential_mode(model, check, default_attention)
-    note = "" if mode["caches"] else " Its own cache is unusable, so each token recomputes the whole text."
+    if isinstance(choice, RaggedRunner):
+        tokens = size(choice.kv_cache.bytes_per_token, _reserve_state_slots(choice))
+        runner = _allocate(choice, tokens, may_shrink=cache_tokens is None)
+        return runner if check is None else _with_graphs(model, runner, check)
+    note = " Its own cache is unusable, so each token recomputes the whole text."
     warnings.warn(
-        f"{name} cannot run in ragged batches ({reason}). "
-        f"It runs one request at a time, without a prefix cache.{note}",
+        f"{type(model).__name__} cannot run in ragged batches ({choice.reason}). "
+        f"It runs one request at a time, without a prefix cache.{'' if choice.mode['caches'] else note}",
         RuntimeWarning,
         stacklevel=1,
     )
-    return SequentialRunner(model, size(_bytes_per_token(SequentialRunner(model, 0, **mode), check)), **mode)
+    return SequentialRunner(model, size(choice.bytes_per_token), **choice.mode)
+
+
+def _choose(
+    model: Any, check: SelfCheck, kernels: CpuKernels | None, default_attention: str, *, fast_paths: bool
+) -> RaggedRunner | _Sequential:
+    if kernels and (native := kernels.checked_native_runner(check)):
+        return native
+    try:
+        runner = _checked_ragged_runner(model, check)
+    except Exception as error:  # a model may fail in any way under an attention that it was not made for
+        reason = str(error).partition("\n")[0]
+    else:
+        if kernels:
+            kernels.use_checked_products(runner, check)
+            return kernels.with_checked_attention(runner, check)
+        return _with_fast_paths(model, runner, check) if fast_paths else runner
+    mode = _sequential_mode(model, check, default_attention)
+    sequential = SequentialRunner(model, 0, **mode)
+    if kernels:
+        kernels.use_checked_products(sequential, check)
+    return _Sequential(reason, model.config._attn_implementation, mode, _bytes_per_token(sequential, check))
+
+
+def _recall(model: Any, kernels: CpuKernels) -> RaggedRunner | _Sequential | None:
+    """The choice that the self-checks made at an earlier load."""
+    if (verdict := kernels.recall()) is None:
+        return None
+    if verdict == NativeLlama.__name__:
+        return _make_cache(kernels.native_runner())
+    kernels.use_products()
+    if isinstance(verdict, list):
+        model.set_attn_implementation((sequential := _Sequential(*verdict)).attention)
+        return sequential
+    runner = kernels.with_attention(_ragged_runner(model))
+    model.set_attn_implementation(transformers_model.ATTENTION)
+    return _make_cache(runner)
+
+
+def _make_cache(runner: RaggedRunner) -> RaggedRunner:
+    """A cache's layers are allocated by the first pass, which learns their shapes."""
+    if isinstance(runner.model, NativeLlama):
+        runner.model.bind(runner.kv_cache)
+    else:
+        runner.forward([TokenSpan(Sequence([0], BlockTable([0])), 0, 1)])
+    return runner
 
 
 def _layer_types(model: Any) -> list[str]:
@@ -125,11 +182,10 @@ def _reserve_state_slots(runner: RaggedRunner) -> int:
 
 
 def _allocate(like: RaggedRunner, tokens: int, *, may_shrink: bool) -> RaggedRunner:
-    """Allocate the KV cache with a first pass, so that one too large fails the load and not each request."""
+    """Allocate the KV cache now, so that one too large fails the load and not each request."""
     while True:
-        runner = replace(like, cache_tokens=tokens)
         try:
-            runner.forward([TokenSpan(Sequence([0], BlockTable([0])), 0, 1)])
+            return _make_cache(replace(like, cache_tokens=tokens))
         except Exception as error:
             if not memory.is_out_of_memory(error):
                 raise
@@ -140,8 +196,6 @@ def _allocate(like: RaggedRunner, tokens: int, *, may_shrink: bool) -> RaggedRun
                     hint="Lower LocalOptions(cache_tokens=...), or use a smaller model.",
                 ) from None
             tokens = tokens // BLOCK_SIZE // 2 * BLOCK_SIZE
-        else:
-            return runner
 
 
 def _sequential_mode(model: Any, check: SelfCheck, default_attention: str) -> dict[str, bool]:
@@ -183,17 +237,6 @@ def _bytes_per_token(runner: SequentialRunner, check: SelfCheck) -> int:
     return (long - short) // (len(check.long) - len(check.short))
 
 
-@contextlib.contextmanager
-def _fast_path(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # an operator may be gone, or fail in any way
-        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        warnings.warn(
-            f"The local model runs more slowly, without {name}: {reason}", RuntimeWarning, stacklevel=1
-        )
-
-
 def is_cuda(device: torch.device) -> bool:
     return device.type == "cuda"
 
@@ -204,32 +247,19 @@ def _is_paged(runner: RaggedRunner) -> bool:
 
 
 def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> RaggedRunner:
-    is_quantized = getattr(model, "is_quantized", False)
-    if fused_llama.supports(model) and not is_quantized:
-        with _fast_path("the fused Llama layers"):
+    if fused_llama.supports(model) and not getattr(model, "is_quantized", False):
+        with fast_path("the fused Llama layers"):
             runner = check.verify(replace(runner, model=fused_llama.FusedLlama(model)))
     if is_cuda(model.device):
-        with _fast_path("the paged attention kernel"):
+        with fast_path("the paged attention kernel"):
             self_check.check_paged_attention(check, runner)
             if isinstance(runner, llama4.Llama4Runner):  # it makes further tables for its chunks at each step
                 runner.make_attention = PagedAttention.from_spans
             else:
                 runner = check.verify(replace(runner, make_attention=DeviceBlockTables(model.device)))
         if _is_paged(runner) and isinstance(runner.model, fused_llama.FusedLlama):
-            with _fast_path("the fused Triton kernels"):
+            with fast_path("the fused Triton kernels"):
                 runner = check.verify(replace(runner, model=runner.model.with_triton_kernels()))
-    elif model.device.type == "cpu":
-        with _fast_path("reading shared prefixes once"):
-            check.verify(replace(runner, make_attention=partial(TorchAttention, min_shared_blocks=0)))
-            runner.make_attention = partial(TorchAttention, min_shared_blocks=_MIN_SHARED_BLOCKS)
-        if model.dtype == torch.float32 and not is_quantized:
-            with _fast_path("16-bit weights"):
-                if isinstance(runner.model, fused_llama.FusedLlama):
-                    model.to("meta")  # so that each matrix is freed once it has been replaced
-                    runner.model.use_fp16()
-                else:
-                    with fp16_linear.replace_linears(model):
-                        check.verify(replace(runner))
     return runner
 
 
@@ -238,14 +268,14 @@ def _with_graphs(model: Any, runner: RaggedRunner, check: SelfCheck) -> ModelRun
     if type(runner) is not RaggedRunner:  # the others plan each step in ways that a graph cannot replay
         return runner
     if _is_paged(runner) and graphs.can_capture(model) and runner.cache_tokens >= CHECK_CACHE_TOKENS:
-        with _fast_path("CUDA graphs"):
+        with fast_path("CUDA graphs"):
             return check.verify(graphs.CUDAGraphRunner(runner))
     return runner
 
 
 def can_sample_on(device: torch.device) -> bool:
     """Whether tokens can be sampled where the logits are."""
-    with _fast_path("sampling on the device"):
+    with fast_path("sampling on the device"):
         self_check.check_sampling(device)
         return True
     return False

@@ -14,16 +14,18 @@ from local_backend.engine import sampling
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.sampling import SamplingInput, SamplingParams
 from local_backend.engine.sequence import Sequence, TokenSpan
+from local_backend.kernels.cpu.stored_weight import stored_weights
 from local_backend.kernels.cuda.paged_attention import SMALL_STEP, PagedAttention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory
-from local_backend.runners.batch import Attention, AttentionConfig, LayerCache
+from local_backend.runners.batch import Attention, AttentionConfig, AttentionFactory, ForwardBatch, KVCache, LayerCache, pack_inputs
 from local_backend.runners.runner import ModelRunner, RaggedRunner
 
 _R = TypeVar("_R", bound=ModelRunner)
 
 _LONG, _SHORT = 21, 9
 _FLOAT32_TOLERANCE = 1e-3
+_INT8_TOLERANCE = 0.02  # the reference has the same weights, but the kernels round activations to 16 bits
 _HALF_TOLERANCES = 0.05, 0.25  # the least and the most
 CHECK_CACHE_TOKENS = 3 * BLOCK_SIZE
 _WINDOW = 24
@@ -79,7 +81,8 @@ class SelfCheck:
     def _measure_tolerance(self, ids: torch.Tensor, logits: torch.Tensor) -> float:
         """The share of the logits' spread that rounding explains. Deep models amplify it the most."""
         if self._model.dtype == torch.float32:
-            return _FLOAT32_TOLERANCE
+            is_int8 = any(weight.matrix.kind == "int8" for _, weight in stored_weights(self._model))
+            return _INT8_TOLERANCE if is_int8 else _FLOAT32_TOLERANCE
 
         def nudge(module: torch.nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
             signs = torch.arange(output.shape[-1], device=output.device).square().sin().sign()
@@ -185,6 +188,25 @@ def check_paged_attention(check: SelfCheck, runner: RaggedRunner) -> None:
         allowed = max(1e-4, 4 * torch.finfo(cache.kv.dtype).eps)
         if max(attention_error(heads, cache, narrow, rows) for rows in _ATTENTION_CASES) > allowed:
             raise ArithmeticError("its results differ from those of plain attention")
+
+
+def check_storing_attention(make_attention: AttentionFactory, like: KVCache) -> None:
+    """Check each shape of head on longer sequences than the model's check has, which share a prefix."""
+    rng, cpu = np.random.default_rng(0), torch.device("cpu")
+    first = Sequence([0] * 150, BlockTable([9, 3, 1, 7, 0, 5, 2, 8, 4, 6]))
+    second = Sequence([0] * 75, BlockTable([*first.block_table.blocks[:4], 10]))
+    spans = [TokenSpan(first, 0, 149), TokenSpan(second, 4 * BLOCK_SIZE, 75)]
+    inputs = list(map(torch.from_numpy, pack_inputs(spans)))
+    for heads, key_size, value_size in {layer[1:] for layer in like.layers}:
+        shapes = (160, 2 * heads, key_size), (160, heads * (key_size + value_size)), (2 * heads,)
+        query, kv, sinks = (torch.from_numpy(rng.standard_normal(shape, np.float32)) for shape in shapes)
+        for config in AttentionConfig(key_size**-0.5), AttentionConfig(0.2, _WINDOW, 3.0, sinks):
+            found, expected = (
+                ForwardBatch(*inputs, make(spans, cpu), KVCache(11 * BLOCK_SIZE)).attend(query, kv, heads, config)
+                for make in (make_attention, TorchAttention)
+            )
+            if not (found - expected).norm() <= 1e-4 * expected.norm():
+                raise ArithmeticError("its results differ from those of plain attention")
 
 
 def check_sampling(device: torch.device) -> None:

@@ -1,0 +1,150 @@
+"""A weight matrix in the form that the product kernel reads, and the operations that multiply by it."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from local_backend.kernels.cpu import compiler, products
+from local_backend.kernels.cpu.language import Target
+from local_backend.kernels.cpu.pool import Operation, Program, Step, ThreadPool
+from local_backend.kernels.cpu.products import Format
+
+_FORMATS: dict[torch.dtype, Format] = {
+    torch.float32: "float32",
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+    torch.int8: "int8",
+}
+_TOKENS_PER_PACK, _TOKENS_PER_PRODUCT, _ROWS_PER_QUANTIZE = 8, 384, 64
+
+
+class Matrix(NamedTuple):
+    """`data` has a row for each output, and may be mapped from a file."""
+
+    data: torch.Tensor
+    columns: int
+    target: Target | None = None
+    """What 8-bit rows are laid out for."""
+
+    @classmethod
+    def of(cls, weight: torch.Tensor) -> Self:
+        """It shares the memory of a contiguous weight, unless the rows need padding."""
+        columns = weight.shape[1]
+        if extra := products.padded(columns) - columns:
+            weight = functional.pad(weight, (0, extra))
+        return cls(weight.contiguous(), columns)
+
+    @property
+    def kind(self) -> Format:
+        return _FORMATS[self.data.dtype]
+
+    def rows(self, which: torch.Tensor | slice) -> Self:
+        data = self.data[which] if isinstance(which, slice) else self.data.index_select(0, which)
+        return self._replace(data=data)
+
+    def to_float(self) -> torch.Tensor:
+        """In plain PyTorch."""
+        if self.target is None:
+            return self.data[:, : self.columns].float()
+        lanes, blocks = self.target.lanes, []
+        size = products.block_columns(self.target, "int8", self.columns)
+        for block in self.data.split(2 * lanes + size, 1):
+            scales = block[:, : 2 * lanes].view(torch.bfloat16).float()
+            blocks.append((block[:, 2 * lanes :].unflatten(1, (-1, lanes, 2)) * scales[:, None, :, None]))
+        return torch.cat(blocks, 1).flatten(1)[:, : self.columns]
+
+    def empty_int8(self, target: Target) -> Self:
+        rows, columns = self.data.shape
+        num_blocks = -(-columns // products.block_columns(target, "int8", self.columns))
+        # From NumPy, which asks for huge pages.
+        data = np.empty((rows, columns + num_blocks * 2 * target.lanes), np.int8)
+        return self._replace(data=torch.from_numpy(data), target=target)
+
+    def quantize_into(self, rounded: Self, pool: ThreadPool) -> None:
+        operation = products.Quantize(
+            kernel=compiler.load(pool.target, products.build, self.kind)("quantize"),
+            repeats=1,
+            tokens_per_task=_ROWS_PER_QUANTIZE,
+            source=self.data.data_ptr(),
+            target=rounded.data.data_ptr(),
+            row_bytes=rounded.data.shape[1],
+            columns=self.data.shape[1],
+            block_columns=products.block_columns(pool.target, "int8", self.columns),
+        )
+        pool.run(Program([operation]), Step(len(self.data)))
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: torch.Tensor
+    epsilon: float
+
+
+class Linear:
+    """Matrices that take the same inputs, with the norm or the gated SiLU that comes before them.
+
+    Its two operations are `pack` and `product`. Each use binds them to its buffers.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        matrices: Sequence[Matrix],
+        biases: Sequence[torch.Tensor | None],
+        *,
+        norm: Norm | None = None,
+        is_gated: bool = False,
+        accumulates: bool = False,
+    ) -> None:
+        first = matrices[0]
+        if any((one.kind, one.columns) != (first.kind, first.columns) for one in matrices):
+            raise NotImplementedError("its projections are stored in different types")
+        self.columns, self.width = first.columns, sum(len(one.data) for one in matrices)
+        columns = products.padded(self.columns)
+        biases = [None if bias is None else bias.float().contiguous() for bias in biases]
+        records = (products.MatrixRecord * len(matrices))()
+        for record, matrix, bias in zip(records, matrices, biases, strict=True):
+            record.weights, record.rows = matrix.data.data_ptr(), len(matrix.data)
+            record.bias = 0 if bias is None else bias.data_ptr()
+        address = compiler.load(target, products.build, first.kind)
+        self._pack = products.Pack(
+            address("pack"), 0, 1, _TOKENS_PER_PACK, columns=self.columns, is_gated=is_gated
+        )
+        gains = None
+        if norm is not None:
+            gains = functional.pad(norm.weight.float(), (0, columns - self.columns)).contiguous()
+            self._pack.norm, self._pack.epsilon = gains.data_ptr(), norm.epsilon
+        self._product = products.Product(
+            kernel=address("product"),
+            repeats=sum(-(-len(one.data) // products.PANEL_ROWS) for one in matrices),
+            tokens_per_task=_TOKENS_PER_PRODUCT,
+            matrices=ctypes.addressof(records),
+            row_bytes=first.data.shape[1] * first.data.element_size(),
+            columns=columns,
+            block_columns=products.block_columns(target, first.kind, self.columns),
+            accumulates=accumulates,
+        )
+        self._keeps_alive = matrices, biases, records, gains
+
+    def bind(self, source: torch.Tensor, packed: torch.Tensor, out: torch.Tensor) -> list[Operation]:
+        """`source` and `out` have a row of float32 for each token, and `packed` is scratch space."""
+        pack, product = self._pack, self._product
+        pack.source, pack.source_stride = source.data_ptr(), source.stride(0)
+        pack.packed = product.packed = packed.data_ptr()
+        product.out, product.out_stride = out.data_ptr(), out.stride(0)
+        return [pack, product]
+
+    def __call__(self, pool: ThreadPool, inputs: torch.Tensor) -> torch.Tensor:
+        source = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+        count, expected = source.shape[0], self.columns * (2 if self._pack.is_gated else 1)
+        if source.dtype != torch.float32 or source.shape[1] != expected:
+            raise ValueError(f"expected {expected} columns of float32, not {source.shape} of {source.dtype}")
+        packed = source.new_empty(count, products.packed_stride(self.columns))
+        out = source.new_empty(count, self.width)
+        pool.run(Program(self.bind(source, packed, out)), Step(count))
+        return out.view(*inputs.shape[:-1], self.width)

@@ -1,0 +1,101 @@
+"""Launch the CPU's attention kernels on a step's spans."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from local_backend.engine.block_pool import BLOCK_SIZE
+from local_backend.engine.sequence import TokenSpan
+from local_backend.kernels.cpu import attention, compiler
+from local_backend.kernels.cpu.language import Target
+from local_backend.kernels.cpu.matrix import Norm
+from local_backend.kernels.cpu.pool import Operation, Program, Step, ThreadPool
+from local_backend.runners.batch import AttentionConfig, LayerCache, StoringAttention
+
+
+class PagedAttention(StoringAttention):
+    """One step's block tables, as the kernels read them."""
+
+    def __init__(self, pool: ThreadPool, spans: list[TokenSpan], device: torch.device) -> None:
+        self._pool = pool
+        self._blocks = np.fromiter(itertools.chain.from_iterable(span.blocks for span in spans), np.int64)
+        tables, positions, address = list[int](), list[int](), self._blocks.ctypes.data
+        for span in spans:
+            tables += [address] * span.num_tokens
+            positions += range(span.start, span.draft_end)
+            address += len(span.blocks) * self._blocks.itemsize
+            if span.draft_end > len(span.blocks) * BLOCK_SIZE:  # the kernels check no bounds
+                raise IndexError("a sequence has more tokens than its blocks hold")
+        self._columns = np.array([positions, tables], np.int64)
+
+    def step(self, slots: torch.Tensor | None = None) -> Step:
+        start, count = self._columns.ctypes.data, self._columns.shape[1]
+        tables = start + self._columns.strides[0]
+        return Step(count, positions=start, slots=0 if slots is None else slots.data_ptr(), tables=tables)
+
+    def store(self, kv: torch.Tensor, slots: torch.Tensor, cache: LayerCache) -> None:
+        kv = _rows_of_floats(kv)
+        self._pool.run(Program([store_operation(self._pool.target, kv, cache)]), self.step(slots))
+
+    def __call__(self, query: torch.Tensor, cache: LayerCache, config: AttentionConfig) -> torch.Tensor:
+        queries = _rows_of_floats(query)
+        if config.sinks is not None:
+            config = config._replace(sinks=config.sinks.float().contiguous())
+        out = queries.new_empty(len(queries), query.shape[1] * cache.value_size)
+        self._pool.run(Program([attend_operation(self._pool.target, queries, out, cache, config)]), self.step())
+        return out
+
+
+def _rows_of_floats(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype != torch.float32:
+        raise NotImplementedError("its attention is not in float32")
+    return tensor.flatten(1).contiguous()
+
+
+def store_operation(target: Target, kv: torch.Tensor, cache: LayerCache) -> Operation:
+    """An operation holds its tensors' addresses, so the caller keeps them alive."""
+    return attention.Store(
+        kernel=compiler.load(target, attention.build, cache.key_size, cache.value_size)("store"),
+        repeats=1,
+        tokens_per_task=BLOCK_SIZE,
+        kv=kv.data_ptr(),
+        kv_stride=kv.stride(0),
+        kv_heads=cache.heads,
+        cache=cache.kv.data_ptr(),
+    )
+
+
+def rotate_and_store_operation(
+    target: Target, queries: torch.Tensor, kv: torch.Tensor, cache: LayerCache, norms: tuple[Norm, Norm] | None
+) -> Operation:
+    store = store_operation(target, kv, cache)
+    store.queries, store.query_stride = queries.data_ptr(), queries.stride(0)
+    store.heads, store.rotates = queries.shape[1] // cache.key_size, True
+    if norms:
+        store.query_norm, store.key_norm = (norm.weight.data_ptr() for norm in norms)
+        store.epsilon = norms[0].epsilon
+    return store
+
+
+def attend_operation(
+    target: Target, queries: torch.Tensor, out: torch.Tensor, cache: LayerCache, config: AttentionConfig
+) -> Operation:
+    heads, most = queries.shape[1] // cache.key_size, attention.MAX_TASK_QUERIES
+    group = next(size for size in range(min(most, heads), 0, -1) if heads // cache.heads % size == 0)
+    return attention.Attend(
+        kernel=compiler.load(target, attention.build, cache.key_size, cache.value_size)("attend"),
+        repeats=heads // group,
+        tokens_per_task=most // group,
+        queries=queries.data_ptr(),
+        query_stride=queries.stride(0),
+        out=out.data_ptr(),
+        heads=heads,
+        kv_heads=cache.heads,
+        group=group,
+        cache=cache.kv.data_ptr(),
+        window=config.window or 0,
+        sinks=0 if config.sinks is None else config.sinks.data_ptr(),
+        scale=config.scale,
+        softcap=config.softcap or 0.0,
+    )

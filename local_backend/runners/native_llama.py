@@ -1,0 +1,119 @@
+"""Llama, Mistral and Qwen on the CPU's kernels, a whole forward pass outside Python."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from local_backend.kernels.cpu import products
+from local_backend.kernels.cpu.matrix import Linear, Norm
+from local_backend.kernels.cpu.paged_attention import PagedAttention, attend_operation, rotate_and_store_operation
+from local_backend.kernels.cpu.pool import Operation, Program, Step, ThreadPool
+from local_backend.kernels.cpu.stored_weight import matrix_of
+from local_backend.runners.batch import ForwardBatch, KVCache
+from local_backend.runners.fused_llama import attention_config
+
+_MIN_CAPACITY = 256  # tokens. The system commits only the pages that are written
+
+
+def _norm(module: Any) -> Norm:
+    return Norm(module.weight.data.float().contiguous(), module.variance_epsilon)
+
+
+class _DecoderLayer:
+    """The weights and settings of one transformer layer."""
+
+    def __init__(self, pool: ThreadPool, layer: Any) -> None:
+        def linear(*modules: Any, **options: Any) -> Linear:
+            matrices = [matrix_of(module.weight) for module in modules]
+            return Linear(pool.target, matrices, [module.bias for module in modules], **options)
+
+        attention, mlp = layer.self_attn, layer.mlp
+        self.config = attention_config(attention)
+        self.qkv = linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=_norm(layer.input_layernorm))
+        has_norms = hasattr(attention, "q_norm")
+        self.qk_norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if has_norms else None
+        self.out = linear(attention.o_proj, accumulates=True)
+        self.gate_up = linear(mlp.gate_proj, mlp.up_proj, norm=_norm(layer.post_attention_layernorm))
+        self.down = linear(mlp.down_proj, is_gated=True, accumulates=True)
+
+
+class _Pass(NamedTuple):
+    """The operations of a forward pass, and the buffers that they are bound to."""
+
+    kv_cache: KVCache
+    residual: torch.Tensor
+    attended: torch.Tensor
+    for_all_tokens: Program
+    for_sampled_tokens: Program
+    """What follows the last attention. The other tokens were needed only for their keys and values."""
+    keeps_alive: object
+
+
+class NativeLlama:
+    """A `RaggedModel` that reads a transformers model's weights where they lie."""
+
+    supports_partial_logits = True
+
+    def __init__(self, model: Any, pool: ThreadPool) -> None:
+        body, head = model.model, model.lm_head
+        self.device: torch.device = model.device
+        self._pool = pool
+        self._embeddings, self._head_matrix = matrix_of(body.embed_tokens.weight), matrix_of(head.weight)
+        self._layers = [_DecoderLayer(pool, layer) for layer in body.layers]
+        self._final_norm = _norm(body.norm)
+        self._head = Linear(pool.target, [self._head_matrix], [None], norm=self._final_norm)
+        self._kv_heads, self._head_dim = model.config.num_key_value_heads, body.layers[0].self_attn.head_dim
+        self._frequencies = body.rotary_emb.inv_freq.float().numpy()
+        self._rope_scale = np.float32(body.rotary_emb.attention_scaling)
+        if 2 * len(self._frequencies) != self._head_dim:
+            raise NotImplementedError("it rotates only a part of each head")
+        self._pass: _Pass | None = None
+
+    def hidden_states(self, batch: ForwardBatch) -> torch.Tensor:
+        """Before the final norm, which is fused with the LM head."""
+        assert isinstance(batch.attention, PagedAttention)
+        count, bound = len(batch.tokens), self._pass
+        if bound is None or bound.kv_cache is not batch.kv_cache or len(bound.residual) < count:
+            bound = self.bind(batch.kv_cache, max(count, _MIN_CAPACITY))
+        bound.residual[:count] = self._embeddings.rows(batch.tokens).to_float()
+        angles = batch.positions.numpy().astype(np.float32)[:, None] * self._frequencies
+        rotations = np.concatenate([np.cos(angles), np.sin(angles)], 1) * self._rope_scale
+        step = batch.attention.step(batch.slots)
+        step.rotations = rotations.ctypes.data
+        self._pool.run(bound.for_all_tokens, step)
+        if (num_sampled := len(batch.sample_indices)) < count:
+            for buffer in (bound.residual, bound.attended):
+                buffer[:num_sampled] = buffer.index_select(0, batch.sample_indices)
+        self._pool.run(bound.for_sampled_tokens, Step(num_sampled))
+        return bound.residual[:num_sampled].clone()
+
+    def logits(self, states: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:
+        if tokens is None:
+            return self._head(self._pool, states)
+        head = Linear(self._pool.target, [self._head_matrix.rows(tokens)], [None], norm=self._final_norm)
+        return head(self._pool, states)
+
+    def bind(self, kv_cache: KVCache, capacity: int = _MIN_CAPACITY) -> _Pass:
+        """Allocate the cache's layers, and buffers for `capacity` tokens."""
+        first, target = self._layers[0], self._pool.target
+        widest = max(first.qkv.columns, first.out.columns, first.down.columns)
+        widths = first.out.width, first.qkv.width, first.out.columns, first.gate_up.width
+        residual, qkv, attended, gate_up, packed = (
+            torch.empty(capacity, width, dtype=torch.float32)
+            for width in (*widths, products.packed_stride(widest))
+        )
+        queries, kv = qkv.split([first.out.columns, 2 * self._kv_heads * self._head_dim], 1)
+        operations: list[Operation] = []
+        for number, layer in enumerate(self._layers):
+            cache = kv_cache.layer(number, kv, self._kv_heads, self._head_dim)
+            operations += layer.qkv.bind(residual, packed, qkv)
+            operations.append(rotate_and_store_operation(target, queries, kv, cache, layer.qk_norms))
+            operations.append(attend_operation(target, queries, attended, cache, layer.config))
+            cut = len(operations)
+            operations += layer.out.bind(attended, packed, residual)
+            operations += layer.gate_up.bind(residual, packed, gate_up)
+            operations += layer.down.bind(gate_up, packed, residual)
+        programs = Program(operations[:cut]), Program(operations[cut:])
+        self._pass = _Pass(kv_cache, residual, attended, *programs, (qkv, gate_up, packed))
+        return self._pass
