@@ -4,13 +4,16 @@ Everything that is generated goes through these bytes and never through the toke
 trims spaces and breaks characters. So masks, forced text and streamed text cannot disagree.
 """
 
+import codecs
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from hfclient.errors import BadRequest, Unsupported
 from local_backend.tensors import BoolMask
@@ -124,7 +127,7 @@ class Vocabulary:
     def json_structure(self) -> list[int]:
         """The tokens that close a string or a list, or lead on to the next item."""
         closing = re.compile(rb'[\s"\[\]{},:]*["\]},][\s"\[\]{},:]*|[.!?)]"[\s\]},]*')
-        return [token for token, piece in enumerate(self.token_bytes) if closing.fullmatch(piece)]
+        return list(itertools.compress(itertools.count(), map(closing.fullmatch, self.token_bytes)))
 
 
 def _encode_with_tokenizers(backend: Any, text: str) -> list[int]:
@@ -134,8 +137,9 @@ def _encode_with_tokenizers(backend: Any, text: str) -> list[int]:
 
 
 def _from_tokenizers(backend: Any) -> list[bytes]:
-    layout = json.loads(backend.to_str())
-    stages = json.dumps([layout["decoder"], layout["pre_tokenizer"]])
+    # Each part is serialised alone: the whole, with its merges, is megabytes of JSON.
+    parts = (backend.decoder, backend.pre_tokenizer)
+    stages = b"".join(part.__getstate__() for part in parts if part is not None).decode()
     if re.search(r'"(WordPiece|BPEDecoder|CTC)"', stages):
         raise Unsupported(
             "This tokenizer loses spaces.", hint="Use a model with byte-level BPE or SentencePiece."
@@ -145,15 +149,17 @@ def _from_tokenizers(backend: Any) -> list[bytes]:
     token_bytes = [b""] * (max(names.values()) + 1)
     for name, token in names.items():
         token_bytes[token] = read(name)
-    for added in layout["added_tokens"]:
-        text = added["content"]
-        if added["special"]:
-            token_bytes[added["id"]] = b""
+    for token, added in backend.get_added_tokens_decoder().items():
+        if added.special:
+            token_bytes[token] = b""
         # It is plain text, unless it took over a token of the same name: "é" is also the byte 0xE9.
-        elif read is _byte_level and backend.model.token_to_id(text) is None:
-            token_bytes[added["id"]] = text.encode()
+        elif read is _byte_level and backend.model.token_to_id(added.content) is None:
+            token_bytes[token] = added.content.encode()
     # It stands for any text, and is not always listed as special.
-    unknown = layout["model"].get("unk_id", names.get(layout["model"].get("unk_token")))
+    if isinstance(backend.model, tokenizers.models.Unigram):  # it has no attribute for that
+        unknown = json.loads(backend.model.__getstate__())["unk_id"]
+    else:
+        unknown = names.get(backend.model.unk_token)
     if unknown is not None:
         token_bytes[unknown] = b""
     return token_bytes
@@ -177,11 +183,11 @@ def _sentence_piece(name: str) -> bytes:
 
 # Byte-level BPE shows printable bytes as themselves, and the others as the characters from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_TO_LATIN_1 = {0x100 + position: byte for position, byte in enumerate(_UNPRINTABLE)}
+_TO_BYTE = dict(enumerate([*range(0x100), *_UNPRINTABLE]))
 
 
 def _byte_level(name: str) -> bytes:
     try:
-        return name.translate(_TO_LATIN_1).encode("latin-1")
+        return codecs.charmap_encode(name, "strict", _TO_BYTE)[0]
     except UnicodeEncodeError:  # an added token, which is stored as plain text
         return name.encode()
