@@ -22,6 +22,7 @@ from local_backend.constraints.matcher import CompiledGrammar, GrammarConstraint
 from local_backend.constraints.passages import BoundSchema
 from local_backend.constraints.sources import GbnfTokens, LarkSource
 from local_backend.constraints.worker import WorkerGrammar, WorkerVocabulary
+from local_backend.loading import memory
 from local_backend.tokenizer.vocabulary import Vocabulary
 
 _T = TypeVar("_T")
@@ -46,11 +47,24 @@ class MatcherCache:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        parts = vocabulary.token_bytes, vocabulary.end_tokens, native.with_cache(vocabulary.encode_exact)
-        self.tokenizer = native.new_tokenizer(*parts) if vocabulary.end_tokens else None
-        self._for_worker = WorkerVocabulary(*parts)
+        self._encode = native.with_cache(vocabulary.encode_exact)
+        self._for_worker = WorkerVocabulary(vocabulary.token_bytes, vocabulary.end_tokens, self._encode)
+        self._tokenizer: llguidance.LLTokenizer | None = None
+        self._tokenizer_lock = fork_safe_lock()
         self._kept: dict[object, CompiledGrammar] = {}
         self._lock = fork_safe_lock()
+
+    @property
+    def tokenizer(self) -> llguidance.LLTokenizer:
+        """Built for the first constraint, since it costs as much as the model's own tokenizer."""
+        with self._tokenizer_lock:
+            if self._tokenizer is None:
+                vocabulary = self._vocabulary
+                self._tokenizer = native.new_tokenizer(
+                    vocabulary.token_bytes, vocabulary.end_tokens, self._encode
+                )
+                memory.trim_heap()
+            return self._tokenizer
 
     def compile(self, constraint: Compiled, subject: str = _SUBJECT) -> tuple[ConstraintFactory, list[str]]:
         """Also returns the keywords that are not enforced. An error calls the constraint `subject`."""
@@ -124,16 +138,17 @@ class MatcherCache:
         return written
 
     def build(self, source: LarkSource, subject: str, *, is_json: bool) -> CompiledGrammar:
-        if self.tokenizer is None:
+        if not self._vocabulary.end_tokens:
             raise Unsupported(
                 "A constraint needs an end token.", hint="Set eos_token_id in the model's generation config."
             )
         in_worker, matcher = WorkerGrammar(self._for_worker, source.lark), None
         if source.placement != "here":
             in_worker.check(subject)
+        tokenizer = None if source.placement == "worker" else self.tokenizer  # not part of a grammar's cost
         started = time.monotonic()
-        if source.placement != "worker":
-            matcher = _new_matcher(self.tokenizer, source, in_worker, subject)
+        if tokenizer is not None:
+            matcher = _new_matcher(tokenizer, source, in_worker, subject)
         seconds = time.monotonic() - started
         return CompiledGrammar(source, matcher, in_worker, len(self._vocabulary), seconds, is_json=is_json)
 
