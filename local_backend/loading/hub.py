@@ -1,9 +1,10 @@
-"""Find a model's files: in a folder, on the Hub, or in the cache when the Hub does not answer."""
+"""Find a model's files: in a folder, on the Hub, or in the cache, unless the Hub has something newer."""
 
 import contextlib
 import json
 import os
 import queue
+import re
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,11 @@ _WEIGHTS = (
 )
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
+# The files other than weights that a load may read. One too many here only costs requests.
+_SMALL_FILES = re.compile(
+    r"additional_chat_templates/.*|[^/]*(config|token|vocab|merges|tekken|template|processor)[^/]*"
+    r"|[^/]*\.(model|py)"
+)
 
 
 def find(name: str, revision: str | None, token: str | None) -> Path | None:
@@ -46,10 +52,13 @@ def find(name: str, revision: str | None, token: str | None) -> Path | None:
             hint="Pass a model's folder, or a Hub id such as owner/model.",
             status=404,
         ) from None
-    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    outcome: queue.SimpleQueue[Exception | Path | None] = queue.SimpleQueue()
 
     def probe() -> None:
         try:
+            if cached is not None and _is_up_to_date(cached, name, revision, token):
+                outcome.put(cached)
+                return
             with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):  # so the repository exists
                 if not _exists(name, "config.json", revision, token):
                     _ask_for(name, ADAPTER_CONFIG, revision, token)
@@ -60,14 +69,31 @@ def find(name: str, revision: str | None, token: str | None) -> Path | None:
     # On a thread, because no timeout covers a DNS lookup.
     threading.Thread(target=probe, name="hfclient-hub", daemon=True).start()
     try:
-        failure = outcome.get(timeout=None if cached is None else _SECONDS_IF_CACHED)
+        answer = outcome.get(timeout=None if cached is None else _SECONDS_IF_CACHED)
     except queue.Empty:
         return cached
-    if failure is None or cached is not None:
-        return None if failure is None else cached
-    if _status(failure) == 429 or _status(failure) >= 500:
+    if not isinstance(answer, Exception):
+        return answer
+    if cached is not None:
+        return cached
+    if _status(answer) == 429 or _status(answer) >= 500:
         return None  # probably transient, and the download retries
-    raise translate_error(name, revision, failure) or failure from failure
+    raise translate_error(name, revision, answer) or answer from answer
+
+
+def _is_up_to_date(cached: Path, name: str, revision: str | None, token: str | None) -> bool:
+    """Whether the Hub has nothing to add. This is one request, and a load by name makes over a dozen."""
+    try:
+        info = hub.model_info(name, revision=revision, token=token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        if isinstance(error, ValueError | TypeError | KeyError) or _status(error) == 404:
+            return False  # a mirror may serve files, and no API
+        raise
+    files = {file.rfilename for file in info.siblings or ()}
+    needed = list(filter(_SMALL_FILES.fullmatch, files))
+    for choices in (_WEIGHTS, _ADAPTER_WEIGHTS):
+        needed += [file for file in choices if file in files][:1]
+    return bool(needed) and info.sha == cached.name and all((cached / file).exists() for file in needed)
 
 
 def _ask_for(name: str, file: str, revision: str | None, token: str | None) -> None:

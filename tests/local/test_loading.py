@@ -1,5 +1,6 @@
 """Folders that hold code, and folders that are broken."""
 
+import gc
 import re
 import shutil
 
@@ -9,6 +10,7 @@ import transformers
 
 import hfclient as hf
 from hfclient import Client, LocalOptions
+from local_backend.loading import loader
 from tests.local.checkpoints import amend, hub, refusal, rewrite
 from tests.support.parts import random_model
 
@@ -198,6 +200,41 @@ def test_a_repository_of_gguf_files(tmp_path, hub, config):
         (repository / "config.json").write_text(config)
     assert "llama-server -hf own/model " in refusal("own/model").hint
     assert not any(path.endswith(".gguf") for path in hub.paths)
+
+
+def load_from_hub(hub, name="own/model"):
+    hub.paths.clear()
+    return loader.load(name, LocalOptions(), None)
+
+
+def test_a_cached_model_that_is_up_to_date_takes_one_request(folder, hub):
+    hub.repositories["own/model"] = folder
+    (folder / "README.md").write_text("No load reads this.")
+    load_from_hub(hub)
+    load_from_hub(hub)
+    assert hub.paths == ["/api/models/own/model"]
+    assert gc.isenabled()
+
+
+def test_a_newer_commit_replaces_the_cached_one(folder, hub, monkeypatch):
+    hub.repositories["own/model"] = folder
+    load_from_hub(hub)
+    (folder / "chat_template.jinja").write_text("newer")
+    monkeypatch.setattr("tests.support.hub.COMMIT", "1" * 40)
+    assert load_from_hub(hub)[1].chat_template == "newer"
+
+
+def test_a_cached_model_gets_the_files_that_it_lacks(folder, hub, tmp_path):
+    hub.repositories["own/model"] = folder
+    template = load_from_hub(hub)[1].chat_template
+    next(tmp_path.glob("cache/*/snapshots/*/chat_template.jinja")).unlink()
+    assert load_from_hub(hub)[1].chat_template == template
+
+
+def test_a_tokenizer_that_transformers_knows_by_name_is_the_same_from_the_cache(folder, hub):
+    hub.repositories[name := "deepseek-ai/deepseek-coder-small"] = folder
+    amend(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert [type(load_from_hub(hub, name)[1]).__name__ for _ in range(2)] == ["TokenizersBackend"] * 2
 
 
 def test_a_refused_quantisation_is_not_downloaded(folder, hub):
