@@ -118,7 +118,11 @@ def _settings(job: BatchJob) -> dict[str, Any]:
         functions = job.sample.tools.released_functions()
         given["tools"] = [[f["name"], f.get("description"), _field_names(f["parameters"])] for f in functions]
     if local is not None:
-        given |= {"revision": local.revision, "chat_template": local.chat_template}
+        given |= {
+            "revision": local.revision,
+            "chat_template": local.chat_template,
+            "quantize": local.quantize,
+        }
         given["show_schema"] = None if local.show_schema else False
     if request.show_schema is not None:
         given["show_schema"] = request.show_schema

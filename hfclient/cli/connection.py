@@ -39,6 +39,11 @@ def client_options(function: Command, key_flag: str = "--api-key") -> Command:
     @click.option("--local", is_flag=True, help="Run the model in this process. Or HFCLIENT_BACKEND=local.")
     @click.option("--device", metavar="NAME", help="With --local: a torch device, such as cpu or cuda:1.")
     @click.option(
+        "--quantize",
+        type=click.Choice(["int8"]),
+        help="With --local, on the CPU: round the weights to 8 bits. It is faster and smaller, and lossy.",
+    )
+    @click.option(
         "--dialect",
         type=click.Choice(get_args(DialectName)),
         metavar="NAME",
@@ -60,8 +65,9 @@ def client_options(function: Command, key_flag: str = "--api-key") -> Command:
     @number_option("--tokens-per-minute", "X", "Use no more tokens than this, in prompts and answers.")
     @click.option("--instrument", is_flag=True, help="Make OpenTelemetry spans and metrics.")
     @functools.wraps(function)
-    def wrapper(local: bool, device: str | None, **options: Any) -> Any:
+    def wrapper(local: bool, **options: Any) -> Any:
         context = click.get_current_context()
+        local_only = pop_given(options, ("device", "quantize"))
         given = pop_given(options, ("model", "base_url", "endpoint", "dialect", "api_key", *_LIMITS, *_RATES))
         given |= {name: True for name in ("resume_paused", "instrument") if options.pop(name)}
         if context.get_parameter_source("api_key") is click.core.ParameterSource.ENVIRONMENT:
@@ -70,16 +76,16 @@ def client_options(function: Command, key_flag: str = "--api-key") -> Command:
             given["base_url"] = split_urls(given["base_url"])
         settings = {"model": None} | read_environment(given | {"backend": "local" if local else None})
         local = settings.get("backend") == "local"
-        _check_target(settings, local, device)
+        _check_target(settings, local, local_only)
         context.meta["hints"] = hints_for(local, key_flag)
         if local:
-            settings["local"] = LocalOptions(device=device)
+            settings["local"] = LocalOptions(**local_only)
         return function(settings=settings, **options)
 
     return wrapper
 
 
-def _check_target(settings: dict[str, Any], local: bool, device: str | None) -> None:
+def _check_target(settings: dict[str, Any], local: bool, local_only: dict[str, Any]) -> None:
     model = settings["model"]
     names_server = settings.get("base_url") or settings.keys() & {"dialect", "endpoint"}
     if local and (names_server or "://" in (model or "")):
@@ -88,8 +94,9 @@ def _check_target(settings: dict[str, Any], local: bool, device: str | None) -> 
         )
     if local and not model:
         raise click.UsageError("--local needs --model, with a model id or a folder.")
-    if device and not local:
-        raise click.UsageError("--device has no effect on a server. Add --local, or drop it.")
+    for name, value in local_only.items():
+        if value and not local:
+            raise click.UsageError(f"--{name} has no effect on a server. Add --local, or drop it.")
     if model is None and not settings.keys() & {"base_url", "endpoint"}:
         raise click.UsageError("Name a model with --model, or an endpoint with --base-url or --endpoint.")
 

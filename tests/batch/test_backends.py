@@ -1,6 +1,7 @@
 """Batches on the local engine, and on a real server."""
 
 import itertools
+import json
 import shutil
 from concurrent.futures import Future
 
@@ -58,6 +59,21 @@ def test_a_folder_is_known_by_its_weights(small_folder, tmp_path):
     (moved / "model.safetensors").write_bytes(weights[: len(weights) // 2].ljust(len(weights), b"\0"))
     with pytest.raises(UsageError, match="another model"):
         attempt(moved)
+
+
+@pytest.mark.parametrize(("first", "other"), [(None, "int8"), ("int8", None)])
+def test_quantized_and_lossless_answers_never_share_a_checkpoint(small_folder, tmp_path, first, other):
+    def attempt(quantize):
+        options = LocalOptions(device="cpu", quantize=quantize)
+        with Client(small_folder, backend="local", local=options) as client:
+            return run(client, ["a"], max_tokens=2, checkpoint=tmp_path / "c")[0].resumed
+
+    assert [attempt(first), attempt(first)] == [False, True]
+    header = json.loads((tmp_path / "c").read_text().splitlines()[0])
+    assert ("quantize" in header["settings"]) == (first is not None)
+    with pytest.raises(UsageError, match=r"other settings \('quantize'\)") as caught:
+        attempt(other)
+    assert caught.value.code == "checkpoint_mismatch"
 
 
 def test_a_real_server_resumes(llama_url, tmp_path):

@@ -131,6 +131,8 @@ def test_a_program_never_gets_an_invalid_answer(hfclient, at, server, answer, ca
         (None, ["--modle", "m"], 2, "--model"),
         (None, ["--local"], 2, "takes no URL"),
         (None, ["--device", "cpu"], 2, "Add --local"),
+        (None, ["--quantize", "int8"], 2, "--quantize has no effect on a server. Add --local"),
+        (None, ["--quantize", "int4"], 2, "'int4' is not 'int8'"),
     ],
 )
 def test_an_error_is_one_line_and_a_code(hfclient, at, server, answer, options, code, cause):
@@ -223,3 +225,16 @@ def test_in_this_process(hfclient, small_folder):
     )
     assert re.fullmatch(r"[0-9]{3}\n", result.stdout), result.output
     assert f"Loading {small_folder}" not in result.stderr  # the bar is for terminals
+
+
+@pytest.mark.parametrize("command", ["chat", "generate", "batch", "wait", "serve", "check"])
+def test_every_command_has_quantize(hfclient, command):
+    assert "--quantize [int8]" in hfclient(command, "--help").stdout
+
+
+def test_quantize_reaches_the_model_and_its_checkpoint(hfclient, small_folder, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt\nHi\n")
+    command = ["batch", "--local", "-m", small_folder, "--device", "cpu", "--max-tokens", 2]
+    command += [tmp_path / "in.csv", "-o", tmp_path / "out.jsonl"]
+    assert hfclient(*command, "--quantize", "int8").exit_code == 0
+    assert "was made with other settings ('quantize')" in only_line(hfclient(*command), 2)

@@ -59,6 +59,15 @@ def test_pickles_open_whole_and_pickle_again(release):
     assert errors | {hfclient.HFClientError.__name__} <= classes
 
 
+def test_pickled_local_options_get_the_defaults_of_later_fields(release, small_folder):
+    values = [pickle.loads(base64.b64decode(data)) for data, _ in recorded(release, "pickles")]
+    listed = [one for value in values if isinstance(value, list) for one in value]
+    (options,) = [one for one in listed if isinstance(one, hfclient.LocalOptions)]
+    assert options == hfclient.LocalOptions(max_batch=2, quantize=None)
+    with hfclient.Client(small_folder, backend="local", local=options) as client:
+        assert client.chat("Hi", max_tokens=1).usage.completion_tokens == 1
+
+
 @pytest.mark.parametrize("name", stored.BATCHES)
 def test_checkpoints_resume_without_a_request(release, name, tmp_path):
     shutil.copy(release / "checkpoints" / f"{name}.jsonl", tmp_path)
