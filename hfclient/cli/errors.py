@@ -72,6 +72,7 @@ HINTS = {
     "output_truncated": "Raise --max-tokens, shorten the prompt, or bound the lengths of strings and lists.",
     "protocol_error": "Check --base-url, and that no proxy or login page stands in the way.",
     "pydantic_v1": "Import from pydantic instead of pydantic.v1, or give --schema a JSON file.",
+    "quantize_needs_cpu": "Pass --device cpu, or drop --quantize.",
     "rate_limited": "Send fewer requests at once, or raise --max-retries.",
     "repetition": "Try --on-limit close with --local, or --repetition-penalty, or bound strings and lists.",
     "timeout": "Raise --timeout, or stream a long answer so that each token counts as progress.",
