@@ -1,24 +1,28 @@
 """The local engine beside llama-server and transformers, on the same weights, prompts and threads. Linux.
 
-Build the llama-server peer first: scripts/build-llama-server DIR. It counts at the best of its settings.
+Build the llama-server peer first: scripts/build-llama-server DIR. It counts at the best of its slots.
+hfclient's memory and its start, which runs to the first token, leave out its imports. Its first run fills
+HFCLIENT_CACHE, so they are those of a warm cache if it was warm already, or from three rounds on.
 """
 
 import argparse
-import functools
+import importlib.util
 import itertools
 import os
-import statistics
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from speed import trial
+from speed.trial import Result, Trial, cell
 from speed.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
-MANY = 32
-Results = dict[tuple[str, int], trial.Result]
+OURS = {"hfclient lossless": {}, "hfclient int8": {"quantize": "int8"}}
+# On free text, each of ours meets the peer's weights of the same size.
+SAME_SIZE = {"hfclient lossless": "llama-server f16", "hfclient int8": "llama-server q8_0"}
+Results = dict[str, Result]
 
 
 def llama_weights(model: str, programs: Path) -> dict[str, Path]:
@@ -33,88 +37,102 @@ def llama_weights(model: str, programs: Path) -> dict[str, Path]:
     return files
 
 
-def compare(arguments: argparse.Namespace, workload: str) -> Results:
-    results: Results = {}
-    trials: dict[tuple[str, int], Callable[[], trial.Result]] = {}
+def llama_options(model: str, build: Path) -> dict[str, dict[str, Any]]:
+    """By the contender's name."""
+    programs = build / "build/bin"
+    return {
+        f"llama-server {bits}": {"program": str(programs / "llama-server"), "weights": path, "slots": 1}
+        for bits, path in llama_weights(model, programs).items()
+    }
+
+
+def compare(arguments: argparse.Namespace, workload: str, callers: int) -> Results:
     is_free = WORKLOADS[workload]().schema is None
-    print(f"\n{arguments.model}, {workload}")
-    print(f"{'':28}callers  objects/s  tokens/s  first token  peak MB  valid  accuracy")
+    ours = Trial(
+        "ours", {}, arguments.model, workload, callers, callers if callers > 1 else arguments.singles
+    )
+    print(f"\n{arguments.model}, {workload}, {callers} at once")
+    print(f"{'':30}objects/s  tokens/s  first s  start s  peak MiB  x weights  imports MiB  valid  accuracy")
 
-    def enter(name: str, kind: str, callers: int, count: int, **options: object) -> None:
-        trials[name, callers] = functools.partial(
-            trial.run, kind, arguments.model, workload, callers, count, **options
-        )
-        show(name, callers, trials[name, callers]())
+    def run(name: str, one: Trial) -> Result:
+        show(name, found := trial.run(one))
+        return found
 
-    def settle(callers: int) -> None:
-        """Machines drift, so rerun hfclient and the best llama-server interleaved, and keep the medians."""
-        rivals = [key for key in results if key[0].startswith("llama") and key[1] == callers]
-        runs = {key: [results[key]] for key in (("hfclient", callers), max(rivals, key=results.__getitem__))}
-        for _, key in itertools.product(range(arguments.rounds - 1), runs):
-            runs[key].append(trials[key]())
-        for key in rivals:
-            del results[key]
-        for (name, _), found in runs.items():
-            print(f"Median of {', '.join(f'{one.objects:.2f}' for one in found)}:")
-            show(name, callers, statistics.median_low(found))
+    trials = {name: ours._replace(options=options) for name, options in OURS.items()}
+    runs = {name: [run(name, one)] for name, one in trials.items()}
+    for name, options in (llama_options(arguments.model, arguments.llama) if arguments.llama else {}).items():
+        tried = []
+        for slots in arguments.slots if callers > 1 and arguments.slots else [callers]:
+            one = ours._replace(kind="llama_server", options=options | {"slots": slots})
+            tried.append((run(f"{name}, {slots} slots", one), one))
+        found, trials[name] = max(tried, key=lambda pair: speed_of(pair[0], is_free))
+        runs[name] = [found]
+    # Machines drift, so the rounds are interleaved.
+    for _, name in itertools.product(range(arguments.rounds - 1), trials):
+        runs[name].append(run(name, trials[name]))
+    results = {name: trial.medians(found) for name, found in runs.items()}
+    if arguments.rounds > 1:
+        print(f"Medians of {arguments.rounds} rounds:")
+        for name, found in results.items():
+            show(name, found)
 
-    def show(name: str, callers: int, found: trial.Result) -> None:
-        results[name, callers] = found
-        first = f"{1000 * found.first_token:.0f} ms" if found.first_token else ""
-        quality = "" if is_free else f"{found.valid:7.2f}{found.accuracy:10.3f}"
-        print(
-            f"{name:28}{callers:7}{found.objects:11.2f}{found.tokens:10.1f}{first:>13}"
-            f"{found.megabytes:9.0f}{quality}",
-            flush=True,
-        )
-
-    for callers, count in (1, arguments.singles), (MANY, MANY):
-        enter("hfclient", "ours", callers, count)
-        if arguments.llama:
-            programs = arguments.llama / "build/bin"
-            weights = llama_weights(arguments.model, programs)
-            for bits, slots in itertools.product(weights, arguments.slots if callers > 1 else [1]):
-                options = {
-                    "program": str(programs / "llama-server"),
-                    "weights": weights[bits],
-                    "slots": slots,
-                }
-                enter(f"llama-server {bits}, {slots} slots", "llama_server", callers, count, **options)
-            if arguments.rounds > 1:
-                settle(callers)
-        if "generate" in arguments.others:
-            enter("transformers generate", "generate", callers, count if callers > 1 else max(1, count // 4))
-        if callers > 1 and is_free and "continuous" in arguments.others:
-            enter("transformers continuous", "continuous", callers, count)
-        if callers > 1 and not is_free and "plain" in arguments.others:
-            enter("hfclient plain float32", "ours", callers, count, fast_paths=False)
-    for callers, peer in itertools.product((1, MANY), ("llama-server", "transformers")):
-        if speed := best(results, peer, callers, is_free):
-            ratio = best(results, "hfclient", callers, is_free) / speed
-            print(f"At {callers}: {ratio:.2f} times the best of {peer}")
+    others = {}
+    if "generate" in arguments.others:
+        count = ours.count if callers > 1 else max(1, ours.count // 4)
+        others["transformers generate"] = ours._replace(kind="generate", count=count)
+    if callers > 1 and is_free and "continuous" in arguments.others:
+        others["transformers continuous"] = ours._replace(kind="continuous")
+    if callers > 1 and not is_free and "plain" in arguments.others:
+        others["hfclient plain float32"] = ours._replace(options={"fast_paths": False})
+    results |= {name: run(name, one) for name, one in others.items()}
+    show_ratios(results, is_free)
     return results
 
 
-def best(results: Results, name: str, callers: int, in_tokens: bool = False) -> float:
-    found = [one for (whose, many), one in results.items() if whose.startswith(name) and many == callers]
-    return max((one.tokens if in_tokens else one.objects for one in found), default=0)
+def show(name: str, found: Result) -> None:
+    speeds = cell(found.objects, 9, 2) + cell(found.tokens, 10, 1)
+    waits = cell(found.first_token, 9, 3) + cell(found.start, 9, 2)
+    memory = cell(found.megabytes, 10, 0) + cell(found.times_weights, 11, 2) + cell(found.imports, 13, 0)
+    quality = cell(found.valid, 7, 2) + cell(found.accuracy, 10, 3)
+    print(f"{name:30}{speeds}{waits}{memory}{quality}".rstrip(), flush=True)
 
 
-def draw(results: Results, title: str, path: Path) -> None:
+def show_ratios(results: Results, is_free: bool) -> None:
+    unit = "tokens/s" if is_free else "objects/s"
+    for name in OURS:
+        for prefix in (SAME_SIZE[name] if is_free else "llama-server", "transformers"):
+            if peer := fastest(results, prefix, is_free):
+                ratio = speed_of(results[name], is_free) / speed_of(results[peer], is_free)
+                print(f"{name}: {ratio:.2f} times the {unit} of {peer}")
+
+
+def speed_of(found: Result, is_free: bool) -> float:
+    return found.tokens if is_free else found.objects
+
+
+def fastest(results: Results, prefix: str, is_free: bool = False) -> str | None:
+    names = [name for name in results if name.startswith(prefix)]
+    return max(names, key=lambda name: speed_of(results[name], is_free), default=None)
+
+
+def draw(by_callers: dict[int, Results], title: str, path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    names = ["transformers", "llama-server", "hfclient"]
-    figure, panels = pyplot.subplots(1, 2, figsize=(8, 2), sharey=True, layout="constrained")
-    for panel, callers, label in zip(panels, (1, MANY), ("One at a time", f"{MANY} at once"), strict=True):
-        bars = panel.barh(
-            names, [best(results, name, callers) for name in names], color=["#aaa", "#aaa", "#1766b5"]
-        )
+    colours = {"transformers": "#aaa", "llama-server": "#aaa"}
+    colours |= {"hfclient lossless": "#1766b5", "hfclient int8": "#6aa5e0"}
+    figure, (panels,) = pyplot.subplots(
+        1, len(by_callers), figsize=(8, 2.3), sharey=True, squeeze=False, layout="constrained"
+    )
+    for panel, (callers, results) in zip(panels, by_callers.items(), strict=True):
+        speeds = {label: results[name].objects for label in colours if (name := fastest(results, label))}
+        bars = panel.barh(list(speeds), list(speeds.values()), color=[colours[label] for label in speeds])
         panel.bar_label(bars, fmt="%.2f", padding=3)
-        panel.set(title=label, xticks=[])
+        panel.set(title="One at a time" if callers == 1 else f"{callers} at once", xticks=[])
         panel.margins(x=0.15)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle(title)
+    path.parent.mkdir(exist_ok=True)
     figure.savefig(path, metadata={"Date": None})
 
 
@@ -125,18 +143,24 @@ def main() -> None:
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--slots", nargs="+", type=int, default=[4, 8, 16, 32], help="llama-server's, to try")
+    parser.add_argument("--callers", nargs="+", type=int, default=[1, 32], help="how many ask at once")
+    parser.add_argument(
+        "--slots", nargs="+", type=int, help="llama-server's, to try; by default one a caller"
+    )
     parser.add_argument("--singles", type=int, default=16, help="how many are asked one at a time")
-    parser.add_argument("--rounds", type=int, default=3, help="for us and the best llama-server")
+    parser.add_argument("--rounds", type=int, default=3, help="for hfclient and llama-server")
     others = ["generate", "continuous", "plain"]
-    parser.add_argument("--others", nargs="*", choices=others, default=others)
-    parser.add_argument("--chart", type=Path, default=ROOT / ".cache/speed.svg", help="of the first workload")
+    parser.add_argument("--others", nargs="*", choices=others, default=[], help="slow, so each runs once")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the first workload in")
     arguments = parser.parse_args()
+    if arguments.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib")
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    results = [compare(arguments, workload) for workload in arguments.workloads]
     title = f"Objects per second: {Path(arguments.model).name}, {trial.contenders.THREADS} CPU cores"
-    arguments.chart.parent.mkdir(exist_ok=True)
-    draw(results[0], title, arguments.chart)
+    for workload in arguments.workloads:
+        results = {callers: compare(arguments, workload, callers) for callers in arguments.callers}
+        if arguments.chart and workload == arguments.workloads[0]:
+            draw(results, title, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,10 @@ class Contender(NamedTuple):
     """Takes the texts, how many callers ask at once, and the most tokens for each."""
     process: int
     """The process whose memory is measured."""
+    started: float | None = None
+    """The `perf_counter` at which its client was made or its process started."""
+    load: Callable[[], object] = lambda: None
+    """Returns once the model has loaded."""
 
 
 def by_callers(ask: Callable[[str, int], Answer], process: int) -> Contender:
@@ -57,8 +61,9 @@ def ours(model: str, work: Workload, **options: Any) -> Iterator[Contender]:
             result = error.result
         return Answer(result.text, result.usage.completion_tokens)
 
+    started = time.perf_counter()
     with Client(model, backend="local", local=LocalOptions(**options)) as client:
-        yield by_callers(ask, os.getpid())
+        yield by_callers(ask, os.getpid())._replace(started=started, load=client.wait_until_ready)
 
 
 @contextlib.contextmanager
@@ -89,18 +94,17 @@ def llama_server(
         "-c": 768 * slots,
     }
     command = [program, *(str(part) for pair in options.items() for part in pair)]
-    with (
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as http,
-    ):
-        try:
-            while not is_up():
-                if server.poll() is not None:
-                    raise RuntimeError(f"This ended at once: {' '.join(command)}")
-                time.sleep(0.1)
-            yield by_callers(ask, server.pid)
-        finally:
-            server.kill()
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False) as http:
+        started = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+            try:
+                while not is_up():
+                    if server.poll() is not None:
+                        raise RuntimeError(f"This ended at once: {' '.join(command)}")
+                    time.sleep(0.02)
+                yield by_callers(ask, server.pid)._replace(started=started)
+            finally:
+                server.kill()
 
 
 def _settings(work: Workload, most: int) -> dict[str, Any]:
