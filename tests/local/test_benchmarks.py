@@ -12,6 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks 
 
 def test_they_import_and_the_profiled_functions_exist(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    runpy.run_path(str(ROOT / "benchmarks/local_speed.py"))
+    for name in ("local_speed", "local_start", "int8_loss"):
+        runpy.run_path(str(ROOT / f"benchmarks/{name}.py"))
     parts = runpy.run_path(str(ROOT / "benchmarks/local_scaling.py"))["PARTS"]
     assert [name for owner, name in parts.values() if name not in vars(owner)] == []
