@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from local_backend.engine.sequence import DraftTokens
@@ -22,6 +24,9 @@ _SPARSE_MASK_BYTES = 256  # with at most this many nonzero bytes, only the allow
 _DENSE_BIAS_ENTRIES = 128  # a larger logit_bias is added as one vector
 _ALTERNATIVES = 8
 _NEVER = -1e4  # a log-probability
+_CPU_LOGITS_AT_ONCE = 1 << 17
+# For each value of a bitmask's byte, what is added to its eight tokens' logits.
+_BITMASK_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 NO_TOKENS: IntArray = np.empty(0, np.int64)
 
 
@@ -252,7 +257,7 @@ def _sample_sparse(
 def _start(logits: torch.Tensor, inputs: list[SamplingInput]) -> PendingTokens:
     counts = [row.num_alternatives for row in inputs if row.params.top_logprobs or row.alike is not None]
     count = min(max(counts, default=0), logits.shape[1])
-    table = sample_on_device(logits, inputs, count)
+    table = (_sample_on_cpu if logits.is_cpu else sample_on_device)(logits, inputs, count)
     read_table = to_host(table)
 
     def read() -> list[SampledToken]:
@@ -276,6 +281,25 @@ def sample(logits: torch.Tensor, inputs: list[SamplingInput]) -> list[SampledTok
         for index, raw in zip(alike, _score(logits[list(alike)], targets), strict=True):
             sampled[index] = sampled[index]._replace(raw_logprob=raw.logprob)
     return sampled
+
+
+def _sample_on_cpu(logits: torch.Tensor, inputs: list[SamplingInput], count: int) -> torch.Tensor:
+    """A few rows at a time, so that the many passes over them stay in the processor's cache."""
+    if not count and all(row.uniform is None and not row.is_adjusted for row in inputs):
+        with np.errstate(all="ignore"):  # logits that are not numbers are reported by their logprob
+            pairs = [_greedy(values, row.bitmask) for values, row in zip(logits.numpy(), inputs, strict=True)]
+        return torch.from_numpy(np.array(pairs, np.float32))
+    size = max(1, _CPU_LOGITS_AT_ONCE // logits.shape[1])
+    starts = range(0, len(inputs), size)
+    return torch.cat([sample_on_device(logits[at : at + size], inputs[at : at + size], count) for at in starts])
+
+
+def _greedy(logits: npt.NDArray[np.float32], bitmask: Bitmask | None) -> tuple[int, float]:
+    """NumPy's argmax is ten times as fast as torch's."""
+    if bitmask is not None:
+        logits = logits + _BITMASK_BIASES.take(bitmask, 0).ravel()[: len(logits)]
+    token = int(logits.argmax())
+    return token, 0.0 - math.log(np.exp(logits - logits[token]).sum())
 
 
 def sample_on_device(logits: torch.Tensor, inputs: list[SamplingInput], count: int) -> torch.Tensor:
@@ -305,9 +329,7 @@ def _random_rows(inputs: list[SamplingInput], logits: torch.Tensor) -> list[list
 
 @functools.cache
 def _bitmask_biases(device: torch.device) -> torch.Tensor:
-    """For each value of a bitmask's byte, what is added to its eight tokens' logits."""
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return to_device(np.where(bits, 0, -np.inf).astype(np.float32), device)
+    return to_device(_BITMASK_BIASES, device)
 
 
 def _apply_bitmasks(logits: torch.Tensor, inputs: list[SamplingInput]) -> torch.Tensor:

@@ -1,14 +1,19 @@
-"""Llama, Mistral and Qwen on the CPU's kernels, a whole forward pass outside Python."""
+"""Llama, Mistral and Qwen on the CPU's kernels, a whole forward pass outside Python.
+
+Reading the weights empties the processor's caches, and each call of torch after that costs tens of
+microseconds. So a step makes few.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from local_backend.kernels.cpu import products
 from local_backend.kernels.cpu.matrix import Linear, Norm
 from local_backend.kernels.cpu.paged_attention import PagedAttention, attend_operation, rotate_and_store_operation
-from local_backend.kernels.cpu.pool import Operation, Program, Step, ThreadPool
+from local_backend.kernels.cpu.pool import Program, Step, ThreadPool
 from local_backend.kernels.cpu.stored_weight import matrix_of
 from local_backend.runners.batch import ForwardBatch, KVCache
 from local_backend.runners.fused_llama import attention_config
@@ -42,8 +47,8 @@ class _Pass(NamedTuple):
     """The operations of a forward pass, and the buffers that they are bound to."""
 
     kv_cache: KVCache
-    residual: torch.Tensor
-    attended: torch.Tensor
+    residual: npt.NDArray[np.float32]
+    attended: npt.NDArray[np.float32]
     for_all_tokens: Program
     for_sampled_tokens: Program
     """What follows the last attention. The other tokens were needed only for their keys and values."""
@@ -64,29 +69,32 @@ class NativeLlama:
         self._final_norm = _norm(body.norm)
         self._head = Linear(pool.target, [self._head_matrix], [None], norm=self._final_norm)
         self._kv_heads, self._head_dim = model.config.num_key_value_heads, body.layers[0].self_attn.head_dim
-        self._frequencies = body.rotary_emb.inv_freq.float().numpy()
-        self._rope_scale = np.float32(body.rotary_emb.attention_scaling)
+        self._vocab_size = len(self._embeddings.data)
+        self._frequencies, self._rope_scale = body.rotary_emb.inv_freq.float(), body.rotary_emb.attention_scaling
         if 2 * len(self._frequencies) != self._head_dim:
             raise NotImplementedError("it rotates only a part of each head")
-        self._pass: _Pass | None = None
+        self._bound: _Pass | None = None
+        self._num_rotations = 0
 
     def hidden_states(self, batch: ForwardBatch) -> torch.Tensor:
         """Before the final norm, which is fused with the LM head."""
         assert isinstance(batch.attention, PagedAttention)
-        count, bound = len(batch.tokens), self._pass
-        if bound is None or bound.kv_cache is not batch.kv_cache or len(bound.residual) < count:
-            bound = self.bind(batch.kv_cache, max(count, _MIN_CAPACITY))
-        bound.residual[:count] = self._embeddings.rows(batch.tokens).to_float()
-        angles = batch.positions.numpy().astype(np.float32)[:, None] * self._frequencies
-        rotations = np.concatenate([np.cos(angles), np.sin(angles)], 1) * self._rope_scale
-        step = batch.attention.step(batch.slots)
-        step.rotations = rotations.ctypes.data
+        tokens, sampled, bound = batch.tokens.tolist(), batch.sample_indices.tolist(), self._bound
+        if min(tokens) < 0 or max(tokens) >= self._vocab_size:  # the kernels check no bounds
+            raise IndexError("a token is outside the model's vocabulary")
+        if bound is None or bound.kv_cache is not batch.kv_cache or len(bound.residual) < len(tokens):
+            bound = self.bind(batch.kv_cache, max(len(tokens), _MIN_CAPACITY))
+        if self._num_rotations < batch.attention.length:
+            self._compute_rotations(max(2 * batch.attention.length, _MIN_CAPACITY))
+        step = batch.attention.step(
+            tokens=batch.tokens.data_ptr(), slots=batch.slots.data_ptr(), rotations=self._rotations.data_ptr()
+        )
         self._pool.run(bound.for_all_tokens, step)
-        if (num_sampled := len(batch.sample_indices)) < count:
+        if len(sampled) < len(tokens):
             for buffer in (bound.residual, bound.attended):
-                buffer[:num_sampled] = buffer.index_select(0, batch.sample_indices)
-        self._pool.run(bound.for_sampled_tokens, Step(num_sampled))
-        return bound.residual[:num_sampled].clone()
+                buffer[: len(sampled)] = buffer[sampled]
+        self._pool.run(bound.for_sampled_tokens, Step(len(sampled)))
+        return torch.from_numpy(bound.residual[: len(sampled)].copy())
 
     def logits(self, states: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:
         if tokens is None:
@@ -98,13 +106,13 @@ class NativeLlama:
         """Allocate the cache's layers, and buffers for `capacity` tokens."""
         first, target = self._layers[0], self._pool.target
         widest = max(first.qkv.columns, first.out.columns, first.down.columns)
-        widths = first.out.width, first.qkv.width, first.out.columns, first.gate_up.width
-        residual, qkv, attended, gate_up, packed = (
+        widths = products.padded(first.out.width), first.qkv.width, first.out.columns, first.gate_up.width
+        padded, qkv, attended, gate_up, packed = (
             torch.empty(capacity, width, dtype=torch.float32)
             for width in (*widths, products.packed_stride(widest))
         )
         queries, kv = qkv.split([first.out.columns, 2 * self._kv_heads * self._head_dim], 1)
-        operations: list[Operation] = []
+        residual, operations = padded[:, : first.out.width], [self._embeddings.lookup(target, padded)]
         for number, layer in enumerate(self._layers):
             cache = kv_cache.layer(number, kv, self._kv_heads, self._head_dim)
             operations += layer.qkv.bind(residual, packed, qkv)
@@ -115,5 +123,10 @@ class NativeLlama:
             operations += layer.gate_up.bind(residual, packed, gate_up)
             operations += layer.down.bind(gate_up, packed, residual)
         programs = Program(operations[:cut]), Program(operations[cut:])
-        self._pass = _Pass(kv_cache, residual, attended, *programs, (qkv, gate_up, packed))
-        return self._pass
+        self._bound = _Pass(kv_cache, residual.numpy(), attended.numpy(), *programs, (qkv, gate_up, packed))
+        return self._bound
+
+    def _compute_rotations(self, length: int) -> None:
+        angles = torch.arange(length, dtype=torch.float32)[:, None] * self._frequencies
+        self._rotations = torch.cat([angles.cos(), angles.sin()], 1) * self._rope_scale
+        self._num_rotations = length

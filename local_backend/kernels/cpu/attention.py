@@ -61,7 +61,7 @@ def _store(code: Code, key_size: int, value_size: int) -> None:
             scale = code.constant(1.0, F32) / code.math("sqrt", squares.sum() / float(key_size) + op.epsilon)
             head.store(values * scale * norm.pointer(F32).load(key_size))
         with code.when(op.rotates > 0):
-            angles = step.rotations.pointer(F32) + token * key_size
+            angles = step.rotations.pointer(F32) + step.positions.pointer(I64)[token] * key_size
             cos, sin = angles.load(half), (angles + half).load(half)
             first, second = head.load(half), (head + half).load(half)
             head.store(first * cos - second * sin)

@@ -39,7 +39,7 @@ class Target(NamedTuple):
         """The floats in a vector register: AVX-512, AVX2 or NEON."""
         if not self.is_x86:
             return 4
-        return 16 if {"+avx512f", "+avx512bw"} <= set(self.features.split(",")) else 8
+        return 16 if "+avx512bw" in self.features else 8
 
     @property
     def registers(self) -> int:

@@ -42,6 +42,10 @@ class Matrix(NamedTuple):
     def kind(self) -> Format:
         return _FORMATS[self.data.dtype]
 
+    @property
+    def row_bytes(self) -> int:
+        return self.data.shape[1] * self.data.element_size()
+
     def rows(self, which: torch.Tensor | slice) -> Self:
         data = self.data[which] if isinstance(which, slice) else self.data.index_select(0, which)
         return self._replace(data=data)
@@ -57,6 +61,19 @@ class Matrix(NamedTuple):
             blocks.append((block[:, 2 * lanes :].unflatten(1, (-1, lanes, 2)) * scales[:, None, :, None]))
         return torch.cat(blocks, 1).flatten(1)[:, : self.columns]
 
+    def lookup(self, target: Target, out: torch.Tensor) -> Operation:
+        """An operation that puts each token's row into `out`, which is as wide as a padded row."""
+        return products.Embed(
+            kernel=compiler.load(target, products.build, self.kind)("embed"),
+            repeats=1,
+            tokens_per_task=_TOKENS_PER_PACK,
+            weights=self.data.data_ptr(),
+            row_bytes=self.row_bytes,
+            columns=products.padded(self.columns),
+            block_columns=products.block_columns(target, self.kind, self.columns),
+            out=out.data_ptr(),
+        )
+
     def empty_int8(self, target: Target) -> Self:
         rows, columns = self.data.shape
         num_blocks = -(-columns // products.block_columns(target, "int8", self.columns))
@@ -71,7 +88,7 @@ class Matrix(NamedTuple):
             tokens_per_task=_ROWS_PER_QUANTIZE,
             source=self.data.data_ptr(),
             target=rounded.data.data_ptr(),
-            row_bytes=rounded.data.shape[1],
+            row_bytes=rounded.row_bytes,
             columns=self.data.shape[1],
             block_columns=products.block_columns(pool.target, "int8", self.columns),
         )
@@ -124,7 +141,7 @@ class Linear:
             repeats=sum(-(-len(one.data) // products.PANEL_ROWS) for one in matrices),
             tokens_per_task=_TOKENS_PER_PRODUCT,
             matrices=ctypes.addressof(records),
-            row_bytes=first.data.shape[1] * first.data.element_size(),
+            row_bytes=first.row_bytes,
             columns=columns,
             block_columns=products.block_columns(target, first.kind, self.columns),
             accumulates=accumulates,

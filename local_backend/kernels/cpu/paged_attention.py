@@ -1,8 +1,8 @@
 """Launch the CPU's attention kernels on a step's spans."""
 
 import itertools
+from array import array
 
-import numpy as np
 import torch
 
 from local_backend.engine.block_pool import BLOCK_SIZE
@@ -19,24 +19,26 @@ class PagedAttention(StoringAttention):
 
     def __init__(self, pool: ThreadPool, spans: list[TokenSpan], device: torch.device) -> None:
         self._pool = pool
-        self._blocks = np.fromiter(itertools.chain.from_iterable(span.blocks for span in spans), np.int64)
-        tables, positions, address = list[int](), list[int](), self._blocks.ctypes.data
+        self._blocks = array("q", itertools.chain.from_iterable(span.blocks for span in spans))
+        self._positions, self._tables, table = array("q"), array("q"), self._blocks.buffer_info()[0]
+        self.length = 0
+        """That of the longest sequence."""
         for span in spans:
-            tables += [address] * span.num_tokens
-            positions += range(span.start, span.draft_end)
-            address += len(span.blocks) * self._blocks.itemsize
-            if span.draft_end > len(span.blocks) * BLOCK_SIZE:  # the kernels check no bounds
+            end, num_blocks = span.draft_end, len(span.blocks)
+            if end > num_blocks * BLOCK_SIZE:  # the kernels check no bounds
                 raise IndexError("a sequence has more tokens than its blocks hold")
-        self._columns = np.array([positions, tables], np.int64)
+            self._positions.extend(range(span.start, end))
+            self._tables.extend([table] * (end - span.start))
+            table += num_blocks * self._blocks.itemsize
+            self.length = max(self.length, end)
 
-    def step(self, slots: torch.Tensor | None = None) -> Step:
-        start, count = self._columns.ctypes.data, self._columns.shape[1]
-        tables = start + self._columns.strides[0]
-        return Step(count, positions=start, slots=0 if slots is None else slots.data_ptr(), tables=tables)
+    def step(self, **others: int) -> Step:
+        positions, count = self._positions.buffer_info()
+        return Step(count, positions=positions, tables=self._tables.buffer_info()[0], **others)
 
     def store(self, kv: torch.Tensor, slots: torch.Tensor, cache: LayerCache) -> None:
         kv = _rows_of_floats(kv)
-        self._pool.run(Program([store_operation(self._pool.target, kv, cache)]), self.step(slots))
+        self._pool.run(Program([store_operation(self._pool.target, kv, cache)]), self.step(slots=slots.data_ptr()))
 
     def __call__(self, query: torch.Tensor, cache: LayerCache, config: AttentionConfig) -> torch.Tensor:
         queries = _rows_of_floats(query)

@@ -21,13 +21,13 @@ _LINE = 128  # bytes; what two threads write is kept this far apart
 
 
 class Step(ctypes.Structure):
-    """What changes from one run to the next. All but `count` are arrays with an entry for each token.
+    """What changes from one run to the next. All but `count` are the addresses of arrays.
 
-    `tables` holds the address of the block table of the token's sequence, and `rotations` its cosines and
-    then its sines.
+    `tables` has, for each token, the address of its sequence's block table. `rotations` has, for each
+    position, the cosines and then the sines.
     """
 
-    _fields_ = structure("count positions slots tables rotations")
+    _fields_ = structure("count tokens positions slots tables rotations")
 
 
 class Operation(ctypes.Structure):

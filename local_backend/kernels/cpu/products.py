@@ -36,8 +36,7 @@ COLUMN_MULTIPLE = 32
 PANEL_ROWS = 32  # a task's rows, which stay in L2 while the tokens pass over them
 _TILE_ROWS, _TILE_TOKENS = 4, 6
 _CACHE_LINE = 64
-import os
-_NEAR = int(os.environ.get("NEAR", 4096))  # how many bytes ahead a single pass over the weights prefetches
+_NEAR = 4096  # how many bytes ahead a single pass over the weights prefetches
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 
 
@@ -57,6 +56,12 @@ class Product(Operation):
     """`matrices` have the same inputs, and their outputs lie side by side. A repeat is a panel of one."""
 
     _fields_ = structure("matrices row_bytes columns block_columns packed out out_stride accumulates")
+
+
+class Embed(Operation):
+    """Widens the row of each of the step's tokens. Rows of `out` are padded as the weights' are."""
+
+    _fields_ = structure("weights row_bytes columns block_columns out")
 
 
 class Quantize(Operation):
@@ -89,6 +94,8 @@ def build(module: Module, kind: Format) -> None:
         _pack(code, kind)
     with module.function("product", 3) as code:
         _product(code, kind)
+    with module.function("embed", 3) as code:
+        _embed(code, kind)
     if kind != "int8":
         with module.function("quantize", 3) as code:
             _quantize(code, kind)
@@ -229,7 +236,7 @@ class _Tiles:
         stride = code.constant(num_bytes // lines, I64).ceil_div(self._num_passes)
         for at in code.range(0, size, 2 * lanes):
             for _ in range(lines):
-                self._ahead.pointer(I8).prefetch(int(os.environ.get("LEVEL", 2)))
+                self._ahead.pointer(I8).prefetch(2)
                 self._ahead += stride
             if is_int8:
                 pairs = [(row + at + 2 * lanes).load(2 * lanes).to(I16) for row in rows]
@@ -294,6 +301,22 @@ def _sum_each(vectors: list[Value]) -> Value:
     by_twos = [(0, 1, width, width + 1), (2, 3, width + 2, width + 3)]
     merged = merge(merge(a, b, by_ones), merge(c, d, by_ones), by_twos)
     return merged.fold(Value.__add__, 4).pick(range(len(vectors)))
+
+
+def _embed(code: Code, kind: Format) -> None:
+    op, step, lanes = Record(code.arguments[0], Embed), Record(code.arguments[1], Step), code.target.lanes
+    width = 2 * lanes
+    for token in code.range(*token_range(op, step, code.arguments[2])):
+        row = (op.weights + step.tokens.pointer(I64)[token] * op.row_bytes).pointer(I8)
+        out = op.out.pointer(F32) + token * op.columns
+        for at in code.range(0, op.columns, width):
+            if kind == "int8":
+                block = at // op.block_columns
+                scales = _from_bfloat16((row + block * (op.block_columns + width)).to(I16).load(lanes))
+                weights = (row + at + (block + 1) * width).load(width).to(F32)
+                (out + at).store(weights * scales.pick(lane // 2 for lane in range(width)))
+            else:
+                (out + at).store(_load_floats(row, kind, at, width))
 
 
 def _quantize(code: Code, kind: Format) -> None:
