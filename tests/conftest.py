@@ -10,12 +10,14 @@ from hfclient.client.base import get_handle
 from tests.support import servers
 from tests.support.fake import FakeServer
 from tests.support.modes import MODES, connector
-from tests.support.parts import MODEL, save_small, save_with_tokenizer
+from tests.support.parts import MODEL, ROOT, save_small, save_with_tokenizer
 
 # The tests are of the CPU, and Triton's kernels run in its interpreter. scripts/gpu-check is for a GPU.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 for variable in ("MODEL", "BASE_URL", "API_KEY", "BACKEND", "FALLBACK_KEY"):  # the developer's own servers
     os.environ.pop(f"HFCLIENT_{variable}", None)
+# Compiled kernels are shared by the tests' processes, and kept out of the developer's own cache.
+os.environ["HFCLIENT_CACHE"] = str(ROOT / ".cache" / "hfclient")
 # Read when torch is imported. Threads that spin make small models a hundred times slower on a busy machine.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.

@@ -7,7 +7,7 @@ that no sequence refers to stay cached until they are evicted, least recently us
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 BLOCK_SIZE = 16
@@ -62,10 +62,16 @@ class BlockPool:
     """Hands out reference-counted blocks, and finds cached prefixes."""
 
     def __init__(
-        self, num_blocks: int, *, prefix_caching: bool = True, max_evictable: int | None = None
+        self, num_blocks: int, *, prefix_caching: bool = True, retention: tuple[int, int] | None = None
     ) -> None:
-        """Past `max_evictable`, cached blocks are evicted before a new block commits more memory."""
-        self._max_evictable = num_blocks if max_evictable is None else max_evictable
+        """`retention` is for memory that is committed as it is used.
+
+        With more unused blocks cached than its first number, one is evicted before a new block is taken.
+        That number grows, up to its second, by each block that is asked for again after its eviction.
+        """
+        self._num_retained, self._max_retained = retention or (num_blocks, num_blocks)
+        self._evicted: OrderedDict[BlockKey, int] = OrderedDict()
+        """The prefix ids of the blocks that would still be cached at the greatest retention."""
         self.num_blocks = num_blocks
         self.prefix_caching = prefix_caching
         self._free_blocks = list(reversed(range(num_blocks)))
@@ -104,11 +110,17 @@ class BlockPool:
             table.num_cached += 1
             if has_snapshot is None or has_snapshot(table.prefix_id):
                 resumable = table.num_cached, table.prefix_id
+        self._learn_from_miss(replace(table), prefix)
         if table.num_cached - resumable[0] >= _MIN_BRANCH_BLOCKS:
             table.branch = table.num_cached * BLOCK_SIZE, table.prefix_id
         table.num_cached, table.prefix_id = resumable
         self.free(table, keep=table.num_cached * BLOCK_SIZE)
         return table
+
+    def _learn_from_miss(self, table: BlockTable, tokens: list[int]) -> None:
+        while (key := table.next_block_key(tokens)) in self._evicted:
+            table.prefix_id, table.num_cached = self._evicted.pop(key), table.num_cached + 1
+            self._num_retained = min(self._num_retained + 1, self._max_retained)
 
     def is_cached(self, key: BlockKey) -> bool:
         return key in self._cached
@@ -127,11 +139,14 @@ class BlockPool:
         if needed > self.num_free_blocks:
             return False
         for _ in range(needed):
-            if self._free_blocks and len(self._evictable) <= self._max_evictable:
+            if self._free_blocks and len(self._evictable) <= self._num_retained:
                 block = self._free_blocks.pop()
             else:
                 block, _ = self._evictable.popitem(last=False)
                 key = self._keys.pop(block)
+                self._evicted[key] = self._cached[key][1]
+                while len(self._evicted) > self._max_retained - self._num_retained:
+                    self._evicted.popitem(last=False)
                 del self._cached[key], self._children[key[0]][key]
                 if not self._children[key[0]]:
                     del self._children[key[0]]

@@ -46,6 +46,8 @@ _MIN_GAIN = 0.1  # tokens a step, below which a request is not worth looking for
 _PROBE_STEPS = 32  # how often drafts are looked for all the same, in case a reply has begun to copy
 # Each reader that is woken takes the GIL, so many streams get their text at most this often.
 _MANY_STREAMS, _SEND_SECONDS = 16, 0.02
+# What the CPU's prefix cache keeps of old prompts until they are seen to come back, as a share of the weights.
+_RETAINED_SHARE, _MIN_RETAINED_BYTES = 0.02, 4 << 20
 
 
 class _InFlightStep(NamedTuple):
@@ -59,7 +61,12 @@ class Engine:
     """Generates the tokens of many requests together, one step at a time."""
 
     def __init__(
-        self, runner: ModelRunner, vocabulary: Vocabulary, device: torch.device, options: LocalOptions
+        self,
+        runner: ModelRunner,
+        vocabulary: Vocabulary,
+        device: torch.device,
+        options: LocalOptions,
+        weight_bytes: int = 0,
     ) -> None:
         self._runner = runner
         self._vocab_size = len(vocabulary)
@@ -78,14 +85,18 @@ class Engine:
         self._max_step_tokens = max(max_step_tokens, 2 * options.max_batch)
         num_blocks, on_cpu = runner.cache_tokens // BLOCK_SIZE, device.type == "cpu" and not is_cuda
         # Memory is committed lazily only on the CPU, and a size that the user chose is meant to be used.
-        max_evictable = num_blocks // 8 if on_cpu and options.cache_tokens is None else None
+        retention = None
+        if on_cpu and options.cache_tokens is None and isinstance(runner, RaggedRunner):
+            block_bytes = max(1, runner.kv_cache.bytes_per_token * BLOCK_SIZE)
+            at_first = max(_MIN_RETAINED_BYTES, int(_RETAINED_SHARE * weight_bytes)) // block_bytes
+            retention = min(at_first, num_blocks // 8), num_blocks // 8
         hybrid = runner if isinstance(runner, HybridRunner) else None
         snapshots = hybrid if hybrid and hybrid.max_snapshots else None
         prefix_caching = runner.prefix_caching or snapshots is not None
         # On a GPU the copies would take longer to launch than a few tokens do to compute.
         copies = on_cpu and runner.prefix_caching
         self.scheduler = Scheduler[EngineRequest](
-            BlockPool(num_blocks, prefix_caching=prefix_caching, max_evictable=max_evictable),
+            BlockPool(num_blocks, prefix_caching=prefix_caching, retention=retention),
             min(options.max_batch, hybrid.max_sequences) if hybrid else options.max_batch,
             self._max_step_tokens,
             runner.long_rope_threshold,

@@ -291,7 +291,9 @@ def _sample_on_cpu(logits: torch.Tensor, inputs: list[SamplingInput], count: int
         return torch.from_numpy(np.array(pairs, np.float32))
     size = max(1, _CPU_LOGITS_AT_ONCE // logits.shape[1])
     starts = range(0, len(inputs), size)
-    return torch.cat([sample_on_device(logits[at : at + size], inputs[at : at + size], count) for at in starts])
+    return torch.cat(
+        [sample_on_device(logits[at : at + size], inputs[at : at + size], count) for at in starts]
+    )
 
 
 def _greedy(logits: npt.NDArray[np.float32], bitmask: Bitmask | None) -> tuple[int, float]:

@@ -1,4 +1,4 @@
-"""Keep a model's large weights on the CPU as they are stored, mapped from their files, or round them to 8 bits."""
+"""Keep a CPU model's large weights as they are stored, mapped from their files, or round them to 8 bits."""
 
 import contextlib
 import re
@@ -43,10 +43,10 @@ def keeping_stored_types(stored: dict[str, torch.Tensor]) -> Iterator[None]:
         types = expert_types if weight.ndim == 3 else types_by_shape.get(weight.shape)
         types = types or all_types
         if types in ({torch.bfloat16}, {torch.float16}) and weight.dtype not in types:
-            return torch.nn.Parameter(weight.to(*types))
+            return torch.nn.Parameter(weight.to(next(iter(types))))
         return None
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(retype):
+    with torch.nn.modules.module.register_module_parameter_registration_hook(retype):  # type: ignore[arg-type]
         yield
 
 

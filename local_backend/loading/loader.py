@@ -14,7 +14,15 @@ import transformers
 
 from hfclient import errors
 from hfclient.types.settings import LocalOptions
-from local_backend.loading import adapters, cpu_weights, hub, hub_kernels, quantization, tokenizer_files, weights
+from local_backend.loading import (
+    adapters,
+    cpu_weights,
+    hub,
+    hub_kernels,
+    quantization,
+    tokenizer_files,
+    weights,
+)
 from local_backend.loading.failures import reading
 from local_backend.loading.mapped_files import FileStamp
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -39,28 +40,46 @@ def check_unchanged(stamps: Iterable[FileStamp]) -> None:
                 )
 
 
+class _Mapping(NamedTuple):
+    """A line of /proc/self/maps."""
+
+    start: int
+    end: int
+    permissions: str
+    inode: int
+    path: str
+
+
 class Mappings:
     """The parts of this process's memory that are mapped from files. Only Linux tells."""
 
     def __init__(self) -> None:
-        self._spans: list[tuple[int, int, int]] | None = None
+        self._mappings: list[_Mapping] = []
         with contextlib.suppress(OSError):
-            fields = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
-            self._spans = []
-            for addresses, _, _, _, inode, *_ in fields:
-                start, end = (int(address, 16) for address in addresses.split(b"-"))
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                addresses, permissions, _, _, inode, *path = os.fsdecode(line).split(maxsplit=5)
+                start, end = (int(address, 16) for address in addresses.split("-"))
                 if int(inode):
-                    self._spans.append((start, end, int(inode)))
+                    self._mappings.append(_Mapping(start, end, permissions, int(inode), "".join(path)))
 
     def may_include(self, stamp: FileStamp) -> bool:
-        return self._spans is None or any(inode == stamp.inode for _, _, inode in self._spans)
+        # Either, since an overlay file system may show another inode here.
+        is_listed = any(one.inode == stamp.inode or one.path == str(stamp.path) for one in self._mappings)
+        return is_listed or not self._mappings
 
     def release(self, tensor: torch.Tensor) -> None:
-        """Drop the pages of a weight that has been copied. They stay in the system's file cache."""
+        """For a weight that has been copied."""
         start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-        is_mapped = any(low <= start and end <= high for low, high, _ in self._spans or ())
-        if sys.platform == "linux" and is_mapped and tensor.is_contiguous():
-            start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-            if start < end:
-                arguments = ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED
-                ctypes.CDLL(None).madvise(*arguments)
+        if tensor.is_contiguous() and any(one.start <= start and end <= one.end for one in self._mappings):
+            _drop_pages(start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE)
+
+    def release_code(self, library: str) -> None:
+        for one in self._mappings:
+            if one.permissions == "r-xp" and library in one.path:
+                _drop_pages(one.start, one.end)
+
+
+def _drop_pages(start: int, end: int) -> None:
+    """They stay in the system's file cache, and are mapped again if they are read."""
+    if sys.platform == "linux" and start < end:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

@@ -38,12 +38,12 @@ class CpuKernels:
             libraries = torch.__version__, transformers.__version__, compiler.VERSION
             config = type(model).__name__, model.config.to_json_string(use_diff=False)
             self._key = source, libraries, self._pool.target, self._pool.num_threads, config, files, kinds
-        # torch's threads spin after each operation, on the cores that ours need, and what is left to it is small.
+        # torch's threads spin after each operation, on the cores that ours need. Little work is left to it.
         threads.set_torch_threads(1)
 
     def recall(self) -> Any:
         """What `remember` was given for the same weights, code and processor, or `None`."""
-        return json.loads(self._key and disk_cache.read("verdicts", self._key) or "null")
+        return json.loads((self._key and disk_cache.read("verdicts", self._key)) or "null")
 
     def remember(self, verdict: object) -> None:
         """Unless a kernel gave way, which is to be tried and reported at each load."""

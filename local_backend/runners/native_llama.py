@@ -12,7 +12,11 @@ import torch
 
 from local_backend.kernels.cpu import products
 from local_backend.kernels.cpu.matrix import Linear, Norm
-from local_backend.kernels.cpu.paged_attention import PagedAttention, attend_operation, rotate_and_store_operation
+from local_backend.kernels.cpu.paged_attention import (
+    PagedAttention,
+    attend_operation,
+    rotate_and_store_operation,
+)
 from local_backend.kernels.cpu.pool import Program, Step, ThreadPool
 from local_backend.kernels.cpu.stored_weight import matrix_of
 from local_backend.runners.batch import ForwardBatch, KVCache
@@ -35,7 +39,9 @@ class _DecoderLayer:
 
         attention, mlp = layer.self_attn, layer.mlp
         self.config = attention_config(attention)
-        self.qkv = linear(attention.q_proj, attention.k_proj, attention.v_proj, norm=_norm(layer.input_layernorm))
+        self.qkv = linear(
+            attention.q_proj, attention.k_proj, attention.v_proj, norm=_norm(layer.input_layernorm)
+        )
         has_norms = hasattr(attention, "q_norm")
         self.qk_norms = (_norm(attention.q_norm), _norm(attention.k_norm)) if has_norms else None
         self.out = linear(attention.o_proj, accumulates=True)
@@ -70,7 +76,10 @@ class NativeLlama:
         self._head = Linear(pool.target, [self._head_matrix], [None], norm=self._final_norm)
         self._kv_heads, self._head_dim = model.config.num_key_value_heads, body.layers[0].self_attn.head_dim
         self._vocab_size = len(self._embeddings.data)
-        self._frequencies, self._rope_scale = body.rotary_emb.inv_freq.float(), body.rotary_emb.attention_scaling
+        self._frequencies, self._rope_scale = (
+            body.rotary_emb.inv_freq.float(),
+            body.rotary_emb.attention_scaling,
+        )
         if 2 * len(self._frequencies) != self._head_dim:
             raise NotImplementedError("it rotates only a part of each head")
         self._bound: _Pass | None = None

@@ -23,8 +23,8 @@ from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory
 from local_backend.runners import cpu_kernels, fused_llama, llama4, mixers, self_check, transformers_model
 from local_backend.runners.cpu_kernels import CpuKernels
-from local_backend.runners.native_llama import NativeLlama
 from local_backend.runners.hybrid import HybridRunner
+from local_backend.runners.native_llama import NativeLlama
 from local_backend.runners.runner import ModelRunner, RaggedRunner, SequentialRunner, long_rope_threshold_of
 from local_backend.runners.self_check import CHECK_CACHE_TOKENS, SelfCheck
 
@@ -56,7 +56,7 @@ def choose_runner(
         if kernels is None:
             cpu_kernels.use_torch(model)
     default_attention = model.config._attn_implementation
-    if (choice := kernels and _recall(model, kernels)) is None:
+    if (choice := _recall(model, kernels) if kernels else None) is None:
         model.set_attn_implementation("eager")  # the only one that has every feature
         check = SelfCheck(model)
         choice = _choose(model, check, kernels, default_attention, fast_paths=fast_paths)
@@ -275,6 +275,8 @@ def _with_graphs(model: Any, runner: RaggedRunner, check: SelfCheck) -> ModelRun
 
 def can_sample_on(device: torch.device) -> bool:
     """Whether tokens can be sampled where the logits are."""
+    if device.type == "cpu" and not is_cuda(device):  # which is what the check compares with
+        return True
     with fast_path("sampling on the device"):
         self_check.check_sampling(device)
         return True

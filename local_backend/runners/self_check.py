@@ -18,7 +18,15 @@ from local_backend.kernels.cpu.stored_weight import stored_weights
 from local_backend.kernels.cuda.paged_attention import SMALL_STEP, PagedAttention
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import memory
-from local_backend.runners.batch import Attention, AttentionConfig, AttentionFactory, ForwardBatch, KVCache, LayerCache, pack_inputs
+from local_backend.runners.batch import (
+    Attention,
+    AttentionConfig,
+    AttentionFactory,
+    ForwardBatch,
+    KVCache,
+    LayerCache,
+    pack_inputs,
+)
 from local_backend.runners.runner import ModelRunner, RaggedRunner
 
 _R = TypeVar("_R", bound=ModelRunner)
@@ -196,15 +204,16 @@ def check_storing_attention(make_attention: AttentionFactory, like: KVCache) -> 
     first = Sequence([0] * 150, BlockTable([9, 3, 1, 7, 0, 5, 2, 8, 4, 6]))
     second = Sequence([0] * 75, BlockTable([*first.block_table.blocks[:4], 10]))
     spans = [TokenSpan(first, 0, 149), TokenSpan(second, 4 * BLOCK_SIZE, 75)]
-    inputs = list(map(torch.from_numpy, pack_inputs(spans)))
+    tokens, positions, slots, sampled = map(torch.from_numpy, pack_inputs(spans))
     for heads, key_size, value_size in {layer[1:] for layer in like.layers}:
         shapes = (160, 2 * heads, key_size), (160, heads * (key_size + value_size)), (2 * heads,)
         query, kv, sinks = (torch.from_numpy(rng.standard_normal(shape, np.float32)) for shape in shapes)
         for config in AttentionConfig(key_size**-0.5), AttentionConfig(0.2, _WINDOW, 3.0, sinks):
-            found, expected = (
-                ForwardBatch(*inputs, make(spans, cpu), KVCache(11 * BLOCK_SIZE)).attend(query, kv, heads, config)
+            batches = [
+                ForwardBatch(tokens, positions, slots, sampled, make(spans, cpu), KVCache(11 * BLOCK_SIZE))
                 for make in (make_attention, TorchAttention)
-            )
+            ]
+            found, expected = (batch.attend(query, kv, heads, config) for batch in batches)
             if not (found - expected).norm() <= 1e-4 * expected.norm():
                 raise ArithmeticError("its results differ from those of plain attention")
 

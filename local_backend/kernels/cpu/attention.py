@@ -8,9 +8,21 @@ whose tables have the same blocks for a chunk, as under a shared prefix, share t
 """
 
 import math
+import operator
 
 from local_backend.engine.block_pool import BLOCK_SIZE
-from local_backend.kernels.cpu.language import F32, I32, I64, Code, Module, Pointer, Record, Value, Variable, structure
+from local_backend.kernels.cpu.language import (
+    F32,
+    I32,
+    I64,
+    Code,
+    Module,
+    Pointer,
+    Record,
+    Value,
+    Variable,
+    structure,
+)
 from local_backend.kernels.cpu.pool import Operation, Step, token_range
 
 MAX_TASK_QUERIES = 48
@@ -33,9 +45,7 @@ class Store(Operation):
 class Attend(Operation):
     """A repeat is `group` query heads that share a KV head. `window`, `sinks` and `softcap` may be 0."""
 
-    _fields_ = structure(
-        "queries query_stride out heads kv_heads group cache window sinks", "scale softcap"
-    )
+    _fields_ = structure("queries query_stride out heads kv_heads group cache window sinks", "scale softcap")
 
 
 def build(module: Module, key_size: int, value_size: int) -> None:
@@ -103,12 +113,12 @@ class _Attention:
         count, least, most = self._begin(first_head)
         first_chunk = (least + 1 - self._window).max(0) // _CHUNK * _CHUNK
         for chunk in code.range(first_chunk, most + 1, _CHUNK):
-            query = code.zeros(I64)
-            with code.loop(lambda: query < count):
-                size, end = self._find_tile(query.get(), count, chunk)
+            first = code.zeros(I64)
+            with code.loop(operator.lt, first, count):
+                size, end = self._find_tile(first.get(), count, chunk)
                 with code.when(end > chunk):
-                    self._attend(query.get(), size, chunk, end - chunk)
-                query += size
+                    self._attend(first.get(), size, chunk, end - chunk)
+                first += size
         for query in code.range(0, count):
             out = self._outputs[query].pointer(F32)
             out.store(out.load(self._value_size) / self._totals[query])
@@ -185,9 +195,9 @@ class _Attention:
                 for query, totals in zip(queries, sums, strict=True):
                     for key, total in zip(keys, totals, strict=True):
                         total.set(code.math("fma", query[at], key, total))
-            for query, totals in enumerate(sums):
-                for one, total in enumerate(totals):
-                    (self._scores + query * _CHUNK + (block + one) * BLOCK_SIZE).store(total)
+            for row, totals in enumerate(sums):
+                for index, total in enumerate(totals):
+                    (self._scores + row * _CHUNK + (block + index) * BLOCK_SIZE).store(total)
 
     def _softmax(self, query: Value, row: Value, chunk: Value) -> None:
         """Turn a row of scores into weights, against the greatest score so far."""

@@ -16,7 +16,7 @@ Build = Callable[..., None]
 """Takes a `Module` and the constants that it is specialised for, and writes its functions."""
 
 VERSION: str = llvmlite.__version__
-_X86_NEEDS = "avx2", "fma", "f16c"
+_X86_NEEDS = {"+avx2", "+fma", "+f16c"}
 _ENGINES: list[Any] = []  # each owns the memory of its machine code
 
 
@@ -31,10 +31,10 @@ def host() -> Target:
     triple = binding.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         return Target(triple, "generic", "+neon")  # newer extensions would add nothing that the kernels use
-    features = binding.get_host_cpu_features() if triple.startswith("x86_64") else {}
-    if not all(map(features.get, _X86_NEEDS)):
+    features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
+    if not set(features.split(",")) >= _X86_NEEDS:
         raise NotImplementedError(f"this processor ({platform.machine()}) has neither AVX2 nor 64-bit NEON")
-    return Target(triple, binding.get_host_cpu_name(), features.flatten())
+    return Target(triple, binding.get_host_cpu_name(), features)
 
 
 def _machine(target: Target) -> Any:

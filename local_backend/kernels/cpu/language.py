@@ -231,7 +231,7 @@ class Record:
 
     def place(self, name: str) -> Pointer:
         field = getattr(self._layout, name)
-        return (self.address + field.offset).pointer(F32 if field.size == 4 else I64)
+        return (self.address + int(field.offset)).pointer(F32 if field.size == 4 else I64)
 
 
 def structure(integers: str, floats: str = "") -> list[tuple[str, Any]]:
@@ -329,11 +329,12 @@ class Code:
         self.builder.ret_void()
 
     @contextlib.contextmanager
-    def loop(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def loop(self, condition: Callable[..., Value], *arguments: Operand) -> Iterator[None]:
+        """While `condition(*arguments)`."""
         test, body, end = (self._function.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
-        self.builder.cbranch(condition().ir, body, end)
+        self.builder.cbranch(condition(*arguments).ir, body, end)
         self.builder.position_at_end(body)
         yield
         self.builder.branch(test)

@@ -58,7 +58,7 @@ class Matrix(NamedTuple):
         size = products.block_columns(self.target, "int8", self.columns)
         for block in self.data.split(2 * lanes + size, 1):
             scales = block[:, : 2 * lanes].view(torch.bfloat16).float()
-            blocks.append((block[:, 2 * lanes :].unflatten(1, (-1, lanes, 2)) * scales[:, None, :, None]))
+            blocks.append(block[:, 2 * lanes :].unflatten(1, (-1, lanes, 2)) * scales[:, None, :, None])
         return torch.cat(blocks, 1).flatten(1)[:, : self.columns]
 
     def lookup(self, target: Target, out: torch.Tensor) -> Operation:

@@ -38,14 +38,18 @@ class PagedAttention(StoringAttention):
 
     def store(self, kv: torch.Tensor, slots: torch.Tensor, cache: LayerCache) -> None:
         kv = _rows_of_floats(kv)
-        self._pool.run(Program([store_operation(self._pool.target, kv, cache)]), self.step(slots=slots.data_ptr()))
+        self._pool.run(
+            Program([store_operation(self._pool.target, kv, cache)]), self.step(slots=slots.data_ptr())
+        )
 
     def __call__(self, query: torch.Tensor, cache: LayerCache, config: AttentionConfig) -> torch.Tensor:
         queries = _rows_of_floats(query)
         if config.sinks is not None:
             config = config._replace(sinks=config.sinks.float().contiguous())
         out = queries.new_empty(len(queries), query.shape[1] * cache.value_size)
-        self._pool.run(Program([attend_operation(self._pool.target, queries, out, cache, config)]), self.step())
+        self._pool.run(
+            Program([attend_operation(self._pool.target, queries, out, cache, config)]), self.step()
+        )
         return out
 
 
@@ -69,7 +73,11 @@ def store_operation(target: Target, kv: torch.Tensor, cache: LayerCache) -> Oper
 
 
 def rotate_and_store_operation(
-    target: Target, queries: torch.Tensor, kv: torch.Tensor, cache: LayerCache, norms: tuple[Norm, Norm] | None
+    target: Target,
+    queries: torch.Tensor,
+    kv: torch.Tensor,
+    cache: LayerCache,
+    norms: tuple[Norm, Norm] | None,
 ) -> Operation:
     store = store_operation(target, kv, cache)
     store.queries, store.query_stride = queries.data_ptr(), queries.stride(0)

@@ -13,7 +13,17 @@ from collections.abc import Callable
 from typing import Any
 
 from local_backend.kernels.cpu import compiler
-from local_backend.kernels.cpu.language import I32, I64, Code, Module, Record, Target, Value, Variable, structure
+from local_backend.kernels.cpu.language import (
+    I32,
+    I64,
+    Code,
+    Module,
+    Record,
+    Target,
+    Value,
+    Variable,
+    structure,
+)
 
 ALL_TOKENS = 1 << 40
 _SPINS = 4000
@@ -84,7 +94,9 @@ class ThreadPool:
         # CPython's own locks are portable semaphores that need no GIL.
         allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
         threads = (_Thread * num_threads)(*(_Thread(lock=allocate()) for _ in range(num_threads)))
-        take = ctypes.PYFUNCTYPE(ctypes.c_int, word, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+        take = ctypes.PYFUNCTYPE(ctypes.c_int, word, ctypes.c_int)(
+            ("PyThread_acquire_lock", ctypes.pythonapi)
+        )
         for thread in threads:
             take(thread.lock, 0)
         acquire, release = (_python_api(f"PyThread_{name}_lock") for name in ("acquire", "release"))
@@ -181,7 +193,7 @@ def _run_tasks(code: Code, shared: Record, me: Value) -> Value:
     for offset in code.range(0, shared.num_threads):
         tasks = _thread(shared, (me + offset) % shared.num_threads).place("tasks")
         seen, is_mine = Variable(tasks.atomic_load()), offset.equals(0)
-        with code.loop(lambda seen=seen: (seen & 0xFFFFFFFF) < (seen >> 32)):  # type: ignore[misc]
+        with code.loop(lambda pair: (pair & 0xFFFFFFFF) < (pair >> 32), seen):
             with code.when(tasks.compare_and_swap(seen, is_mine.select(seen + 1, seen - (1 << 32)))):
                 op = Record(shared.operation, Operation)
                 task = is_mine.select(seen & 0xFFFFFFFF, (seen >> 32) - 1)

@@ -145,7 +145,9 @@ def _rounded(values: Value) -> Value:
     return (values + 1.5 * 2**23).view(I32)
 
 
-def _normalize(code: Code, row: Pointer, columns: Value, size: Value, weight: Pointer, epsilon: Value) -> None:
+def _normalize(
+    code: Code, row: Pointer, columns: Value, size: Value, weight: Pointer, epsilon: Value
+) -> None:
     width = 2 * code.target.lanes
     squares = code.zeros(F32, width)
     for at in code.range(0, columns, width):
@@ -168,14 +170,8 @@ def _product(code: Code, kind: Format) -> None:
     first_row = panel * PANEL_ROWS
     num_rows, row_bytes = (matrix.rows - first_row).min(PANEL_ROWS), op.row_bytes
     weights, out = matrix.weights + first_row * row_bytes, op.out.pointer(F32) + column + first_row
-    with code.when(op.accumulates.equals(0)):
-        for token in code.range(first_token, end_token):
-            _fill(code, out + token * op.out_stride, num_rows, lambda at, size: code.constant(0.0, F32, size))
-    with code.when(matrix.bias.differs(0)):
-        bias = matrix.bias.pointer(F32) + first_row
-        for token in code.range(first_token, end_token):
-            row = out + token * op.out_stride
-            _fill(code, row, num_rows, lambda at, size, row=row: (row + at).load(size) + (bias + at).load(size))
+    for one in code.range(first_token, end_token):
+        _begin_sums(code, op, matrix, out + one * op.out_stride, first_row, num_rows)
 
     # With many tokens, the next panel comes from memory a little at a time while this one is multiplied.
     num_tiles = (end_token - first_token).ceil_div(_TILE_TOKENS)
@@ -192,12 +188,15 @@ def _product(code: Code, kind: Format) -> None:
         token += count
 
 
-def _fill(code: Code, row: Pointer, count: Value, value) -> None:
-    with code.when(count.equals(PANEL_ROWS)):
-        row.store(value(code.constant(0, I64), PANEL_ROWS))
-    with code.when(count < PANEL_ROWS):
-        for at in code.range(0, count):
-            (row + at).store(value(at, 1))
+def _begin_sums(code: Code, op: Record, matrix: Record, out: Pointer, first_row: Value, count: Value) -> None:
+    """A token's outputs start as the bias, added to the residual if the product accumulates."""
+    bias, whole = matrix.bias.pointer(F32) + first_row, count - count % PANEL_ROWS
+    for start, stop, size in (0, whole, PANEL_ROWS), (whole, count, 1):
+        for at in code.range(start, stop, size):
+            with code.when(op.accumulates.equals(0)):
+                (out + at).store(code.constant(0.0, F32, size))
+            with code.when(matrix.bias.differs(0)):
+                (out + at).store((out + at).load(size) + (bias + at).load(size))
 
 
 class _Tiles:
@@ -224,7 +223,14 @@ class _Tiles:
             address += size * _BYTES[self._kind] + (2 * self._lanes if self._kind == "int8" else 0)
 
     def _tile(
-        self, address: Value, num_rows: int, token: Value, num_tokens: int, start: Value, size: Value, out: Pointer
+        self,
+        address: Value,
+        num_rows: int,
+        token: Value,
+        num_tokens: int,
+        start: Value,
+        size: Value,
+        out: Pointer,
     ) -> None:
         """Add the products of `size` columns from `start` to `out`."""
         code, lanes, is_int8 = self._code, self._lanes, self._kind == "int8"
@@ -292,7 +298,7 @@ def _sum_each(vectors: list[Value]) -> Value:
     """The sums of one, two or four vectors. Only the last steps cross 128-bit lanes, which is slow."""
     width = vectors[0].width or 1
 
-    def merge(left: Value, right: Value, patterns: list[tuple[int, ...]]) -> Value:
+    def merge(left: Value, right: Value, patterns: list[tuple[int, int, int, int]]) -> Value:
         low, high = ([base + at for base in range(0, width, 4) for at in one] for one in patterns)
         return left.pick(low, right) + left.pick(high, right)
 

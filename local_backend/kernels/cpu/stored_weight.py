@@ -38,8 +38,10 @@ class StoredWeight(torch.Tensor):
     _experts: dict[int, "StoredWeight"]
 
     def __new__(cls, matrix: Matrix, shape: tuple[int, ...], is_transposed: bool) -> Self:
-        weight: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
-        weight.is_transposed, weight._is_param = is_transposed, True  # type: ignore[attr-defined]
+        weight: Self = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch.float32, device=matrix.data.device
+        )
+        weight.is_transposed, weight._is_param = is_transposed, True
         weight.reset(matrix, None)
         return weight
 
@@ -55,7 +57,7 @@ class StoredWeight(torch.Tensor):
             return self.matrix.to_float().view(*self.shape[:-2], self.shape[-1], -1).mT.contiguous()
         return self.matrix.to_float().view(self.shape).contiguous()
 
-    def multiply(self, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def product(self, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         matrix = self.matrix
         if self.pool is None:
             size = max(1, _PLAIN_PIECE // matrix.columns)
@@ -123,8 +125,10 @@ def _attribute(accessor: Any, weight: StoredWeight, *value: Any) -> Any:
 def _shortcut(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The uses that models make of their large weights."""
     match name, args:
-        case "linear", (inputs, StoredWeight(ndim=2, is_transposed=False) as weight, *bias) if _is_input(inputs):
-            return weight.multiply(inputs, *bias, **kwargs)
+        case "linear", (inputs, StoredWeight(ndim=2, is_transposed=False) as weight, *bias) if _is_input(
+            inputs
+        ):
+            return weight.product(inputs, *bias, **kwargs)
         case "embedding", (tokens, StoredWeight(ndim=2, is_transposed=False) as weight, *_):
             if kwargs.get("max_norm") is None:
                 return weight.matrix.rows(tokens.flatten()).to_float().view(*tokens.shape, weight.shape[1])
@@ -132,11 +136,11 @@ def _shortcut(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             pass
         case "matmul" | "__matmul__", (inputs, StoredWeight(ndim=2, is_transposed=True) as weight):
             if _is_input(inputs):
-                return weight.multiply(inputs)
+                return weight.product(inputs)
         case "addmm", (bias, inputs, StoredWeight(ndim=2, is_transposed=True) as weight) if _is_input(inputs):
-            return weight.multiply(inputs, bias)
+            return weight.product(inputs, bias)
         case "bmm", (inputs, StoredWeight(is_transposed=True) as weight) if _is_input(inputs):
-            return torch.stack([weight.expert(index).multiply(rows) for index, rows in enumerate(inputs)])
+            return torch.stack([weight.expert(index).product(rows) for index, rows in enumerate(inputs)])
         case "__getitem__", (StoredWeight(ndim=3) as weight, int() | torch.Tensor(ndim=0) as index):
             return weight.expert(int(index))
         case "float" | "detach" | "contiguous" | "cpu", (weight,):
@@ -173,7 +177,9 @@ def _replace_weights(model: torch.nn.Module, change: Callable[[torch.nn.Module, 
         for name, weight in module._parameters.items():
             places.setdefault(id(weight), []).append((module, name))
     for (module, name), *others in places.values():
-        if (weight := module._parameters[name]) is not None and (new := change(module, name, weight)) is not None:
+        if (weight := module._parameters[name]) is not None and (
+            new := change(module, name, weight)
+        ) is not None:
             for owner, key in [(module, name), *others]:
                 owner._parameters[key] = new
 
