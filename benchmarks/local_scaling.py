@@ -17,16 +17,14 @@ from speed.workloads import stories, tickets
 from hfclient import Client
 from local_backend.engine import engine
 from local_backend.engine.request import RequestState
-from local_backend.kernels.cpu import fp16_linear
-from local_backend.kernels.torch_attention import TorchAttention
+from local_backend.kernels.cpu.pool import ThreadPool
 from local_backend.runners import runner
 
 WORK = tickets()
 # Innermost first. Each is counted without the ones that run inside it.
 PARTS = {
-    "matrix products": (fp16_linear._FP16Linear, "__call__"),
-    "attention": (TorchAttention, "__call__"),
-    "norms, RoPE, activation": (runner.RaggedRunner, "forward"),
+    "kernels": (ThreadPool, "run"),
+    "their inputs": (runner.RaggedRunner, "forward"),
     "sampling": (engine, "start_sampling"),
     "masks": (RequestState, "sampling_inputs"),
     "draft tokens": (RequestState, "propose_drafts"),

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from local_backend.kernels.cuda import graphs, paged_attention
+from local_backend.loading import cpu_weights
 from local_backend.runners import selection, self_check
 
 
@@ -43,6 +44,7 @@ def rehearsal() -> Iterator[None]:
         mock.patch.object(interpreter.interpreter_builder, "options", options),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
         mock.patch.object(selection, "is_cuda", return_value=True),
+        mock.patch.object(cpu_weights, "applies", return_value=False),
         mock.patch.multiple(graphs, GraphCapturer=lambda: record, CAPTURE_SIZES=(1, 4, 12, 28)),
         mock.patch.multiple(paged_attention, SMALL_STEP=28, _MAX_SPLITS=2),
         mock.patch.object(self_check, "_ATTENTION_CASES", ([(70, 71), (0, 3)], [(5, 40)])),

@@ -118,7 +118,7 @@ class BlockPool:
         return table
 
     def _learn_from_miss(self, table: BlockTable, tokens: list[int]) -> None:
-        while (key := table.next_block_key(tokens)) in self._evicted:
+        while (key := table.next_block_key(tokens)) and key in self._evicted:
             table.prefix_id, table.num_cached = self._evicted.pop(key), table.num_cached + 1
             self._num_retained = min(self._num_retained + 1, self._max_retained)
 

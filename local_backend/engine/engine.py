@@ -46,7 +46,7 @@ _MIN_GAIN = 0.1  # tokens a step, below which a request is not worth looking for
 _PROBE_STEPS = 32  # how often drafts are looked for all the same, in case a reply has begun to copy
 # Each reader that is woken takes the GIL, so many streams get their text at most this often.
 _MANY_STREAMS, _SEND_SECONDS = 16, 0.02
-# What the CPU's prefix cache keeps of old prompts until they are seen to come back, as a share of the weights.
+# What the CPU's prefix cache keeps of old prompts until some come back, as a share of the weights.
 _RETAINED_SHARE, _MIN_RETAINED_BYTES = 0.02, 4 << 20
 
 

@@ -82,11 +82,10 @@ class LoadedModel:
             )
         self.context_length = min(positions, runner.cache_tokens)
         self._cache_is_the_limit = runner.cache_tokens < positions
-        weight_bytes = sum(stamp.size for stamp in model.weight_files)
-        self.engine = Engine(runner, self._vocabulary, device, options, weight_bytes)
-        mappings = mapped_files.Mappings()
-        self._mapped_files = list(filter(mappings.may_include, model.weight_files))
-        mappings.release_code("libllvmlite")  # tens of megabytes, which are not needed again
+        stamps = getattr(model, "weight_files", [])
+        self.engine = Engine(runner, self._vocabulary, device, options, sum(stamp.size for stamp in stamps))
+        self._mapped_files = list(filter(mapped_files.Mappings().may_include, stamps))
+        mapped_files.release_library("libllvmlite")  # tens of megabytes, which are not needed again
         memory.trim_heap()
 
     def prepare(self, request: Request, emit: Callable[[EngineOutput], None]) -> RequestGroup:

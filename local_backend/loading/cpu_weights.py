@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hfclient.types.settings import LocalOptions
 from local_backend.kernels.cpu import stored_weight, threads
 from local_backend.kernels.cpu.matrix import Matrix
 from local_backend.kernels.cpu.pool import ThreadPool
@@ -17,6 +18,10 @@ from local_backend.loading.mapped_files import Mappings
 # A small error in a router changes the choice of experts, and a router is a tiny part of a model.
 _ROUTER = re.compile(r"(^|\.)(gate|router)\.")
 _ROWS_AT_ONCE = 4096
+
+
+def applies(device: torch.device, options: LocalOptions) -> bool:
+    return device.type == "cpu" and (options.fast_paths or options.quantize is not None)
 
 
 @contextlib.contextmanager

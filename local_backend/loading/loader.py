@@ -82,7 +82,7 @@ def _load(
     files: hub.ModelFiles, options: LocalOptions, device: torch.device, dtype: torch.dtype
 ) -> tuple[Any, Any]:
     trust = options.trust_remote_code
-    keeps_weights = device.type == "cpu" and (options.fast_paths or options.quantize is not None)
+    keeps_weights = cpu_weights.applies(device, options)
     base, stack = adapters.find_base(files)
     with reading(base, "config"):
         config = _read_config(base, trust)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -45,7 +46,6 @@ class _Mapping(NamedTuple):
 
     start: int
     end: int
-    permissions: str
     inode: int
     path: str
 
@@ -57,10 +57,10 @@ class Mappings:
         self._mappings: list[_Mapping] = []
         with contextlib.suppress(OSError):
             for line in Path("/proc/self/maps").read_bytes().splitlines():
-                addresses, permissions, _, _, inode, *path = os.fsdecode(line).split(maxsplit=5)
+                addresses, _, _, _, inode, *path = os.fsdecode(line).split(maxsplit=5)
                 start, end = (int(address, 16) for address in addresses.split("-"))
                 if int(inode):
-                    self._mappings.append(_Mapping(start, end, permissions, int(inode), "".join(path)))
+                    self._mappings.append(_Mapping(start, end, int(inode), "".join(path)))
 
     def may_include(self, stamp: FileStamp) -> bool:
         # Either, since an overlay file system may show another inode here.
@@ -73,10 +73,13 @@ class Mappings:
         if tensor.is_contiguous() and any(one.start <= start and end <= one.end for one in self._mappings):
             _drop_pages(start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE)
 
-    def release_code(self, library: str) -> None:
-        for one in self._mappings:
-            if one.permissions == "r-xp" and library in one.path:
-                _drop_pages(one.start, one.end)
+
+def release_library(name: str) -> None:
+    """Drop the pages of a shared library's read-only segments, unless the dynamic linker wrote to them."""
+    segment = rf"^(\w+)-(\w+) r-.p .*/{name}[^/\n]*\n(?:[A-Z].*\n)*?Anonymous: +0 kB"
+    with contextlib.suppress(OSError):
+        for start, end in re.findall(segment.encode(), Path("/proc/self/smaps").read_bytes(), re.MULTILINE):
+            _drop_pages(int(start, 16), int(end, 16))
 
 
 def _drop_pages(start: int, end: int) -> None:

@@ -29,7 +29,10 @@ class CpuKernels:
         self._attention = partial(PagedAttention, self._pool)
         self._all_passed = True
         stored_weight.wrap_weights(model)
-        kinds = [weight.matrix.kind for _, weight in stored_weight.stored_weights(model)]
+        weights = [weight for _, weight in stored_weight.stored_weights(model)]
+        if any(weight.ndim == 3 for weight in weights):
+            model.set_experts_implementation("eager")  # which takes one expert at a time
+        kinds = [weight.matrix.kind for weight in weights]
         for kind in set(kinds):
             compiler.load(self._pool.target, products.build, kind)
         self._key = None

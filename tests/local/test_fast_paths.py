@@ -11,12 +11,10 @@ import torch
 import hfclient as hf
 from hfclient import Client, LocalOptions
 from local_backend.constraints.grammar import MatcherCache
-from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool, BlockTable
+from local_backend.engine.block_pool import BLOCK_SIZE, BlockPool
 from local_backend.engine.request import RequestState
 from local_backend.engine.scheduler import Scheduler
-from local_backend.engine.sequence import Sequence, TokenSpan
-from local_backend.kernels.cpu import fp16_linear
-from local_backend.kernels.torch_attention import find_shared_prefixes
+from local_backend.engine.sequence import Sequence
 from local_backend.runners import fused_llama, selection
 from local_backend.tokenizer.vocabulary import Vocabulary
 from tests.support.parts import MODEL, ROOT, random_model, save_small, small_tokenizer
@@ -129,64 +127,15 @@ def test_a_long_text_gets_the_same_tokens():
     assert Vocabulary(tokenizer, 300, {2}).encode(text) == tokenizer.encode(text, add_special_tokens=False)
 
 
-def rounded(family):
-    return random_model(family).bfloat16().float()
-
-
-@pytest.mark.parametrize("family", ["Llama", "Phi3"])
-@pytest.mark.parametrize(("make", "is_packed"), [(rounded, True), (random_model, False)])
-def test_only_weights_that_fit_16_bits_are_packed(monkeypatch, family, make, is_packed):
-    products, multiply = [], fp16_linear._FP16Linear.__call__
-    runner = selection.choose_runner(make(family), 112, 112)
-    monkeypatch.setattr(
-        fp16_linear._FP16Linear, "__call__", lambda *given: products.append(1) or multiply(*given)
-    )
-    assert_matches_plain_forward(runner, make(family), tolerance=2e-5)
-    assert bool(products) == is_packed
-
-
-def skewed(function):
-    def wrong(*arguments, **more):
-        result = function(*arguments, **more)
-        return (result[0] * 0.9, result[1]) if isinstance(result, tuple) else result * 0.9
-
-    return wrong
-
-
-@pytest.mark.parametrize("fault", [skewed, lambda function: None], ids=["wrong", "missing"])
-@pytest.mark.parametrize(
-    ("family", "owner", "name", "path"),
-    [
-        ("Llama", fp16_linear._FP16Linear, "__call__", "16-bit weights"),
-        ("Phi3", fp16_linear._FP16Linear, "__call__", "16-bit weights"),
-        ("Phi3", fp16_linear._FP16LinearModule, "forward", "16-bit weights"),
-        ("Llama", fused_llama.FusedLlama, "hidden_states", "the fused Llama layers"),
-        ("Llama", torch, "_scaled_dot_product_flash_attention_for_cpu", "reading shared prefixes once"),
-    ],
-    ids=range(5),
-)
-def test_a_broken_fast_path_falls_back_with_a_warning(monkeypatch, family, owner, name, path, fault):
-    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
-    with pytest.warns(RuntimeWarning, match=f"without {path}") as caught:
-        runner = selection.choose_runner(rounded(family), 112, 112)
+@pytest.mark.parametrize("fault", [lambda states: states * 0.9, None], ids=["wrong", "missing"])
+def test_broken_fused_layers_fall_back_with_a_warning(monkeypatch, fault):
+    """They run where the CPU's kernels do not, as in 16-bit arithmetic."""
+    states = fused_llama.FusedLlama.hidden_states
+    monkeypatch.setattr(fused_llama.FusedLlama, "hidden_states", lambda *given: fault(states(*given)))
+    with pytest.warns(RuntimeWarning, match="without the fused Llama layers") as caught:
+        runner = selection.choose_runner(random_model("Llama").half(), 112, 112)
     assert len(caught) == 1
-    assert_matches_plain_forward(runner, rounded(family))
-
-
-def test_shared_prefixes_are_found():
-    tables = [
-        [0, 1, 2, 9],
-        [0, 1, 2, 7],
-        [0, 1, 2],
-        [0, 8],
-        [20, 22],
-        [20, 22, 5],
-        list(range(30, 38)),
-        [40, 50],
-    ]
-    spans = [TokenSpan(Sequence([], BlockTable(blocks)), len(blocks) * BLOCK_SIZE, 0) for blocks in tables]
-    assert find_shared_prefixes(spans, 4) == [([0, 1, 2], [0, 1, 2]), (tables[6], [6]), ([20, 22], [4, 5])]
-    assert find_shared_prefixes(spans, 10) == []
+    assert_matches_plain_forward(runner, random_model("Llama").half(), tolerance=0.02)
 
 
 @pytest.mark.parametrize(("length", "beside_decoding", "alone"), [(200, 27, 200), (5000, 14, 256)])
@@ -203,7 +152,7 @@ def test_a_long_prompt_makes_a_step_only_a_few_times_as_long(length, beside_deco
 
 
 def test_old_blocks_are_evicted_before_more_memory_is_touched():
-    pool, touched = BlockPool(1000, max_evictable=10), set()
+    pool, touched = BlockPool(1000, retention=(10, 100)), set()
     for number in range(100):
         block_table = pool.match_prefix(tokens := [0] * 32 + [number + 1] * 33)
         assert len(block_table.blocks) == (2 if number else 0)
@@ -212,3 +161,19 @@ def test_old_blocks_are_evicted_before_more_memory_is_touched():
         touched.update(block_table.blocks)
         pool.free(block_table)
     assert len(touched) <= 16
+
+
+@pytest.mark.parametrize(("most", "hits"), [(100, [0, 1, 6, 6]), (12, [0, 0, 0, 0])])
+def test_the_cache_grows_to_hold_prompts_that_come_back(most, hits):
+    pool, touched, found = BlockPool(1000, retention=(2, most)), set(), []
+    for _ in hits:
+        found.append(0)
+        for number in range(6):
+            block_table = pool.match_prefix(tokens := [number] * (5 * BLOCK_SIZE + 1))
+            found[-1] += len(block_table.blocks) == 5
+            pool.allocate(block_table, len(tokens))
+            pool.cache_full_blocks(block_table, tokens, len(tokens))
+            touched.update(block_table.blocks)
+            pool.free(block_table)
+    assert found == hits
+    assert len(touched) <= min(most, 30) + 7

@@ -35,7 +35,8 @@ for line in sys.stdin:
 BUSY = """
 import contextlib, sys, threading, torch
 from hfclient import Client, ModelLoading, Regex
-from local_backend.runners.batch import ForwardBatch
+from local_backend.runners.cpu_kernels import CpuKernels
+from local_backend.runners.runner import RaggedRunner
 
 folder, ending = sys.argv[1:]
 grinding = threading.Semaphore(0)
@@ -60,7 +61,7 @@ generating = Client(folder, backend="local", cold_start_timeout=None, timeout=No
 generating.wait_until_ready()
 downloading = begin_loading("own/sharded")
 sys.stdin.readline()
-ForwardBatch.attend = grind
+RaggedRunner.forward, CpuKernels.recall = grind, lambda kernels: None
 loading = begin_loading(folder)
 threading.Thread(target=announce, daemon=True).start()
 if ending == "leave":

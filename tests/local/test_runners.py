@@ -91,8 +91,7 @@ def assert_works_through_a_client(folder, reference):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("case", RAGGED)
-def test_ragged_batches(case, tmp_path, monkeypatch):
-    monkeypatch.setattr(selection, "_MIN_SHARED_BLOCKS", 1)
+def test_ragged_batches(case, tmp_path):
     for fast_paths in (False, True):
         runner = selection.choose_runner(build(case), 112, 112, fast_paths=fast_paths)
         assert isinstance(runner, RaggedRunner)
@@ -191,7 +190,7 @@ def test_the_sequential_runners_cache_is_bounded_by_memory(monkeypatch):
     assert recurrent.cache_tokens == 10**5
 
 
-@pytest.mark.parametrize("case", ["Llama", "Phi3-longrope"])
+@pytest.mark.parametrize("case", ["Llama-dynamic", "Phi3-longrope"])
 def test_a_fast_path_that_disagrees_falls_back(monkeypatch, case):
     transformers.AttentionInterface.register(
         "faulty", lambda *args, **more: (transformers_model._attend(*args, **more)[0] * 0.9, None)

@@ -118,9 +118,9 @@ class Linear:
         is_gated: bool = False,
         accumulates: bool = False,
     ) -> None:
+        if len({one.kind for one in matrices}) > 1:  # the inputs are packed for one type
+            matrices = [Matrix.of(one.to_float()) for one in matrices]
         first = matrices[0]
-        if any((one.kind, one.columns) != (first.kind, first.columns) for one in matrices):
-            raise NotImplementedError("its projections are stored in different types")
         self.columns, self.width = first.columns, sum(len(one.data) for one in matrices)
         columns = products.padded(self.columns)
         biases = [None if bias is None else bias.float().contiguous() for bias in biases]

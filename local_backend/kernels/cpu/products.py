@@ -123,7 +123,7 @@ def _pack(code: Code, kind: Format) -> None:
             for at in code.range(start, stop, size):
                 values = Variable((source + at).load(size))
                 with code.when(is_gated):
-                    values.set(values / (code.exp(values * -1.0) + 1.0) * (source + given + at).load(size))
+                    values.set(_silu(code, values) * (source + given + at).load(size))
                 (row + at).store(values)
         with code.when(norm.differs(0)):
             _normalize(code, row, columns, given, norm.pointer(F32), op.epsilon)
@@ -138,6 +138,11 @@ def _pack(code: Code, kind: Format) -> None:
             inverse = code.constant(1.0, F32) / scale
             for at in code.range(0, columns, width):
                 (row.to(I16) + at).store(_rounded((row + at).load(width) * inverse).to(I16))
+
+
+def _silu(code: Code, x: Value) -> Value:
+    small = code.exp(code.math("fabs", x) * -1.0)
+    return x * (x < 0.0).select(small, 1.0) / (small + 1.0)
 
 
 def _rounded(values: Value) -> Value:

@@ -141,7 +141,10 @@ def _shortcut(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return weight.product(inputs, bias)
         case "bmm", (inputs, StoredWeight(is_transposed=True) as weight) if _is_input(inputs):
             return torch.stack([weight.expert(index).product(rows) for index, rows in enumerate(inputs)])
-        case "__getitem__", (StoredWeight(ndim=3) as weight, int() | torch.Tensor(ndim=0) as index):
+        case "__getitem__", (
+            StoredWeight(ndim=3) as weight,
+            int() | torch.Tensor(ndim=0, dtype=torch.int64) as index,
+        ):
             return weight.expert(int(index))
         case "float" | "detach" | "contiguous" | "cpu", (weight,):
             return weight
@@ -205,8 +208,6 @@ def wrap_weights(model: Any, release: Callable[[torch.Tensor], None] = lambda te
         for name, buffer in module._buffers.items():
             if buffer is not None and buffer.dtype in _FLOATS[1:]:
                 module._buffers[name] = buffer.float()
-    if any(weight.ndim == 3 for _, weight in stored_weights(model)):
-        model.set_experts_implementation("eager")  # which takes one expert at a time
 
 
 def unwrap_weights(model: torch.nn.Module) -> None:
