@@ -39,7 +39,7 @@ def build(module: Module) -> None:
         op, total = Record(code.arguments[0], Probe), code.zeros(I32, 16)
         start = (op.memory + code.arguments[2] * TASK_BYTES).pointer(I32)
         for at in code.range(0, TASK_BYTES // 4, 16):
-            (start + at + 1024).prefetch(2)
+            (start + at + 1024).prefetch()
             total += (start + at).load(16)
         op.sink.pointer(I32).store(total)
     with module.function("multiply", 3) as code:
@@ -90,7 +90,8 @@ def measure(name: str, quantize: str | None, rounds: int) -> None:
             rows.append((took, num_bytes / took / bandwidth, bandwidth, flops / took / peak, peak))
         took, of_bandwidth, bandwidth, of_peak, peak = map(statistics.median, zip(*rows, strict=True))
         print(
-            f"{count:6}{1000 * took:8.1f}{num_bytes / took / 1e9:8.1f}{of_bandwidth:8.0%} of {bandwidth / 1e9:2.0f}"
+            f"{count:6}{1000 * took:8.1f}{num_bytes / took / 1e9:8.1f}"
+            f"{of_bandwidth:8.0%} of {bandwidth / 1e9:2.0f}"
             f"{flops / took / 1e9:9.0f}{of_peak:14.0%} of {peak / 1e9:3.0f}",
             flush=True,
         )

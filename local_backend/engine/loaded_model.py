@@ -85,7 +85,6 @@ class LoadedModel:
         stamps = getattr(model, "weight_files", [])
         self.engine = Engine(runner, self._vocabulary, device, options, sum(stamp.size for stamp in stamps))
         self._mapped_files = list(filter(mapped_files.Mappings().may_include, stamps))
-        mapped_files.release_library("libllvmlite")  # tens of megabytes, which are not needed again
         memory.trim_heap()
 
     def prepare(self, request: Request, emit: Callable[[EngineOutput], None]) -> RequestGroup:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import re
@@ -75,11 +76,19 @@ class Mappings:
 
 
 def release_library(name: str) -> None:
-    """Drop the pages of a shared library's read-only segments, unless the dynamic linker wrote to them."""
-    segment = rf"^(\w+)-(\w+) r-.p .*/{name}[^/\n]*\n(?:[A-Z].*\n)*?Anonymous: +0 kB"
+    """Drop the pages of a shared library's code and constants."""
+    for start, end in _unwritten_segments(name):
+        _drop_pages(start, end)
+
+
+@functools.cache
+def _unwritten_segments(library: str) -> list[tuple[int, int]]:
+    """A read-only segment that the dynamic linker wrote to has anonymous pages, which would be lost."""
+    segment = rf"^(\w+)-(\w+) r-.p .*/{library}[^/\n]*\n(?:[A-Z].*\n)*?Anonymous: +0 kB"
     with contextlib.suppress(OSError):
-        for start, end in re.findall(segment.encode(), Path("/proc/self/smaps").read_bytes(), re.MULTILINE):
-            _drop_pages(int(start, 16), int(end, 16))
+        found = re.findall(segment.encode(), Path("/proc/self/smaps").read_bytes(), re.MULTILINE)
+        return [(int(start, 16), int(end, 16)) for start, end in found]
+    return []
 
 
 def _drop_pages(start: int, end: int) -> None:

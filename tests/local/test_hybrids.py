@@ -56,7 +56,7 @@ class Texts:
 def test_mixed_batches_with_chunks_forced_tokens_and_preemption(case):
     runner = selection.choose_runner(hybrid_model(case), 112, 112)
     assert isinstance(runner, HybridRunner)
-    assert_matches_plain_forward(runner, hybrid_model(case))
+    assert_matches_plain_forward(runner, hybrid_model(case), tolerance=5e-4)  # Zamba2 amplifies rounding
     assert runner.num_free_slots == runner.max_sequences
 
 

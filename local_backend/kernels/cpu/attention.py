@@ -191,7 +191,7 @@ class _Attention:
                 keys = [(one + at * BLOCK_SIZE).load(BLOCK_SIZE) for one in blocks]
                 if size <= 3:  # decode, which waits for memory
                     for one in blocks:
-                        (one + (at + self._key_size) * BLOCK_SIZE).prefetch(1)
+                        (one + (at + self._key_size) * BLOCK_SIZE).prefetch()
                 for query, totals in zip(queries, sums, strict=True):
                     for key, total in zip(keys, totals, strict=True):
                         total.set(code.math("fma", query[at], key, total))

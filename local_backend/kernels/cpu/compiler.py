@@ -11,6 +11,7 @@ import llvmlite
 
 from local_backend import disk_cache
 from local_backend.kernels.cpu.language import Module, Target
+from local_backend.loading import mapped_files, memory
 
 Build = Callable[..., None]
 """Takes a `Module` and the constants that it is specialised for, and writes its functions."""
@@ -75,4 +76,7 @@ def load(target: Target, build: Build, *constants: Any) -> Callable[[str], int]:
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     _ENGINES.append(engine)
+    # Or up to 100 MB of LLVM would stay resident beside the weights.
+    mapped_files.release_library("libllvmlite")
+    memory.trim_heap()
     return functools.cache(engine.get_function_address)

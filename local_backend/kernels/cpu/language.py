@@ -199,9 +199,9 @@ class Pointer:
     def store(self, value: Value) -> None:
         self.to(value.type)[0] = value
 
-    def prefetch(self, level: int) -> None:
-        """Start a read into the L1 or L2 cache. Any address is safe."""
-        self.code.call("llvm.prefetch.p0", _VOID, self.to(I8).ir, I32(0), I32(4 - level), I32(1))
+    def prefetch(self) -> None:
+        """Start a read into the L1 cache. Any address is safe."""
+        self.code.call("llvm.prefetch.p0", _VOID, self.to(I8).ir, I32(0), I32(3), I32(1))
 
     def atomic_load(self) -> Value:
         return Value(self.code, self.code.builder.load_atomic(self.ir, "seq_cst", 8))

@@ -247,7 +247,7 @@ class _Tiles:
         stride = code.constant(num_bytes // lines, I64).ceil_div(self._num_passes)
         for at in code.range(0, size, 2 * lanes):
             for _ in range(lines):
-                self._ahead.pointer(I8).prefetch(2)
+                self._ahead.pointer(I8).prefetch()
                 self._ahead += stride
             if is_int8:
                 pairs = [(row + at + 2 * lanes).load(2 * lanes).to(I16) for row in rows]

@@ -61,8 +61,10 @@ class StoredWeight(torch.Tensor):
         matrix = self.matrix
         if self.pool is None:
             size = max(1, _PLAIN_PIECE // matrix.columns)
-            pieces = (matrix.rows(slice(at, at + size)) for at in range(0, len(matrix.data), size))
-            product = torch.cat([functional.linear(inputs, piece.to_float()) for piece in pieces], -1)
+            product = inputs.new_empty(*inputs.shape[:-1], len(matrix.data))
+            for at in range(0, len(matrix.data), size):
+                rows = slice(at, at + size)
+                product[..., rows] = functional.linear(inputs, matrix.rows(rows).to_float())
         else:
             self._linear = self._linear or Linear(self.pool.target, [matrix], [None])
             product = self._linear(self.pool, inputs)
