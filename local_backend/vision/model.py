@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from local_backend.kernels.cpu import threads
 from local_backend.vision.pictures import Picture, PlacedPicture, Tensors
 
 
@@ -90,7 +91,7 @@ class VisionModel:
             options["logits_to_keep"] = num_logits
         if state is not None:
             options[self._cache_name] = state.cache
-        with self._as_loaded(state):
+        with self._as_loaded(state), threads.all_torch_threads() if inputs else contextlib.nullcontext():
             ids = torch.tensor([tokens], device=self.device)
             output = self._model(input_ids=ids, use_cache=state is not None, **options)
         if state is not None:

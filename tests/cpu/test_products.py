@@ -67,6 +67,7 @@ def test_a_token_gets_the_same_bits_in_any_batch_and_on_any_threads(pool, kind):
     together = linear(pool, inputs)
     for size in range(1, 8):
         assert torch.equal(torch.cat([linear(alone, part) for part in inputs.split(size)]), together)
+    assert torch.equal(linear(pool, inputs.expand(37, -1, -1)), together.expand(37, -1, -1))
 
 
 @pytest.mark.parametrize("kind", KINDS)

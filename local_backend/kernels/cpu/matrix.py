@@ -19,7 +19,8 @@ _FORMATS: dict[torch.dtype, Format] = {
     torch.float16: "float16",
     torch.int8: "int8",
 }
-_TOKENS_PER_PACK, _TOKENS_PER_PRODUCT, _ROWS_PER_QUANTIZE = 8, 384, 64
+_TOKENS_PER_PACK, _TOKENS_PER_PRODUCT, _ROWS_PER_QUANTIZE = 8, 96, 64
+_TOKENS_AT_ONCE = 1024  # a vision tower has many more, whose packed copy would be large
 
 
 class Matrix(NamedTuple):
@@ -161,7 +162,9 @@ class Linear:
         count, expected = source.shape[0], self.columns * (2 if self._pack.is_gated else 1)
         if source.dtype != torch.float32 or source.shape[1] != expected:
             raise ValueError(f"expected {expected} columns of float32, not {source.shape} of {source.dtype}")
-        packed = source.new_empty(count, products.packed_stride(self.columns))
+        packed = source.new_empty(min(count, _TOKENS_AT_ONCE), products.packed_stride(self.columns))
         out = source.new_empty(count, self.width)
-        pool.run(Program(self.bind(source, packed, out)), Step(count))
+        for at in range(0, count, _TOKENS_AT_ONCE):
+            operations = self.bind(source[at:], packed, out[at:]) if at else self.bind(source, packed, out)
+            pool.run(Program(operations), Step(min(count - at, _TOKENS_AT_ONCE)))
         return out.view(*inputs.shape[:-1], self.width)

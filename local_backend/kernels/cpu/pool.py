@@ -68,8 +68,9 @@ class _Thread(ctypes.Structure):
 
 
 def token_range(op: Record, step: Record, task: Value) -> tuple[Value, Value]:
-    first = task // op.repeats * op.tokens_per_task
-    return first, (first + op.tokens_per_task).min(step.count)
+    """The tokens are shared out evenly, so that no task is left with a few."""
+    part, num_parts = task // op.repeats, step.count.ceil_div(op.tokens_per_task)
+    return step.count * part // num_parts, step.count * (part + 1) // num_parts
 
 
 class Program:

@@ -55,6 +55,17 @@ def set_torch_threads(count: int) -> None:
         _on_new_thread(lambda: torch.set_num_threads(default))
 
 
+@contextlib.contextmanager
+def all_torch_threads() -> Iterator[None]:
+    """For work that is mostly torch's own, on a thread that otherwise leaves the cores to the kernels."""
+    before = torch.get_num_threads()
+    set_torch_threads(num_threads())
+    try:
+        yield
+    finally:
+        set_torch_threads(before)
+
+
 def _on_new_thread(work: Callable[[], _T]) -> _T:
     # Not an executor, which refuses work once the main thread has ended.
     results: list[_T] = []
