@@ -163,7 +163,7 @@ class Linear:
         if source.dtype != torch.float32 or source.shape[1] != expected:
             raise ValueError(f"expected {expected} columns of float32, not {source.shape} of {source.dtype}")
         packed = source.new_empty(min(count, _TOKENS_AT_ONCE), products.packed_stride(self.columns))
-        out = source.new_empty(count, self.width)
+        out = torch.from_numpy(np.empty((count, self.width), np.float32))  # in huge pages, if it is large
         for at in range(0, count, _TOKENS_AT_ONCE):
             operations = self.bind(source[at:], packed, out[at:]) if at else self.bind(source, packed, out)
             pool.run(Program(operations), Step(min(count - at, _TOKENS_AT_ONCE)))
