@@ -38,7 +38,7 @@ class CpuKernels:
         self._key = None
         if (files := getattr(model, "weight_files", None)) and not model.has_remote_code:
             source = disk_cache.source_digest(Path(disk_cache.__file__).parent)
-            libraries = torch.__version__, transformers.__version__, compiler.VERSION
+            libraries = torch.__version__, transformers.__version__, compiler.version()
             config = type(model).__name__, model.config.to_json_string(use_diff=False)
             self._key = source, libraries, self._pool.target, self._pool.num_threads, config, files, kinds
         # torch's threads spin after each operation, on the cores that ours need. Little work is left to it.

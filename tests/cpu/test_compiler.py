@@ -1,6 +1,8 @@
 """Compiling for other processors, and the cache of machine code."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -45,7 +47,7 @@ def test_code_is_compiled_once_for_each_version_and_processor(start, monkeypatch
     assert [start(), start()] == [1, 0]
     host = compiler.host()
     for owner, name, value in [
-        (compiler, "VERSION", "9.9"),
+        (compiler, "version", lambda: "9.9"),
         (disk_cache, "source_digest", lambda package: "edited"),
         (compiler, "host", lambda: host._replace(features=f"{host.features},{host.features}")),
     ]:
@@ -81,3 +83,9 @@ def test_another_users_code_is_not_run(start, tmp_path, monkeypatch):
     else:
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert start() == 1
+
+
+def test_the_engine_imports_without_llvmlite():
+    """A GPU's host need not have it."""
+    program = "import sys; sys.modules['llvmlite'] = None; import local_backend.engine.loaded_model"
+    subprocess.run([sys.executable, "-c", program], check=True)

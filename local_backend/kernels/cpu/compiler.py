@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import llvmlite
-
 from local_backend import disk_cache
 from local_backend.kernels.cpu.language import Module, Target
 from local_backend.loading import mapped_files, memory
@@ -16,7 +14,6 @@ from local_backend.loading import mapped_files, memory
 Build = Callable[..., None]
 """Takes a `Module` and the constants that it is specialised for, and writes its functions."""
 
-VERSION: str = llvmlite.__version__
 _X86_NEEDS = {"+avx2", "+fma", "+f16c"}
 _ENGINES: list[Any] = []  # each owns the memory of its machine code
 
@@ -24,6 +21,10 @@ _ENGINES: list[Any] = []  # each owns the memory of its machine code
 def _llvm() -> Any:
     """A large library, which a GPU does not need and a system may refuse to load."""
     return importlib.import_module("llvmlite.binding")
+
+
+def version() -> str:
+    return str(importlib.import_module("llvmlite").__version__)
 
 
 @functools.cache
@@ -66,7 +67,7 @@ def machine_code(target: Target, build: Build, *constants: Any) -> bytes:
 def load(target: Target, build: Build, *constants: Any) -> Callable[[str], int]:
     """Gives the address of each of the module's functions. They stay loaded for good."""
     source = disk_cache.source_digest(Path(__file__).parent)
-    key = source, VERSION, target, build.__module__, build.__name__, constants
+    key = source, version(), target, build.__module__, build.__name__, constants
     if (code := disk_cache.read("kernels", key)) is None:
         code = machine_code(target, build, *constants)
         disk_cache.write("kernels", key, code)

@@ -13,13 +13,13 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from llvmlite import ir
+with contextlib.suppress(ImportError):  # a GPU's host can do without it, and `compiler.host` reports it
+    from llvmlite import ir
 
-F16, F32 = ir.HalfType(), ir.FloatType()
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-_VOID = ir.VoidType()
+F16, F32, I8, I16, I32, I64 = "half", "float", "i8", "i16", "i32", "i64"
 
 Type: TypeAlias = Any
+"""One of those names, or one of llvmlite's types."""
 Operand: TypeAlias = "Value | int | float"
 
 
@@ -91,13 +91,13 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.element in (F16, F32)
+        return str(self.element) in (F16, F32)
 
     def __bool__(self) -> bool:
         raise TypeError("this is known only when the kernel runs, so use code.when")
 
     def __getitem__(self, lane: int) -> Value:
-        return Value(self.code, self.code.builder.extract_element(self.ir, I32(lane)))
+        return Value(self.code, self.code.builder.extract_element(self.ir, _i32(lane)))
 
     def ceil_div(self, divisor: Operand) -> Value:
         return (self + divisor - 1) // divisor
@@ -119,7 +119,7 @@ class Value:
             return Value(self.code, (builder.fpext if self.is_float else builder.sitofp)(self.ir, kind))
         if self.is_float:
             return Value(self.code, builder.fptosi(self.code.math("rint", self).ir, kind))
-        resize = builder.sext if element.width > self.element.width else builder.trunc
+        resize = builder.sext if vector(element).width > self.element.width else builder.trunc
         return Value(self.code, resize(self.ir, kind))
 
     def view(self, element: Type) -> Value:
@@ -133,7 +133,7 @@ class Value:
         return Value(self.code, self.code.builder.shuffle_vector(self.ir, other.ir, mask))
 
     def splat(self, width: int) -> Value:
-        one = self.code.builder.insert_element(vector(self.type, 1)(ir.Undefined), self.ir, I32(0))
+        one = self.code.builder.insert_element(vector(self.type, 1)(ir.Undefined), self.ir, _i32(0))
         return Value(self.code, one).pick([0] * width)
 
     def fold(self, combine: Callable[[Value, Value], Value], width: int = 1) -> Value:
@@ -147,7 +147,7 @@ class Value:
         return self.fold(Value.__add__)[0]
 
     def pointer(self, element: Type) -> Pointer:
-        return Pointer(self.code, self.code.builder.inttoptr(self.ir, element.as_pointer()), element)
+        return Pointer(self.code, self.code.builder.inttoptr(self.ir, vector(element).as_pointer()), element)
 
 
 class Variable(Value):
@@ -181,7 +181,7 @@ class Pointer:
         self.code, self.ir, self.element = code, address, element
 
     def __add__(self, count: Value | int) -> Pointer:
-        offset = count.ir if isinstance(count, Value) else I64(count)
+        offset = count.ir if isinstance(count, Value) else vector(I64)(count)
         return Pointer(self.code, self.code.builder.gep(self.ir, [offset]), self.element)
 
     def __getitem__(self, index: Value | int) -> Value:
@@ -191,7 +191,7 @@ class Pointer:
         self.code.builder.store(self.code.convert(value, self.element), (self + index).ir, align=1)
 
     def to(self, element: Type) -> Pointer:
-        return Pointer(self.code, self.code.builder.bitcast(self.ir, element.as_pointer()), element)
+        return Pointer(self.code, self.code.builder.bitcast(self.ir, vector(element).as_pointer()), element)
 
     def load(self, width: int) -> Value:
         return self.to(vector(self.element, width))[0]
@@ -201,7 +201,7 @@ class Pointer:
 
     def prefetch(self) -> None:
         """Start a read into the L1 cache. Any address is safe."""
-        self.code.call("llvm.prefetch.p0", _VOID, self.to(I8).ir, I32(0), I32(3), I32(1))
+        self.code.call("llvm.prefetch.p0", None, self.to(I8).ir, *map(_i32, (0, 3, 1)))
 
     def atomic_load(self) -> Value:
         return Value(self.code, self.code.builder.load_atomic(self.ir, "seq_cst", 8))
@@ -241,8 +241,17 @@ def structure(integers: str, floats: str = "") -> list[tuple[str, Any]]:
     ]
 
 
-def vector(element: Type, width: int | None) -> Type:
+def vector(element: Type, width: int | None = None) -> Type:
+    """llvmlite's type."""
+    if element in (F16, F32):
+        element = ir.HalfType() if element == F16 else ir.FloatType()
+    elif isinstance(element, str):
+        element = ir.IntType(int(element[1:]))
     return element if width is None else ir.VectorType(element, width)
+
+
+def _i32(number: int) -> Any:
+    return vector(I32)(number)
 
 
 class Code:
@@ -250,7 +259,9 @@ class Code:
 
     def __init__(self, module: Any, target: Target, name: str, num_arguments: int) -> None:
         self.target = target
-        self._function = ir.Function(module, ir.FunctionType(_VOID, [I64] * num_arguments), name)
+        self._function = ir.Function(
+            module, ir.FunctionType(ir.VoidType(), [vector(I64)] * num_arguments), name
+        )
         self._function.attributes.add("nounwind")
         entry, body = (self._function.append_basic_block() for _ in range(2))
         self._entry, self.builder = ir.IRBuilder(entry), ir.IRBuilder(body)
@@ -266,9 +277,10 @@ class Code:
 
     def array(self, element: Type, size: int) -> Pointer:
         """On the stack."""
-        return Pointer(self, self._entry.alloca(element, None if size == 1 else size), element)
+        return Pointer(self, self._entry.alloca(vector(element), None if size == 1 else size), element)
 
     def convert(self, value: Operand, kind: Type) -> Any:
+        kind = vector(kind)
         if not isinstance(value, Value):
             return kind(value)
         return value.ir if value.type == kind else value.splat(kind.count).ir
@@ -278,7 +290,8 @@ class Code:
         kind = max(values, key=lambda value: value.width or 0).type
         return [self.convert(operand, kind) for operand in operands]
 
-    def call(self, name: str, result: Type, *arguments: Any) -> Value:
+    def call(self, name: str, result: Type | None, *arguments: Any) -> Value:
+        result = ir.VoidType() if result is None else result
         module, kind = self._function.module, ir.FunctionType(result, [one.type for one in arguments])
         function = module.globals.get(name) or ir.Function(module, kind, name)
         return Value(self, self.builder.call(function, arguments))
@@ -288,7 +301,7 @@ class Code:
         if isinstance(function, str):
             callee = self._function.module.globals[function]
         else:
-            callee = function.pointer(ir.FunctionType(_VOID, [one.type for one in arguments])).ir
+            callee = function.pointer(ir.FunctionType(ir.VoidType(), [one.type for one in arguments])).ir
         self.builder.call(callee, [one.ir for one in arguments])
 
     def math(self, name: str, *operands: Operand) -> Value:
@@ -316,9 +329,9 @@ class Code:
     def pause(self) -> None:
         """Tell the processor that this thread is spinning."""
         if self.target.is_x86:
-            self.call("llvm.x86.sse2.pause", _VOID)
+            self.call("llvm.x86.sse2.pause", None)
         else:
-            self.call("llvm.aarch64.isb", _VOID, I32(15))
+            self.call("llvm.aarch64.isb", None, _i32(15))
 
     @contextlib.contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -353,7 +366,7 @@ class Code:
         switch = self.builder.switch(value.ir, end)
         for option in options:
             block = self._function.append_basic_block()
-            switch.add_case(I64(option), block)
+            switch.add_case(vector(I64)(option), block)
             self.builder.position_at_end(block)
             yield option
             self.builder.branch(end)
