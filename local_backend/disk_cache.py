@@ -14,8 +14,11 @@ _DIGEST_BYTES = 32
 
 
 def folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("HFCLIENT_CACHE") or Path(base, "hfclient"))
+    if chosen := os.environ.get("HFCLIENT_CACHE"):
+        return Path(os.path.expanduser(chosen))
+    bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")
+    # Without a home there is no cache: code must not be loaded from wherever the program was started.
+    return Path(next(filter(os.path.isabs, bases), os.devnull), "hfclient")
 
 
 @functools.cache

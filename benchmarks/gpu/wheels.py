@@ -28,7 +28,8 @@ _HOSTS_OWN = {"torch", "triton", "numpy", "transformers", "huggingface-hub", "sa
 
 def requirements() -> list[Requirement]:
     project = tomllib.loads(PYPROJECT.read_text(encoding="utf-8"))["project"]
-    return [Requirement(line) for line in project["dependencies"] + project["optional-dependencies"]["local"]]
+    needs = map(Requirement, project["dependencies"] + project["optional-dependencies"]["local"])
+    return [need for need in needs if need.name != "llvmlite"]  # it is large, and only for the CPU
 
 
 def installed_version(name: str) -> str | None:

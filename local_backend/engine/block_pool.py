@@ -67,7 +67,7 @@ class BlockPool:
         """`retention` is for memory that is committed as it is used.
 
         With more unused blocks cached than its first number, one is evicted before a new block is taken.
-        That number grows, up to its second, by each block that is asked for again after its eviction.
+        That number grows, up to its second, whenever blocks are asked for again after their eviction.
         """
         self._num_retained, self._max_retained = retention or (num_blocks, num_blocks)
         self._evicted: OrderedDict[BlockKey, int] = OrderedDict()
@@ -118,9 +118,11 @@ class BlockPool:
         return table
 
     def _learn_from_miss(self, table: BlockTable, tokens: list[int]) -> None:
+        num_hits = table.num_cached
         while (key := table.next_block_key(tokens)) and key in self._evicted:
             table.prefix_id, table.num_cached = self._evicted.pop(key), table.num_cached + 1
-            self._num_retained = min(self._num_retained + 1, self._max_retained)
+        if num_missed := table.num_cached - num_hits:  # doubled, or it would trail conversations that grow
+            self._num_retained = min(2 * (self._num_retained + num_missed), self._max_retained)
 
     def is_cached(self, key: BlockKey) -> bool:
         return key in self._cached

@@ -6,10 +6,12 @@ device, and launches the next step on them before it reads them. That step has n
 comes a step late, so the engine runs ahead only while its requests gain little from those.
 """
 
+import copy
+import functools
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
@@ -31,6 +33,7 @@ from local_backend.engine.sampling import (
 from local_backend.engine.scheduler import Scheduler
 from local_backend.engine.sequence import DraftTokens, InFlightToken, TokenSpan
 from local_backend.engine.speculative import DraftProposer
+from local_backend.loading.mapped_files import FileStamp, Mappings, find_change
 from local_backend.loading.memory import is_out_of_memory
 from local_backend.runners import selection
 from local_backend.runners.hybrid import HybridRunner
@@ -66,9 +69,12 @@ class Engine:
         vocabulary: Vocabulary,
         device: torch.device,
         options: LocalOptions,
-        weight_bytes: int = 0,
+        weight_files: Collection[FileStamp] = (),
     ) -> None:
         self._runner = runner
+        self._mapped_files = (
+            list(filter(Mappings().may_include, weight_files)) if device.type == "cpu" else []
+        )
         self._vocab_size = len(vocabulary)
         self._sample_on_device = options.fast_paths and selection.can_sample_on(device)
         self._proposer = DraftProposer(vocabulary)
@@ -88,6 +94,7 @@ class Engine:
         retention = None
         if on_cpu and options.cache_tokens is None and isinstance(runner, RaggedRunner):
             block_bytes = max(1, runner.kv_cache.bytes_per_token * BLOCK_SIZE)
+            weight_bytes = sum(file.size for file in weight_files)
             at_first = max(_MIN_RETAINED_BYTES, int(_RETAINED_SHARE * weight_bytes)) // block_bytes
             retention = min(at_first, num_blocks // 8), num_blocks // 8
         hybrid = runner if isinstance(runner, HybridRunner) else None
@@ -236,6 +243,8 @@ class Engine:
 
     def _forward(self, batch: ScheduledBatch, may_run_ahead: bool = False) -> Exception | None:
         """Run the model once, sample and accept, or return the model's error."""
+        if self._weights_changed():  # a truncated file cannot even be read
+            return None
         try:
             num_rows = [span.num_sampled for _, span in batch]
             states = self._runner.forward([span for _, span in batch])
@@ -251,6 +260,8 @@ class Engine:
             for request, _ in batch:  # transformers' cache may be half written
                 request.past_key_values = None
             return error
+        if self._weights_changed():
+            return None
         row, in_flight = 0, []
         for (request, span), count in zip(batch, num_rows, strict=True):
             if not count or request.finished or span.end < len(request.tokens):
@@ -268,6 +279,12 @@ class Engine:
             row += count
         self._in_flight = _InFlightStep(pending, in_flight) if in_flight else None
         return None
+
+    def _weights_changed(self) -> bool:
+        """If so, every request has failed."""
+        if error := find_change(self._mapped_files):
+            self.fail_all(functools.partial(copy.copy, error))
+        return error is not None
 
     def _collect(self, batch: ScheduledBatch) -> ScheduledBatch:
         """Accept the tokens in flight. Returns `batch`, less any of them that was not appended."""

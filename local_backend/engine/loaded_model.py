@@ -24,7 +24,7 @@ from local_backend.engine.outputs import EngineOutput
 from local_backend.engine.request import RequestState
 from local_backend.engine.sampling import SamplerState, SamplingParams
 from local_backend.kernels.cpu import threads
-from local_backend.loading import loader, mapped_files, memory
+from local_backend.loading import loader, memory
 from local_backend.loading.processor import ProcessorFiles, has_vision_tower
 from local_backend.runners.selection import choose_runner
 from local_backend.tokenizer.vocabulary import Vocabulary
@@ -82,13 +82,10 @@ class LoadedModel:
             )
         self.context_length = min(positions, runner.cache_tokens)
         self._cache_is_the_limit = runner.cache_tokens < positions
-        stamps = getattr(model, "weight_files", [])
-        self.engine = Engine(runner, self._vocabulary, device, options, sum(stamp.size for stamp in stamps))
-        self._mapped_files = list(filter(mapped_files.Mappings().may_include, stamps))
+        self.engine = Engine(runner, self._vocabulary, device, options, getattr(model, "weight_files", []))
         memory.trim_heap()
 
     def prepare(self, request: Request, emit: Callable[[EngineOutput], None]) -> RequestGroup:
-        mapped_files.check_unchanged(self._mapped_files)
         params, vocabulary = request.params, self._vocabulary
         tools = ToolOptions.from_params(params)
         try:

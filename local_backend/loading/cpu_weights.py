@@ -36,7 +36,7 @@ def keeping_stored_types(stored: dict[str, torch.Tensor]) -> Iterator[None]:
     for tensor in matrices.values():
         types_by_shape.setdefault(tensor.shape, set()).add(tensor.dtype)
     all_types = {tensor.dtype for tensor in matrices.values()}
-    expert_types = {tensor.dtype for key, tensor in matrices.items() if ".experts." in key}
+    expert_types = {tensor.dtype for key, tensor in matrices.items() if "experts." in key}
     thread = threading.current_thread()
 
     def retype(module: torch.nn.Module, name: str, weight: torch.nn.Parameter) -> torch.nn.Parameter | None:
@@ -45,7 +45,9 @@ def keeping_stored_types(stored: dict[str, torch.Tensor]) -> Iterator[None]:
         if not stored_weight.is_product_weight(module, name, weight):
             return None
         # Its name in the checkpoint is not known yet, and it may be fused or stacked from several tensors.
-        types = expert_types if weight.ndim == 3 else types_by_shape.get(weight.shape)
+        types = types_by_shape.get(weight.shape, set())
+        if weight.ndim == 3:
+            types = types | expert_types
         types = types or all_types
         if types in ({torch.bfloat16}, {torch.float16}) and weight.dtype not in types:
             return torch.nn.Parameter(weight.to(next(iter(types))))

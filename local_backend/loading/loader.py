@@ -97,7 +97,7 @@ def _load(
     with reading(base, "weights"):
         base.get("generation_config.json")
         paths = base.weights(getattr(config, "transformers_weights", None))
-        stamps = list(map(FileStamp.of, paths))
+        stamps = [FileStamp.of(path.resolve()) for path in paths]
         stored = weights.read_headers(paths)
         if method or not has_own_code:
             quantization.check_tensors(base.name, stored, method)
@@ -133,7 +133,7 @@ def _load(
     for adapter, generation_config in zip(stack, generation_configs, strict=True):
         with _BUILD_LOCK:
             model = adapter.merge_into(model)
-        stamps += map(FileStamp.of, adapter.paths)
+        stamps += [FileStamp.of(path.resolve()) for path in adapter.paths]
         if generation_config is not None:
             if generation_config.eos_token_id is None:
                 generation_config.eos_token_id = model.generation_config.eos_token_id

@@ -27,19 +27,20 @@ class FileStamp(NamedTuple):
     @classmethod
     def of(cls, path: Path) -> Self:
         status = path.stat()
-        return cls(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns)
+        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def check_unchanged(stamps: Iterable[FileStamp]) -> None:
+def find_change(stamps: Iterable[FileStamp]) -> errors.UsageError | None:
     """A write to a mapped file changes the model. Removing it, or renaming another over it, does not."""
     for stamp in stamps:
         with contextlib.suppress(OSError):
             if (now := FileStamp.of(stamp.path)) != stamp and now.inode == stamp.inode:
-                raise errors.UsageError(
+                return errors.UsageError(
                     f"{stamp.path} was written to after the model was loaded, which reads it in place.",
                     code="weights_changed",
                     hint="Load the model again. To replace the file meanwhile, rename a new one over it.",
                 )
+    return None
 
 
 class _Mapping(NamedTuple):

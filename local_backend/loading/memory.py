@@ -17,11 +17,14 @@ def kv_cache_budget(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()  # or what loading has freed would count as taken
         return torch.cuda.mem_get_info(device)[0] // 2
+    return min(_CPU_CACHE_BYTES, physical_bytes() // 4, *(room // 2 for room in _room_under_ulimits()))
+
+
+def physical_bytes() -> int:
     try:
-        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):  # Windows has no sysconf
-        return _CPU_CACHE_BYTES
-    return min(_CPU_CACHE_BYTES, physical // 4, *(room // 2 for room in _room_under_ulimits()))
+        return 4 * _CPU_CACHE_BYTES
 
 
 def _room_under_ulimits() -> list[int]:

@@ -18,7 +18,7 @@ class LayerCache(NamedTuple):
     """One layer of the KV cache."""
 
     kv: torch.Tensor
-    """A row for each slot: the keys of all heads, and then their values."""
+    """A row for each slot: the keys of all heads, and then their values. See `StoringAttention`."""
     heads: int
     key_size: int
     value_size: int

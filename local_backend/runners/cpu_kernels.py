@@ -14,6 +14,7 @@ from local_backend.kernels.cpu import compiler, products, stored_weight, threads
 from local_backend.kernels.cpu.paged_attention import PagedAttention
 from local_backend.kernels.cpu.pool import ThreadPool
 from local_backend.kernels.fallback import fast_path
+from local_backend.loading import memory
 from local_backend.runners import fused_llama, llama4, self_check
 from local_backend.runners.native_llama import NativeLlama
 from local_backend.runners.runner import ModelRunner, RaggedRunner, long_rope_threshold_of
@@ -27,7 +28,8 @@ class CpuKernels:
         """Raises if this machine cannot run them."""
         self._model, self._pool = model, ThreadPool(threads.num_threads())
         self._attention = partial(PagedAttention, self._pool)
-        self._all_passed = True
+        self.is_settled = True
+        """False once something has failed that is to be tried, and reported, at each load."""
         stored_weight.wrap_weights(model)
         weights = [weight for _, weight in stored_weight.stored_weights(model)]
         if any(weight.ndim == 3 for weight in weights):
@@ -49,8 +51,7 @@ class CpuKernels:
         return json.loads((self._key and disk_cache.read("verdicts", self._key)) or "null")
 
     def remember(self, verdict: object) -> None:
-        """Unless a kernel gave way, which is to be tried and reported at each load."""
-        if self._key and self._all_passed:
+        if self._key and self.is_settled:
             disk_cache.write("verdicts", self._key, json.dumps(verdict).encode())
 
     def native_runner(self) -> RaggedRunner:
@@ -61,7 +62,7 @@ class CpuKernels:
         if fused_llama.supports(self._model):
             with fast_path("the fused Llama layers"):
                 return self._verify_attention(self.native_runner(), check)
-            self._all_passed = False
+            self.is_settled = False
         return None
 
     def use_products(self) -> None:
@@ -72,7 +73,7 @@ class CpuKernels:
             self.use_products()
             check.verify(runner)
             return
-        self._all_passed = False
+        self.is_settled = False
         use_torch(self._model)
 
     def with_attention(self, runner: RaggedRunner) -> RaggedRunner:
@@ -83,7 +84,7 @@ class CpuKernels:
     def with_checked_attention(self, runner: RaggedRunner, check: SelfCheck) -> RaggedRunner:
         with fast_path("the CPU's attention kernel"):
             return self._verify_attention(self.with_attention(runner), check)
-        self._all_passed = False
+        self.is_settled = False
         return runner
 
     def _verify_attention(self, runner: RaggedRunner, check: SelfCheck) -> RaggedRunner:
@@ -94,6 +95,11 @@ class CpuKernels:
 
 
 def use_torch(model: Any) -> None:
-    """Give the model ordinary weights, and torch its threads."""
-    stored_weight.unwrap_weights(model)
+    """Give torch its threads, and the model float32 weights if there is room for them."""
+    stored_weight.use_kernels(model, None)
+    if (
+        4 * sum(weight.numel() for _, weight in stored_weight.stored_weights(model))
+        < memory.physical_bytes() / 2
+    ):
+        stored_weight.unwrap_weights(model)
     threads.set_torch_threads(threads.num_threads())

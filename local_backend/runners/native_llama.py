@@ -16,8 +16,9 @@ from local_backend.kernels.cpu.paged_attention import (
     PagedAttention,
     attend_operation,
     rotate_and_store_operation,
+    share_out,
 )
-from local_backend.kernels.cpu.pool import Program, Step, ThreadPool
+from local_backend.kernels.cpu.pool import Operation, Program, Step, ThreadPool
 from local_backend.kernels.cpu.stored_weight import matrix_of
 from local_backend.runners.batch import ForwardBatch, KVCache
 from local_backend.runners.fused_llama import attention_config
@@ -58,6 +59,7 @@ class _Pass(NamedTuple):
     for_all_tokens: Program
     for_sampled_tokens: Program
     """What follows the last attention. The other tokens were needed only for their keys and values."""
+    attentions: list[Operation]
     keeps_alive: object
 
 
@@ -83,7 +85,7 @@ class NativeLlama:
         if 2 * len(self._frequencies) != self._head_dim:
             raise NotImplementedError("it rotates only a part of each head")
         self._bound: _Pass | None = None
-        self._num_rotations = 0
+        self._num_rotations = self._shared_out_for = 0
 
     def hidden_states(self, batch: ForwardBatch) -> torch.Tensor:
         """Before the final norm, which is fused with the LM head."""
@@ -98,6 +100,9 @@ class NativeLlama:
         step = batch.attention.step(
             tokens=batch.tokens.data_ptr(), slots=batch.slots.data_ptr(), rotations=self._rotations.data_ptr()
         )
+        if len(tokens) != self._shared_out_for:
+            share_out(bound.attentions, len(tokens), self._pool.num_threads)
+            self._shared_out_for = len(tokens)
         self._pool.run(bound.for_all_tokens, step)
         if len(sampled) < len(tokens):
             for buffer in (bound.residual, bound.attended):
@@ -116,23 +121,27 @@ class NativeLlama:
         first, target = self._layers[0], self._pool.target
         widest = max(first.qkv.columns, first.out.columns, first.down.columns)
         widths = products.padded(first.out.width), first.qkv.width, first.out.columns, first.gate_up.width
-        padded, qkv, attended, gate_up, packed = (
+        wide, qkv, attended, gate_up, packed = (
             torch.empty(capacity, width, dtype=torch.float32)
             for width in (*widths, products.packed_stride(widest))
         )
         queries, kv = qkv.split([first.out.columns, 2 * self._kv_heads * self._head_dim], 1)
-        residual, operations = padded[:, : first.out.width], [self._embeddings.lookup(target, padded)]
+        residual, operations = wide[:, : first.out.width], [self._embeddings.lookup(target, wide)]
+        attentions, self._shared_out_for = [], 0
         for number, layer in enumerate(self._layers):
             cache = kv_cache.layer(number, kv, self._kv_heads, self._head_dim)
             operations += layer.qkv.bind(residual, packed, qkv)
             operations.append(rotate_and_store_operation(target, queries, kv, cache, layer.qk_norms))
-            operations.append(attend_operation(target, queries, attended, cache, layer.config))
-            cut = len(operations)
+            attentions.append(attend_operation(target, queries, attended, cache, layer.config))
+            operations.append(attentions[-1])
             operations += layer.out.bind(attended, packed, residual)
             operations += layer.gate_up.bind(residual, packed, gate_up)
             operations += layer.down.bind(gate_up, packed, residual)
+        cut = operations.index(attentions[-1]) + 1
         programs = Program(operations[:cut]), Program(operations[cut:])
-        self._bound = _Pass(kv_cache, residual.numpy(), attended.numpy(), *programs, (qkv, gate_up, packed))
+        self._bound = _Pass(
+            kv_cache, residual.numpy(), attended.numpy(), *programs, attentions, (qkv, gate_up, packed)
+        )
         return self._bound
 
     def _compute_rotations(self, length: int) -> None:

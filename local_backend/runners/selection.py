@@ -15,6 +15,7 @@ import torch
 from hfclient.errors import UsageError
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.sequence import Sequence, TokenSpan
+from local_backend.kernels.cpu.stored_weight import stored_weights
 from local_backend.kernels.cuda import graphs
 from local_backend.kernels.cuda.block_tables import DeviceBlockTables
 from local_backend.kernels.cuda.paged_attention import PagedAttention
@@ -90,6 +91,8 @@ def _choose(
         runner = _checked_ragged_runner(model, check)
     except Exception as error:  # a model may fail in any way under an attention that it was not made for
         reason = str(error).partition("\n")[0]
+        if kernels and not isinstance(error, NotImplementedError):  # it may pass, as a lack of memory does
+            kernels.is_settled = False
     else:
         if kernels:
             kernels.use_checked_products(runner, check)
@@ -247,7 +250,9 @@ def _is_paged(runner: RaggedRunner) -> bool:
 
 
 def _with_fast_paths(model: Any, runner: RaggedRunner, check: SelfCheck) -> RaggedRunner:
-    if fused_llama.supports(model) and not getattr(model, "is_quantized", False):
+    # Fusing projections would widen weights that are quantised or were left as they are stored.
+    is_narrow = getattr(model, "is_quantized", False) or any(stored_weights(model))
+    if fused_llama.supports(model) and not is_narrow:
         with fast_path("the fused Llama layers"):
             runner = check.verify(replace(runner, model=fused_llama.FusedLlama(model)))
     if is_cuda(model.device):

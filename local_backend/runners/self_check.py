@@ -79,6 +79,8 @@ class SelfCheck:
             raise Unsupported(f"The logits of {name} are not numbers.", hint=hint)
         if _second_least(map(self._error, firsts, on_short[:, 0])) > 1:
             raise Unsupported(f"{name} reads text in both directions, as an encoder does.", hint=hint)
+        if any(weight.matrix.kind == "int8" for _, weight in stored_weights(model)):
+            self._tolerance = _INT8_TOLERANCE
         self._texts = list(map(_CheckTexts, short.tolist(), long.tolist(), expected))
         self.short, self.long, _ = self._texts[0]
 
@@ -89,8 +91,7 @@ class SelfCheck:
     def _measure_tolerance(self, ids: torch.Tensor, logits: torch.Tensor) -> float:
         """The share of the logits' spread that rounding explains. Deep models amplify it the most."""
         if self._model.dtype == torch.float32:
-            is_int8 = any(weight.matrix.kind == "int8" for _, weight in stored_weights(self._model))
-            return _INT8_TOLERANCE if is_int8 else _FLOAT32_TOLERANCE
+            return _FLOAT32_TOLERANCE
 
         def nudge(module: torch.nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
             signs = torch.arange(output.shape[-1], device=output.device).square().sin().sign()

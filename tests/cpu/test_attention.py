@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.sequence import Sequence, TokenSpan
+from local_backend.kernels.cpu.attention import MAX_TASK_QUERIES, Attend
 from local_backend.kernels.cpu.matrix import Norm
-from local_backend.kernels.cpu.paged_attention import PagedAttention, rotate_and_store_operation
+from local_backend.kernels.cpu.paged_attention import PagedAttention, rotate_and_store_operation, share_out
 from local_backend.kernels.cpu.pool import Program
 from local_backend.runners.batch import AttentionConfig, LayerCache, pack_inputs
 
@@ -112,3 +113,10 @@ def test_a_key_that_is_not_a_number_is_not_lost(pool):
 def test_a_span_past_its_blocks_is_refused(pool):
     with pytest.raises(IndexError):
         PagedAttention(pool, [TokenSpan(Sequence([0] * 17, BlockTable([0])), 16, 17)], CPU)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "tokens"), [(32, 8, 1), (4, 1, 12), (9, 3, 16), (71, 1, 500)])
+def test_a_small_step_has_work_for_every_thread(heads, kv_heads, tokens):
+    share_out([operation := Attend(heads=heads, kv_heads=kv_heads)], tokens, 16)
+    assert operation.repeats * -(-tokens // operation.tokens_per_task) >= 16
+    assert operation.group * operation.tokens_per_task <= MAX_TASK_QUERIES

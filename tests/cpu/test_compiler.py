@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -89,3 +90,13 @@ def test_the_engine_imports_without_llvmlite():
     """A GPU's host need not have it."""
     program = "import sys; sys.modules['llvmlite'] = None; import local_backend.engine.loaded_model"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_cache_is_never_in_the_working_directory(monkeypatch):
+    monkeypatch.setenv("HFCLIENT_CACHE", "~/c")
+    assert disk_cache.folder() == Path.home() / "c"
+    monkeypatch.delenv("HFCLIENT_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    assert disk_cache.folder() == Path.home() / ".cache/hfclient"
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)  # as for a user without a home
+    assert disk_cache.folder().parent == Path(os.devnull)

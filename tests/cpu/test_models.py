@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_map_only
 
 import hfclient as hf
 from hfclient import Client, LocalOptions
@@ -18,10 +19,11 @@ from local_backend.kernels.cpu.matrix import Linear, Matrix
 from local_backend.kernels.cpu.paged_attention import PagedAttention
 from local_backend.kernels.cpu.stored_weight import StoredWeight
 from local_backend.kernels.torch_attention import TorchAttention
-from local_backend.loading import cpu_weights, loader
+from local_backend.loading import cpu_weights, loader, memory
 from local_backend.loading.mapped_files import Mappings
 from local_backend.runners import native_llama, selection
 from local_backend.runners.self_check import SelfCheck
+from local_backend.runners.transformers_model import TransformersModel
 from tests.local.checkpoints import amend, assert_same_logits, refusal, rewrite
 from tests.local.test_runners import build
 from tests.support.hybrids import hybrid_model
@@ -51,7 +53,7 @@ def kinds(model):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_weights_give_float32s_logits_and_are_never_widened_whole(tmp_path, monkeypatch, case, dtype):
     reference = publish(tmp_path, (hybrid_model if case == "Qwen3Next" else build)(case), dtype)
-    monkeypatch.setattr(StoredWeight, "to_float", lambda weight: pytest.fail(f"widened {weight.shape}"))
+    monkeypatch.setattr(StoredWeight, "widen", lambda weight: pytest.fail(f"widened {weight.shape}"))
     model = load(tmp_path)
     assert set(kinds(model).values()) == {str(dtype).removeprefix("torch.")}
     assert all(one.numel() < 1000 for one in model.parameters() if not isinstance(one, StoredWeight))
@@ -93,26 +95,68 @@ def test_a_16_bit_dtype_rounds_only_the_weights(tmp_path, dtype):
     assert_same_logits(tmp_path, rounded, 2e-5, dtype=dtype)
 
 
-def test_any_other_use_of_a_stored_weight_sees_float32():
-    values = torch.randn(3, 5, 7).bfloat16().float()
-    for is_transposed in (False, True):
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("columns", [7, 32])
+def test_any_other_use_of_a_stored_weight_is_that_of_float32(is_transposed, columns):
+    def products(one):
+        linear = torch.nn.functional.linear(torch.ones(2, columns), one[1], bias=torch.ones(5))
+        return (
+            linear,
+            torch.ones(2, columns) @ one[2].T,
+            torch.ones(2, 5) @ one[0],
+            torch.ones(3, 2, 5).bmm(one),
+        )
+
+    def write_to_an_earlier_view(one):
+        expert = one[1]
+        one.div_(2)
+        return torch.nn.functional.linear(torch.ones(columns), expert), expert.mul_(3)
+
+    for use in (
+        lambda one: one.mT @ one,
+        lambda one: one[-1].T * 2,
+        lambda one: one[torch.tensor([2, 0]), 1:],
+        lambda one: one[torch.tensor(True)],
+        lambda one: torch.cat([one, one.data]).sum(1),
+        lambda one: one.to(torch.float64),
+        lambda one: one.div_(3),
+        lambda one: one[:, :2].mul_(2),
+        lambda one: one.data[1].T[3].zero_(),
+        lambda one: torch.add(one, 1, out=one),
+        lambda one: setattr(one, "data", torch.ones(3, 5, columns)),
+        write_to_an_earlier_view,
+    ):
+        values = torch.randn(3, 5, columns).bfloat16().float()
         weight = StoredWeight.of(values.bfloat16(), is_transposed)
         assert (weight.dtype, weight.shape, len(weight)) == (torch.float32, values.shape, 3)
-        for use in (
-            lambda one: one.mT @ one,
-            lambda one: one[-1].T * 2,
-            lambda one: one[torch.tensor([2, 0]), 1:],
-            lambda one: one[torch.tensor(True)],
-            lambda one: torch.cat([one, one.data]).sum(1),
-            lambda one: one.to(torch.float64),
-            lambda one: torch.nn.functional.linear(torch.ones(2, 7), one[1], bias=torch.ones(5)),
-            lambda one: torch.ones(3, 2, 5).bmm(one),
-        ):
-            torch.testing.assert_close(use(weight), use(values))
-        weight.div_(3)
-        assert torch.equal(weight, values / 3)
-        weight.data = values * 5
-        assert torch.equal(weight[1], values[1] * 5)
+        assert weight[1].T.shape == (columns, 5)
+        found, expected = use(weight), use(values)
+        torch.testing.assert_close(tree_map_only(StoredWeight, StoredWeight.widen, found), expected)
+        torch.testing.assert_close(products(weight), products(values))
+
+
+def test_falcon_multiplies_by_a_transpose_without_widening(tmp_path, monkeypatch):
+    config = transformers.FalconConfig(
+        vocab_size=300, hidden_size=32, num_hidden_layers=2, num_attention_heads=4
+    )
+    reference = publish(tmp_path, transformers.FalconForCausalLM(config))
+    monkeypatch.setattr(StoredWeight, "widen", lambda weight: pytest.fail(f"widened {weight.shape}"))
+    with warnings.catch_warnings(action="ignore"):
+        assert_same_logits(tmp_path, reference, 2e-5)
+
+
+def test_an_encoder_is_refused_in_8_bits_too(tmp_path):
+    save_small(tmp_path, random_model("Bert", is_decoder=False, initializer_range=0.02))
+    assert "both directions" in str(refusal(tmp_path, quantize="int8"))
+
+
+def test_a_passing_failure_is_not_remembered(tmp_path, monkeypatch):
+    publish(tmp_path, build("Gemma2"))
+    with monkeypatch.context() as patch:
+        patch.setattr(TransformersModel, "hidden_states", lambda *given: bytes(1 << 60))
+        with pytest.warns(RuntimeWarning, match="one request at a time"):
+            selection.choose_runner(load(tmp_path), 112, 112)
+    assert selection.choose_runner(load(tmp_path), 112, 112).prefix_caching
 
 
 def test_weights_that_are_overwritten_in_place_are_noticed(tmp_path):
@@ -283,3 +327,37 @@ def test_a_token_outside_the_vocabulary_fails_and_reads_nothing():
     for token in (300, 1 << 40):
         with pytest.raises(IndexError):
             runner.forward([TokenSpan(Sequence([token], BlockTable([0])), 0, 1)])
+
+
+def test_a_write_during_a_step_fails_the_call(tmp_path, monkeypatch):
+    publish(tmp_path, build("Llama"))
+    logits = native_llama.NativeLlama.logits
+
+    def meanwhile(*given):
+        os.utime(tmp_path / "model.safetensors", ns=(0, 0))
+        return logits(*given)
+
+    with Client(tmp_path, backend="local") as client:
+        client.wait_until_ready()
+        monkeypatch.setattr(native_llama.NativeLlama, "logits", meanwhile)
+        with pytest.raises(hf.UsageError, match="was written to"):
+            client.chat("Hi", max_tokens=1)
+
+
+def test_a_truncated_file_is_not_read(tmp_path):
+    publish(tmp_path, build("Llama"))
+    with Client(tmp_path, backend="local") as client:
+        client.wait_until_ready()
+        os.truncate(tmp_path / "model.safetensors", 0)
+        with pytest.raises(hf.UsageError, match="was written to"):
+            client.chat("Hi", max_tokens=1)
+
+
+def test_weights_that_would_not_fit_in_float32_stay_as_they_are(tmp_path, monkeypatch):
+    reference = publish(tmp_path, build("Llama"))
+    monkeypatch.setattr(compiler, "host", lambda: 1 / 0)
+    monkeypatch.setattr(memory, "physical_bytes", lambda: 100_000)
+    with pytest.warns(RuntimeWarning, match="without the CPU's kernels"):
+        runner = selection.choose_runner(model := load(tmp_path), 112, 112)
+    assert list(kinds(model).values()) == ["bfloat16"] * 16
+    assert_matches_plain_forward(runner, reference, 2e-5)

@@ -110,3 +110,15 @@ def test_the_engine_leaves_torchs_threads_alone_elsewhere():
     before = torch.get_num_threads(), on_new_thread(torch.get_num_threads), threads.num_threads()
     assert on_new_thread(lambda: threads.set_torch_threads(7) or torch.get_num_threads()) == 7
     assert (torch.get_num_threads(), on_new_thread(torch.get_num_threads), threads.num_threads()) == before
+
+
+def test_a_thread_that_cannot_start_is_done_without(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        pool = ThreadPool(4)
+    assert (
+        Linear(pool.target, [Matrix.of(torch.ones(512, 64))], [None])(pool, torch.ones(9, 64)) == 64
+    ).all()

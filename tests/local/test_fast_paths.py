@@ -1,5 +1,6 @@
 """Each fast path against the plain one, and what happens when it is broken."""
 
+import itertools
 import json
 import math
 from collections import Counter
@@ -177,3 +178,16 @@ def test_the_cache_grows_to_hold_prompts_that_come_back(most, hits):
             pool.free(block_table)
     assert found == hits
     assert len(touched) <= min(most, 30) + 7
+
+
+@pytest.mark.parametrize("users", [2, 4])
+def test_the_cache_keeps_up_with_conversations_that_grow(users):
+    pool, chats, misses = BlockPool(8000, retention=(7, 1000)), [[user] * 32 for user in range(users)], 0
+    for _, chat in itertools.product(range(10), chats):
+        block_table = pool.match_prefix(chat)
+        misses += len(chat) - len(block_table.blocks) * BLOCK_SIZE > 32
+        chat += [9] * 352
+        pool.allocate(block_table, len(chat))
+        pool.cache_full_blocks(block_table, chat, len(chat) - 32)
+        pool.free(block_table)
+    assert 0 < misses <= 5

@@ -99,6 +99,9 @@ class Value:
     def __getitem__(self, lane: int) -> Value:
         return Value(self.code, self.code.builder.extract_element(self.ir, _i32(lane)))
 
+    def __neg__(self) -> Value:
+        return self * -1
+
     def ceil_div(self, divisor: Operand) -> Value:
         return (self + divisor - 1) // divisor
 

@@ -151,7 +151,7 @@ class Linear:
 
     def bind(self, source: torch.Tensor, packed: torch.Tensor, out: torch.Tensor) -> list[Operation]:
         """`source` and `out` have a row of float32 for each token, and `packed` is scratch space."""
-        pack, product = self._pack, self._product
+        pack, product = (type(one).from_buffer_copy(one) for one in (self._pack, self._product))
         pack.source, pack.source_stride = source.data_ptr(), source.stride(0)
         pack.packed = product.packed = packed.data_ptr()
         product.out, product.out_stride = out.data_ptr(), out.stride(0)
@@ -165,6 +165,6 @@ class Linear:
         packed = source.new_empty(min(count, _TOKENS_AT_ONCE), products.packed_stride(self.columns))
         out = torch.from_numpy(np.empty((count, self.width), np.float32))  # in huge pages, if it is large
         for at in range(0, count, _TOKENS_AT_ONCE):
-            operations = self.bind(source[at:], packed, out[at:]) if at else self.bind(source, packed, out)
-            pool.run(Program(operations), Step(min(count - at, _TOKENS_AT_ONCE)))
+            rows = (source[at:], out[at:]) if at else (source, out)  # slicing is slow beside a small product
+            pool.run(Program(self.bind(rows[0], packed, rows[1])), Step(min(count - at, _TOKENS_AT_ONCE)))
         return out.view(*inputs.shape[:-1], self.width)

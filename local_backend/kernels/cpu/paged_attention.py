@@ -13,6 +13,8 @@ from local_backend.kernels.cpu.matrix import Norm
 from local_backend.kernels.cpu.pool import Operation, Program, Step, ThreadPool
 from local_backend.runners.batch import AttentionConfig, LayerCache, StoringAttention
 
+_TASKS_PER_THREAD = 3  # so that uneven tasks leave no thread idle for long
+
 
 class PagedAttention(StoringAttention):
     """One step's block tables, as the kernels read them."""
@@ -47,9 +49,9 @@ class PagedAttention(StoringAttention):
         if config.sinks is not None:
             config = config._replace(sinks=config.sinks.float().contiguous())
         out = queries.new_empty(len(queries), query.shape[1] * cache.value_size)
-        self._pool.run(
-            Program([attend_operation(self._pool.target, queries, out, cache, config)]), self.step()
-        )
+        operations = [attend_operation(self._pool.target, queries, out, cache, config)]
+        share_out(operations, len(queries), self._pool.num_threads)
+        self._pool.run(Program(operations), self.step())
         return out
 
 
@@ -91,21 +93,27 @@ def rotate_and_store_operation(
 def attend_operation(
     target: Target, queries: torch.Tensor, out: torch.Tensor, cache: LayerCache, config: AttentionConfig
 ) -> Operation:
-    heads, most = queries.shape[1] // cache.key_size, attention.MAX_TASK_QUERIES
-    group = next(size for size in range(min(most, heads), 0, -1) if heads // cache.heads % size == 0)
+    """`share_out` must follow."""
     return attention.Attend(
         kernel=compiler.load(target, attention.build, cache.key_size, cache.value_size)("attend"),
-        repeats=heads // group,
-        tokens_per_task=most // group,
         queries=queries.data_ptr(),
         query_stride=queries.stride(0),
         out=out.data_ptr(),
-        heads=heads,
+        heads=queries.shape[1] // cache.key_size,
         kv_heads=cache.heads,
-        group=group,
         cache=cache.kv.data_ptr(),
         window=config.window or 0,
         sinks=0 if config.sinks is None else config.sinks.data_ptr(),
         scale=config.scale,
         softcap=config.softcap or 0.0,
     )
+
+
+def share_out(operations: list[Operation], num_tokens: int, num_threads: int) -> None:
+    """Size the tasks of layers that have the same heads. Large ones read the keys less often."""
+    heads, kv_heads, most = operations[0].heads, operations[0].kv_heads, attention.MAX_TASK_QUERIES
+    groups = [size for size in range(min(most, heads), 0, -1) if heads // kv_heads % size == 0]
+    group = next((size for size in groups if heads // size * num_tokens >= num_threads), 1)
+    tokens = max(1, min(most // group, heads // group * num_tokens // (_TASKS_PER_THREAD * num_threads)))
+    for operation in operations:
+        operation.group, operation.repeats, operation.tokens_per_task = group, heads // group, tokens

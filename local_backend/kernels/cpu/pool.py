@@ -6,6 +6,7 @@ So nobody waits for a thread that the system has descheduled, unless that thread
 with nothing to do spins for about a tenth of a millisecond, and then sleeps.
 """
 
+import contextlib
 import ctypes
 import threading
 import weakref
@@ -107,7 +108,8 @@ class ThreadPool:
         weakref.finalize(self, _call, stop, self._shared)
         for index in range(1, num_threads):
             arguments = serve, self._shared, index
-            threading.Thread(target=_call, args=arguments, name="hfclient-kernels", daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # the others steal the share of one that cannot start
+                threading.Thread(target=_call, args=arguments, name="hfclient-kernels", daemon=True).start()
 
     def run(self, program: Program, step: Step) -> None:
         with self._lock:
@@ -182,7 +184,7 @@ def _serve(code: Code, shared: Record, me: Value) -> None:
         with code.when(me.equals(0) & shared.place("operation").atomic_load().equals(0)):
             code.leave()
         done = _run_tasks(code, shared, me)
-        with code.when(done > 0), code.when(shared.place("unfinished").atomic("add", done * -1).equals(done)):
+        with code.when(done > 0), code.when(shared.place("unfinished").atomic("add", -done).equals(done)):
             code.invoke("deal", shared.address, Record(shared.operation, Operation).following)
         with code.when(me.equals(0) | shared.place("stopping").atomic_load().equals(0)):
             _wait(code, shared, _thread(shared, me), epoch)

@@ -141,7 +141,7 @@ def _pack(code: Code, kind: Format) -> None:
 
 
 def _silu(code: Code, x: Value) -> Value:
-    small = code.exp(code.math("fabs", x) * -1.0)
+    small = code.exp(-code.math("fabs", x))
     return x * (x < 0.0).select(small, 1.0) / (small + 1.0)
 
 
@@ -169,7 +169,7 @@ def _product(code: Code, kind: Format) -> None:
     panel, address, column = Variable(task % op.repeats), Variable(op.matrices), code.zeros(I64)
     matrix = Record(address, MatrixRecord)
     with code.loop(lambda: panel * PANEL_ROWS >= matrix.rows):
-        panel += matrix.rows.ceil_div(PANEL_ROWS) * -1
+        panel.set(panel - matrix.rows.ceil_div(PANEL_ROWS))
         column += matrix.rows
         address += ctypes.sizeof(MatrixRecord)
     first_row = panel * PANEL_ROWS
@@ -184,8 +184,8 @@ def _product(code: Code, kind: Format) -> None:
     ahead = Variable(weights + is_one_pass.select(row_bytes * _TILE_ROWS + _NEAR, num_rows * row_bytes))
     panel_tiles = _Tiles(code, kind, op, ahead, num_tiles)
     token, group = Variable(first_token), is_one_pass.select(_TILE_ROWS, num_rows)
-    for tiles_left in code.range(num_tiles * -1, 0):
-        count = (end_token - token).ceil_div(tiles_left * -1)
+    for tile in code.range(0, num_tiles):
+        count = (end_token - token).ceil_div(num_tiles - tile)
         # One pass reads the rows in the order that they lie in. Several keep a block of the inputs in L1.
         for start in code.range(0, num_rows, group):
             rows = (num_rows - start).min(group)

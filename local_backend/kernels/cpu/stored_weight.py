@@ -1,7 +1,8 @@
 """Weights that stay in the type that they are stored in, inside a model that computes in float32.
 
 To the model a `StoredWeight` is a float32 tensor. Products with it go to the kernels, a lookup widens only
-its rows, and any other use gets a float32 copy for that moment. So no family needs code of its own.
+its rows. Any other use, which may be a write, turns it into real float32 for good. So no family needs code of
+its own, and an unusual one only costs memory.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from local_backend.kernels.cpu.matrix import Linear, Matrix
 from local_backend.kernels.cpu.pool import ThreadPool
+from local_backend.kernels.cpu.products import COLUMN_MULTIPLE
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
 _PLAIN_PIECE = 1 << 18  # weights that the plain product widens at a time, which then fit in L2
@@ -22,8 +24,6 @@ _DESCRIBING = {
     *("dim", "element_size", "is_complex", "is_contiguous", "is_floating_point", "numel", "size", "stride"),
     *("__hash__", "__len__", "requires_grad_"),
 }
-_VIEWS = {"T", "mT", "H", "mH", "real"}  # the attributes that have values, beside `data`
-_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 
 
 class StoredWeight(torch.Tensor):
@@ -35,7 +35,10 @@ class StoredWeight(torch.Tensor):
     """Whether the model sees a column for each output, and not a row."""
     pool: ThreadPool | None
     _linear: Linear | None
-    _experts: dict[int, "StoredWeight"]
+    _views: dict[int | None, "StoredWeight"]
+    """Its experts by their index, or its transpose."""
+    _viewed: tuple["StoredWeight", int | None] | None = None
+    _widened: torch.Tensor | None = None
 
     def __new__(cls, matrix: Matrix, shape: tuple[int, ...], is_transposed: bool) -> Self:
         weight: Self = torch.Tensor._make_wrapper_subclass(
@@ -47,15 +50,37 @@ class StoredWeight(torch.Tensor):
 
     @classmethod
     def of(cls, tensor: torch.Tensor, is_transposed: bool) -> Self:
-        return cls(_as_matrix(tensor, is_transposed), tuple(tensor.shape), is_transposed)
+        matrix = Matrix.of((tensor.mT if is_transposed else tensor).flatten(0, -2))
+        return cls(matrix, tuple(tensor.shape), is_transposed)
 
     def reset(self, matrix: Matrix, pool: ThreadPool | None) -> None:
-        self.matrix, self.pool, self._linear, self._experts = matrix, pool, None, {}
+        self.matrix, self.pool, self._linear, self._views = matrix, pool, None, {}
 
-    def to_float(self) -> torch.Tensor:
-        if self.is_transposed:
-            return self.matrix.to_float().view(*self.shape[:-2], self.shape[-1], -1).mT.contiguous()
-        return self.matrix.to_float().view(self.shape).contiguous()
+    @property
+    def has_shortcuts(self) -> bool:
+        """Whether `matrix` is sure to have its present values."""
+        if self._viewed is not None:
+            whole, key = self._viewed
+            return whole.has_shortcuts and whole._views.get(key) is self
+        return self._widened is None or self._widened.data_ptr() == self.matrix.data.data_ptr()
+
+    def widen(self) -> torch.Tensor:
+        """The float32 tensor that it stands for from now on."""
+        if self._viewed is not None:
+            whole, key = self._viewed
+            return whole.widen().T if key is None else whole.widen()[key]
+        if self._widened is None:
+            values = self.matrix.to_float()
+            if self.is_transposed:
+                values = values.view(*self.shape[:-2], self.shape[-1], -1).mT
+            self._become(values.reshape(self.shape).contiguous())
+        assert self._widened is not None
+        return self._widened
+
+    def _become(self, values: torch.Tensor) -> None:
+        self._widened = values
+        if not (self.is_transposed or values.shape[-1] % COLUMN_MULTIPLE):  # the kernels can read it in place
+            self.reset(Matrix.of(values.flatten(0, -2)), self.pool)
 
     def product(self, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         matrix = self.matrix
@@ -70,14 +95,20 @@ class StoredWeight(torch.Tensor):
             product = self._linear(self.pool, inputs)
         return product if bias is None else product.add_(bias)
 
-    def expert(self, index: int) -> "StoredWeight":
-        if index not in self._experts:
+    def part(self, expert: int | None) -> "StoredWeight":
+        """One of its experts, or with `None` a matrix's transpose."""
+        if expert not in self._views:
             count, *shape = self.shape
-            size = len(self.matrix.data) // count
-            start = range(count)[index] * size
-            one = StoredWeight(self.matrix.rows(slice(start, start + size)), tuple(shape), self.is_transposed)
-            one.pool, self._experts[index] = self.pool, one
-        return self._experts[index]
+            if expert is None:
+                view = StoredWeight(self.matrix, (*shape, count), not self.is_transposed)
+            else:
+                size = len(self.matrix.data) // count
+                start = range(count)[expert] * size
+                view = StoredWeight(
+                    self.matrix.rows(slice(start, start + size)), (*shape,), self.is_transposed
+                )
+            view.pool, view._viewed, self._views[expert] = self.pool, (self, expert), view
+        return self._views[expert]
 
     @classmethod
     def __torch_function__(
@@ -89,47 +120,43 @@ class StoredWeight(torch.Tensor):
                 return _attribute(function, *args)
             if name in _DESCRIBING:
                 return function(*args, **kwargs)
-            with contextlib.suppress(_NoShortcut):
-                return _shortcut(name, args, kwargs)
-            widened, options = tree_map_only(StoredWeight, StoredWeight.to_float, (args, kwargs))
-            result = function(*widened, **options)
-            is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-            if is_in_place and args and isinstance(args[0], StoredWeight):  # as when RWKV rescales its layers
-                return _assign(args[0], widened[0])
-            return result
+            if [one.has_shortcuts for one in args if isinstance(one, StoredWeight)] == [True]:
+                with contextlib.suppress(_NoShortcut):
+                    return _shortcut(name, args, kwargs)
+            return _on_float32(function, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        widened, options = tree_map_only(StoredWeight, StoredWeight.to_float, (args, kwargs or {}))
-        return function(*widened, **options)
+        return _on_float32(function, args, kwargs or {})
 
 
 class _NoShortcut(Exception):
-    """The operation needs a float32 copy."""
+    """The operation needs the weight in float32."""
 
 
-def _as_matrix(tensor: torch.Tensor, is_transposed: bool) -> Matrix:
-    return Matrix.of((tensor.mT if is_transposed else tensor).flatten(0, -2))
-
-
-def _assign(weight: StoredWeight, values: torch.Tensor) -> StoredWeight:
-    weight.reset(_as_matrix(values, weight.is_transposed), weight.pool)
-    return weight
+def _on_float32(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    widened, options = tree_map_only(StoredWeight, StoredWeight.widen, (args, kwargs))
+    result = function(*widened, **options)
+    return args[0] if args and result is widened[0] else result  # so that `weight /= 2` leaves a parameter
 
 
 def _attribute(accessor: Any, weight: StoredWeight, *value: Any) -> Any:
     name = accessor.__self__.__name__
     if name == "data":
-        return _assign(weight, *value) if value and value[0] is not weight else weight
-    return accessor(weight.to_float() if name in _VIEWS else weight, *value)
+        if value and value[0] is not weight:
+            weight._become(tree_map_only(StoredWeight, StoredWeight.widen, value[0]))
+        return weight
+    if name in ("T", "mT") and weight.ndim == 2 and weight.has_shortcuts:
+        return weight.part(None)
+    return accessor(weight.widen() if name in ("T", "mT", "H", "mH", "real") else weight, *value)
 
 
 def _shortcut(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The uses that models make of their large weights."""
+    if args and type(args[0]) is torch.Tensor and args[0].dtype != torch.float32 and name != "embedding":
+        raise _NoShortcut
     match name, args:
-        case "linear", (inputs, StoredWeight(ndim=2, is_transposed=False) as weight, *bias) if _is_input(
-            inputs
-        ):
+        case "linear", (inputs, StoredWeight(ndim=2, is_transposed=False) as weight, *bias):
             return weight.product(inputs, *bias, **kwargs)
         case "embedding", (tokens, StoredWeight(ndim=2, is_transposed=False) as weight, *_):
             if kwargs.get("max_norm") is None:
@@ -137,26 +164,23 @@ def _shortcut(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         case _ if kwargs:
             pass
         case "matmul" | "__matmul__", (inputs, StoredWeight(ndim=2, is_transposed=True) as weight):
-            if _is_input(inputs):
-                return weight.product(inputs)
-        case "addmm", (bias, inputs, StoredWeight(ndim=2, is_transposed=True) as weight) if _is_input(inputs):
+            return weight.product(inputs)
+        case "addmm", (bias, inputs, StoredWeight(ndim=2, is_transposed=True) as weight):
             return weight.product(inputs, bias)
-        case "bmm", (inputs, StoredWeight(is_transposed=True) as weight) if _is_input(inputs):
-            return torch.stack([weight.expert(index).product(rows) for index, rows in enumerate(inputs)])
+        case "bmm", (inputs, StoredWeight(is_transposed=True) as weight):
+            return torch.stack([weight.part(index).product(rows) for index, rows in enumerate(inputs)])
         case "__getitem__", (
             StoredWeight(ndim=3) as weight,
             int() | torch.Tensor(ndim=0, dtype=torch.int64) as index,
         ):
-            return weight.expert(int(index))
+            return weight.part(int(index))
+        case "t", (StoredWeight(ndim=2) as weight,):
+            return weight.part(None)
         case "float" | "detach" | "contiguous" | "cpu", (weight,):
             return weight
         case "to", (weight, torch.float32 | torch.device(type="cpu")):
             return weight
     raise _NoShortcut
-
-
-def _is_input(value: object) -> bool:
-    return type(value) is torch.Tensor and value.dtype == torch.float32
 
 
 def is_product_weight(module: torch.nn.Module, name: str, weight: torch.Tensor) -> bool:
@@ -216,7 +240,7 @@ def unwrap_weights(model: torch.nn.Module) -> None:
     """Give the model ordinary float32 weights."""
 
     def unwrap(module: torch.nn.Module, name: str, weight: torch.Tensor) -> torch.Tensor | None:
-        return torch.nn.Parameter(weight.to_float(), False) if isinstance(weight, StoredWeight) else None
+        return torch.nn.Parameter(weight.widen(), False) if isinstance(weight, StoredWeight) else None
 
     _replace_weights(model, unwrap)
 
@@ -233,4 +257,6 @@ def use_kernels(model: torch.nn.Module, pool: ThreadPool | None) -> None:
 
 
 def matrix_of(weight: torch.Tensor) -> Matrix:
-    return weight.matrix if isinstance(weight, StoredWeight) else Matrix.of(weight.data)
+    if isinstance(weight, StoredWeight):
+        return weight.matrix if weight.has_shortcuts else Matrix.of(weight.widen())
+    return Matrix.of(weight.data)
