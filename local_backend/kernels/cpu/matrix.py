@@ -55,11 +55,11 @@ class Matrix(NamedTuple):
         """In plain PyTorch."""
         if self.target is None:
             return self.data[:, : self.columns].float()
-        lanes, blocks = self.target.lanes, []
+        lanes, lane_of, blocks = self.target.lanes, products.column_lanes(self.target), []
         size = products.block_columns(self.target, "int8", self.columns)
         for block in self.data.split(2 * lanes + size, 1):
-            scales = block[:, : 2 * lanes].view(torch.bfloat16).float()
-            blocks.append(block[:, 2 * lanes :].unflatten(1, (-1, lanes, 2)) * scales[:, None, :, None])
+            scales = block[:, : 2 * lanes].view(torch.bfloat16).float()[:, None, lane_of]
+            blocks.append(block[:, 2 * lanes :].unflatten(1, (-1, 2 * lanes)) * scales)
         return torch.cat(blocks, 1).flatten(1)[:, : self.columns]
 
     def lookup(self, target: Target, out: torch.Tensor) -> Operation:

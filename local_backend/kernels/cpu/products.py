@@ -89,6 +89,14 @@ def block_columns(target: Target, kind: Format, columns: int) -> int:
     return padded(-(-columns // -(-columns // most)))
 
 
+def column_lanes(target: Target) -> list[int]:
+    """The lane that each 8-bit weight of a vector is summed in, and whose scale it has.
+
+    x86 has an instruction that adds the products of neighbours, and NEON has one for each half of a vector.
+    """
+    return [at // 2 if target.is_x86 else at % target.lanes for at in range(2 * target.lanes)]
+
+
 def build(module: Module, kind: Format) -> None:
     with module.function("pack", 3) as code:
         _pack(code, kind)
@@ -216,10 +224,12 @@ class _Tiles:
     def multiply(self, weights: Value, num_rows: Value, token: Value, count: Value, out: Pointer) -> None:
         code, block, address = self._code, self._op.block_columns, Variable(weights)
         whole = num_rows - num_rows % _TILE_ROWS
+        # Registers that are not for sums. For NEON, LLVM loads both halves of the operands at once.
+        spare = 6 if code.target.is_x86 else 16
         for start in code.range(0, self._columns, block):
             size = (self._columns - start).min(block)
             for tokens in code.cases(count, range(1, _TILE_TOKENS + 1)):
-                rows = _TILE_ROWS if _TILE_ROWS * tokens + 6 <= code.target.registers else _TILE_ROWS // 2
+                rows = _TILE_ROWS if _TILE_ROWS * tokens + spare <= code.target.registers else _TILE_ROWS // 2
                 for row in code.range(0, whole, rows):
                     self._tile(address + row * self._row_bytes, rows, token, tokens, start, size, out + row)
             for row in code.range(whole, num_rows):
@@ -254,7 +264,7 @@ class _Tiles:
                 for source, totals in zip(inputs, sums, strict=True):
                     values = (source.to(I16) + start + at).load(2 * lanes)
                     for weights, total in zip(pairs, totals, strict=True):
-                        total += _dot_pairs(code, weights, values)
+                        _add_products(code, total, weights, values)
                 continue
             for half in range(2):
                 widened = [self._widen(row, at, half) for row in rows]
@@ -289,14 +299,15 @@ def _load_floats(row: Pointer, kind: Format, at: Value, width: int) -> Value:
     return (row.to(F16) + at).load(width).to(F32) if kind == "float16" else (row.to(F32) + at).load(width)
 
 
-def _dot_pairs(code: Code, left: Value, right: Value) -> Value:
-    """Two int16 products in each int32 lane. With VNNI, LLVM fuses the addition that follows."""
+def _add_products(code: Code, total: Variable, left: Value, right: Value) -> None:
+    """Add two int16 products to each int32 lane. With VNNI or NEON, LLVM fuses the additions."""
     lanes = code.target.lanes
     if code.target.is_x86:
         name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-        return code.call(name, vector(I32, lanes), left.ir, right.ir)
-    products = left.to(I32) * right.to(I32)
-    return products.pick(range(0, 2 * lanes, 2)) + products.pick(range(1, 2 * lanes, 2))
+        total += code.call(name, vector(I32, lanes), left.ir, right.ir)
+        return
+    for half in range(lanes), range(lanes, 2 * lanes):
+        total += left.pick(half).to(I32) * right.pick(half).to(I32)
 
 
 def _sum_each(vectors: list[Value]) -> Value:
@@ -325,7 +336,7 @@ def _embed(code: Code, kind: Format) -> None:
                 block = at // op.block_columns
                 scales = _from_bfloat16((row + block * (op.block_columns + width)).to(I16).load(lanes))
                 weights = (row + at + (block + 1) * width).load(width).to(F32)
-                (out + at).store(weights * scales.pick(lane // 2 for lane in range(width)))
+                (out + at).store(weights * scales.pick(column_lanes(code.target)))
             else:
                 (out + at).store(_load_floats(row, kind, at, width))
 
@@ -333,7 +344,8 @@ def _embed(code: Code, kind: Format) -> None:
 def _quantize(code: Code, kind: Format) -> None:
     """Round rows of `kind` to 8 bits, symmetrically."""
     op, step, lanes = Record(code.arguments[0], Quantize), Record(code.arguments[1], Step), code.target.lanes
-    width = 2 * lanes
+    width, lane_of = 2 * lanes, column_lanes(code.target)
+    by_lane = sorted(range(width), key=lane_of.__getitem__)
     for row in code.range(*token_range(op, step, code.arguments[2])):
         source = (op.source + row * op.columns * _BYTES[kind]).pointer(I8)
         address = Variable(op.target + row * op.row_bytes)
@@ -341,11 +353,11 @@ def _quantize(code: Code, kind: Format) -> None:
             end, largest = (start + op.block_columns).min(op.columns), code.zeros(I32, width)
             for at in code.range(start, end, width):
                 largest.set(largest.max(_magnitude(_load_floats(source, kind, at, width))))
-            largest_of_lane = largest.pick(range(0, width, 2)).max(largest.pick(range(1, width, 2)))
+            largest_of_lane = largest.pick(by_lane[::2]).max(largest.pick(by_lane[1::2]))
             exact = (largest_of_lane.view(F32) / 127.0).max(1e-30)
             scales = ((exact.view(I32) + 0xFFFF) >> 16).to(I16)  # rounded up, so that no weight passes 127
             address.pointer(I16).store(scales)
-            inverse = (code.constant(1.0, F32) / _from_bfloat16(scales)).pick(at // 2 for at in range(width))
+            inverse = (code.constant(1.0, F32) / _from_bfloat16(scales)).pick(lane_of)
             for at in code.range(start, end, width):
                 address += width
                 address.pointer(I8).store(_rounded(_load_floats(source, kind, at, width) * inverse).to(I8))
