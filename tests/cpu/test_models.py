@@ -36,7 +36,10 @@ pytestmark = pytest.mark.filterwarnings("error:The local model runs more slowly"
 def publish(folder, model, dtype=torch.bfloat16):
     """Save it in 16 bits, and return those weights in float32."""
     save_small(folder, model.to(dtype))
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # The default attention of older transformers leaves out the soft cap of Gemma 2.
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
 
 
 def load(folder, **options):
