@@ -63,7 +63,7 @@ class _Spelling(NamedTuple):
     enders: IntArray
 
 
-class _Value(NamedTuple):
+class _AnswerValue(NamedTuple):
     """A scalar of the reply."""
 
     pointer: str
@@ -86,7 +86,7 @@ class Scoring:
         pieces = [_bytes(symbols[token]) if token in symbols else token_bytes[token] for token in tokens]
         self._data = b"".join(pieces)
         self._starts = list(itertools.accumulate(map(len, pieces), initial=0))
-        self._values: list[_Value] = []
+        self._values: list[_AnswerValue] = []
         self.branches = [Branch(tokens, [])]
         places, end = [], len(self._data)
         for document in reversed(documents):  # reasoning comes first, and may hold the same text
@@ -213,7 +213,7 @@ class Scoring:
             # A token that ends one value and begins the next counts for the first.
             taken = probes[-1].position if probes else -1
             probes += [one for one in wanted if one.position > taken]
-        self._values.append(_Value(pointer, written, slice(known, len(probes)), numbers))
+        self._values.append(_AnswerValue(pointer, written, slice(known, len(probes)), numbers))
 
     def _option(self, first: int, lead: bytes, spelling: _Spelling) -> Branch:
         text = SYMBOL.split(spelling.text)[0]

@@ -11,7 +11,7 @@ import transformers
 
 from local_backend import disk_cache
 from local_backend.kernels.cpu import compiler, products, stored_weight, threads
-from local_backend.kernels.cpu.paged_attention import PagedAttention
+from local_backend.kernels.cpu.paged_attention import CpuAttention
 from local_backend.kernels.cpu.pool import ThreadPool
 from local_backend.kernels.fallback import fast_path
 from local_backend.loading import memory
@@ -27,7 +27,7 @@ class CpuKernels:
     def __init__(self, model: Any) -> None:
         """Raises if this machine cannot run them."""
         self._model, self._pool = model, ThreadPool(threads.num_threads())
-        self._attention = partial(PagedAttention, self._pool)
+        self._attention = partial(CpuAttention, self._pool)
         self.is_settled = True
         """False once something has failed that is to be tried, and reported, at each load."""
         stored_weight.wrap_weights(model)

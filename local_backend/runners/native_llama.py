@@ -13,7 +13,7 @@ import torch
 from local_backend.kernels.cpu import products
 from local_backend.kernels.cpu.matrix import Linear, Norm
 from local_backend.kernels.cpu.paged_attention import (
-    PagedAttention,
+    CpuAttention,
     attend_operation,
     rotate_and_store_operation,
     share_out,
@@ -30,7 +30,7 @@ def _norm(module: Any) -> Norm:
     return Norm(module.weight.data.float().contiguous(), module.variance_epsilon)
 
 
-class _DecoderLayer:
+class _NativeLayer:
     """The weights and settings of one transformer layer."""
 
     def __init__(self, pool: ThreadPool, layer: Any) -> None:
@@ -73,7 +73,7 @@ class NativeLlama:
         self.device: torch.device = model.device
         self._pool = pool
         self._embeddings, self._head_matrix = matrix_of(body.embed_tokens.weight), matrix_of(head.weight)
-        self._layers = [_DecoderLayer(pool, layer) for layer in body.layers]
+        self._layers = [_NativeLayer(pool, layer) for layer in body.layers]
         self._final_norm = _norm(body.norm)
         self._head = Linear(pool.target, [self._head_matrix], [None], norm=self._final_norm)
         self._kv_heads, self._head_dim = model.config.num_key_value_heads, body.layers[0].self_attn.head_dim
@@ -89,7 +89,7 @@ class NativeLlama:
 
     def hidden_states(self, batch: ForwardBatch) -> torch.Tensor:
         """Before the final norm, which is fused with the LM head."""
-        assert isinstance(batch.attention, PagedAttention)
+        assert isinstance(batch.attention, CpuAttention)
         tokens, sampled, bound = batch.tokens.tolist(), batch.sample_indices.tolist(), self._bound
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:  # the kernels check no bounds
             raise IndexError("a token is outside the model's vocabulary")

@@ -1,7 +1,7 @@
 import pytest
 
 from local_backend.kernels.cpu import compiler
-from local_backend.kernels.cpu.language import Target
+from local_backend.kernels.cpu.language import Processor
 from local_backend.kernels.cpu.pool import ThreadPool
 
 
@@ -13,4 +13,4 @@ def pool(request):
         return ThreadPool(3)
     if host.lanes != 16:
         pytest.skip("this processor has no AVX-512, so its own code was just tested")
-    return ThreadPool(3, Target(host.triple, "haswell", "+avx2"))
+    return ThreadPool(3, Processor(host.triple, "haswell", "+avx2"))

@@ -10,7 +10,7 @@ from local_backend.engine.block_pool import BLOCK_SIZE, BlockTable
 from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cpu.attention import MAX_TASK_QUERIES, Attend
 from local_backend.kernels.cpu.matrix import Norm
-from local_backend.kernels.cpu.paged_attention import PagedAttention, rotate_and_store_operation, share_out
+from local_backend.kernels.cpu.paged_attention import CpuAttention, rotate_and_store_operation, share_out
 from local_backend.kernels.cpu.pool import Program
 from local_backend.runners.batch import AttentionConfig, LayerCache, pack_inputs
 
@@ -52,7 +52,7 @@ def ragged_step(pool, rng, kv_heads, key_size, value_size):
         rows.append(kv := torch.cat([kv, torch.randn(end - shared, width)]))
         sequence = Sequence([0] * end, BlockTable(blocks))
         new = [TokenSpan(sequence, shared, end)]
-        PagedAttention(pool, new, CPU).store(kv[shared:], torch.from_numpy(pack_inputs(new)[2]), cache)
+        CpuAttention(pool, new, CPU).store(kv[shared:], torch.from_numpy(pack_inputs(new)[2]), cache)
         spans.append(TokenSpan(sequence, start, end))
     return cache, spans, rows
 
@@ -68,12 +68,12 @@ def test_ragged_steps(pool, key_size, value_size):
         window, softcap = rng.choice([None, None, 1, 7, 64, 65, 1 << 40]), rng.choice([None, None, 2.0, 50.0])
         config = AttentionConfig(rng.choice([key_size**-0.5, 1.0]), window, softcap, sinks)
         queries = [torch.randn(span.num_tokens, kv_heads * group, key_size) for span in spans]
-        found = PagedAttention(pool, spans, CPU)(torch.cat(queries), cache, config)
+        found = CpuAttention(pool, spans, CPU)(torch.cat(queries), cache, config)
         parts = list(zip(spans, queries, rows, strict=True))
         expected = torch.cat([plain(query, kv, cache, config, span.start) for span, query, kv in parts])
         torch.testing.assert_close(found.double(), expected, atol=5e-5, rtol=0)
         # Sharing a prefix with a neighbour changes no bit.
-        alone = [PagedAttention(pool, [span], CPU)(query, cache, config) for span, query, _ in parts]
+        alone = [CpuAttention(pool, [span], CPU)(query, cache, config) for span, query, _ in parts]
         assert torch.equal(torch.cat(alone), found)
 
 
@@ -91,7 +91,7 @@ def test_norms_and_rotation(pool, size, has_norms):
         turned = torch.complex(*heads.chunk(2, 2)) * torch.polar(torch.ones(()), angles[3:, None])
         expected[part] = torch.cat([turned.real, turned.imag], 2)
 
-    attention, rotations = PagedAttention(pool, [span], CPU), torch.cat([angles.cos(), angles.sin()], 1)
+    attention, rotations = CpuAttention(pool, [span], CPU), torch.cat([angles.cos(), angles.sin()], 1)
     found, wanted = (LayerCache(torch.zeros(48, 4 * size), 2, size, size) for _ in range(2))
     queries, kv = qkv.flatten(1).split(4 * size, 1)
     program = Program([rotate_and_store_operation(pool.target, queries, kv, found, norms)])
@@ -104,7 +104,7 @@ def test_norms_and_rotation(pool, size, has_norms):
 def test_a_key_that_is_not_a_number_is_not_lost(pool):
     spans, kv = [TokenSpan(Sequence([0] * 9, BlockTable([0])), 0, 9)], torch.ones(9, 16)
     kv[4, 2] = torch.nan
-    attention, cache = PagedAttention(pool, spans, CPU), LayerCache(torch.zeros(16, 16), 1, 8, 8)
+    attention, cache = CpuAttention(pool, spans, CPU), LayerCache(torch.zeros(16, 16), 1, 8, 8)
     attention.store(kv, torch.arange(9), cache)
     found = attention(torch.ones(9, 1, 8), cache, AttentionConfig(1.0))
     assert found.isnan().any(1).tolist() == [False] * 4 + [True] * 5
@@ -112,7 +112,7 @@ def test_a_key_that_is_not_a_number_is_not_lost(pool):
 
 def test_a_span_past_its_blocks_is_refused(pool):
     with pytest.raises(IndexError):
-        PagedAttention(pool, [TokenSpan(Sequence([0] * 17, BlockTable([0])), 16, 17)], CPU)
+        CpuAttention(pool, [TokenSpan(Sequence([0] * 17, BlockTable([0])), 16, 17)], CPU)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "tokens"), [(32, 8, 1), (4, 1, 12), (9, 3, 16), (71, 1, 500)])

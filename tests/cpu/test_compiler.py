@@ -10,7 +10,7 @@ import torch
 
 from local_backend import disk_cache
 from local_backend.kernels.cpu import attention, compiler, pool, products
-from local_backend.kernels.cpu.language import Target
+from local_backend.kernels.cpu.language import Processor
 from local_backend.kernels.cpu.matrix import Linear, Matrix
 
 
@@ -19,7 +19,7 @@ from local_backend.kernels.cpu.matrix import Linear, Matrix
     [(pool.build,), (products.build, "bfloat16"), (products.build, "int8"), (attention.build, 64, 64)],
 )
 def test_the_kernels_compile_for_arm(module):
-    code = compiler.machine_code(Target("aarch64-unknown-linux-gnu", "generic", "+neon"), *module)
+    code = compiler.machine_code(Processor("aarch64-unknown-linux-gnu", "generic", "+neon"), *module)
     assert (code[:4], code[18]) == (b"\x7fELF", 183)  # EM_AARCH64
 
 

@@ -16,7 +16,7 @@ from local_backend.engine.block_pool import BlockTable
 from local_backend.engine.sequence import Sequence, TokenSpan
 from local_backend.kernels.cpu import compiler, stored_weight
 from local_backend.kernels.cpu.matrix import Linear, Matrix
-from local_backend.kernels.cpu.paged_attention import PagedAttention
+from local_backend.kernels.cpu.paged_attention import CpuAttention
 from local_backend.kernels.cpu.stored_weight import StoredWeight
 from local_backend.kernels.torch_attention import TorchAttention
 from local_backend.loading import cpu_weights, loader, memory
@@ -282,7 +282,7 @@ def skewed(function):
         ("Llama", native_llama.NativeLlama, "logits", ["the fused Llama layers"]),
         ("Llama", Linear, "__call__", ["the fused Llama layers", "the CPU's matrix kernels"]),
         ("GptOss", Linear, "__call__", ["the CPU's matrix kernels"]),
-        ("Phi3", PagedAttention, "__call__", ["the CPU's attention kernel"]),
+        ("Phi3", CpuAttention, "__call__", ["the CPU's attention kernel"]),
     ],
     ids=range(4),
 )
@@ -299,10 +299,8 @@ def test_a_broken_kernel_gives_way_with_a_warning_at_every_load(
 
 
 def test_attention_that_is_wrong_only_on_long_sequences_gives_way(monkeypatch):
-    attend = PagedAttention.__call__
-    monkeypatch.setattr(
-        PagedAttention, "__call__", lambda one, *given: attend(one, *given) * (one.length < 64)
-    )
+    attend = CpuAttention.__call__
+    monkeypatch.setattr(CpuAttention, "__call__", lambda one, *given: attend(one, *given) * (one.length < 64))
     with pytest.warns(RuntimeWarning, match="differ from those of plain attention"):
         runner = selection.choose_runner(build("Phi3"), 112, 112)
     assert runner.make_attention is TorchAttention

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from local_backend import disk_cache
-from local_backend.kernels.cpu.language import Module, Target
+from local_backend.kernels.cpu.language import Module, Processor
 from local_backend.loading import mapped_files, memory
 
 Build = Callable[..., None]
@@ -28,18 +28,20 @@ def version() -> str:
 
 
 @functools.cache
-def host() -> Target:
+def host() -> Processor:
     binding = _llvm()
     triple = binding.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
-        return Target(triple, "generic", "+neon")  # newer extensions would add nothing that the kernels use
+        return Processor(
+            triple, "generic", "+neon"
+        )  # newer extensions would add nothing that the kernels use
     features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
     if not set(features.split(",")) >= _X86_NEEDS:
         raise NotImplementedError(f"this processor ({platform.machine()}) has neither AVX2 nor 64-bit NEON")
-    return Target(triple, binding.get_host_cpu_name(), features)
+    return Processor(triple, binding.get_host_cpu_name(), features)
 
 
-def _machine(target: Target) -> Any:
+def _machine(target: Processor) -> Any:
     binding = _llvm()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
@@ -49,7 +51,7 @@ def _machine(target: Target) -> Any:
     return processor.create_target_machine(target.cpu, features, opt=2, jit=True)
 
 
-def machine_code(target: Target, build: Build, *constants: Any) -> bytes:
+def machine_code(target: Processor, build: Build, *constants: Any) -> bytes:
     """An object file."""
     build(module := Module(target), *constants)
     binding, machine = _llvm(), _machine(target)
@@ -64,7 +66,7 @@ def machine_code(target: Target, build: Build, *constants: Any) -> bytes:
 
 
 @functools.cache
-def load(target: Target, build: Build, *constants: Any) -> Callable[[str], int]:
+def load(target: Processor, build: Build, *constants: Any) -> Callable[[str], int]:
     """Gives the address of each of the module's functions. They stay loaded for good."""
     source = disk_cache.source_digest(Path(__file__).parent)
     key = source, version(), target, build.__module__, build.__name__, constants

@@ -23,7 +23,7 @@ Type: TypeAlias = Any
 Operand: TypeAlias = "Value | int | float"
 
 
-class Target(NamedTuple):
+class Processor(NamedTuple):
     """A processor, in LLVM's terms."""
 
     triple: str
@@ -260,7 +260,7 @@ def _i32(number: int) -> Any:
 class Code:
     """The body of a function that takes 64-bit integers and returns nothing."""
 
-    def __init__(self, module: Any, target: Target, name: str, num_arguments: int) -> None:
+    def __init__(self, module: Any, target: Processor, name: str, num_arguments: int) -> None:
         self.target = target
         self._function = ir.Function(
             module, ir.FunctionType(ir.VoidType(), [vector(I64)] * num_arguments), name
@@ -379,7 +379,7 @@ class Code:
 class Module:
     """Functions that are compiled together."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Processor) -> None:
         self.target = target
         self.ir = ir.Module()
         self.ir.triple = target.triple

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from local_backend.kernels.cpu import compiler, products
-from local_backend.kernels.cpu.language import Target
+from local_backend.kernels.cpu.language import Processor
 from local_backend.kernels.cpu.pool import Operation, Program, Step, ThreadPool
 from local_backend.kernels.cpu.products import Format
 
@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
 
     data: torch.Tensor
     columns: int
-    target: Target | None = None
+    target: Processor | None = None
     """What 8-bit rows are laid out for."""
 
     @classmethod
@@ -62,7 +62,7 @@ class Matrix(NamedTuple):
             blocks.append(block[:, 2 * lanes :].unflatten(1, (-1, 2 * lanes)) * scales)
         return torch.cat(blocks, 1).flatten(1)[:, : self.columns]
 
-    def lookup(self, target: Target, out: torch.Tensor) -> Operation:
+    def lookup(self, target: Processor, out: torch.Tensor) -> Operation:
         """An operation that puts each token's row into `out`, which is as wide as a padded row."""
         return products.Embed(
             kernel=compiler.load(target, products.build, self.kind)("embed"),
@@ -75,7 +75,7 @@ class Matrix(NamedTuple):
             out=out.data_ptr(),
         )
 
-    def empty_int8(self, target: Target) -> Self:
+    def empty_int8(self, target: Processor) -> Self:
         rows, columns = self.data.shape
         num_blocks = -(-columns // products.block_columns(target, "int8", self.columns))
         # From NumPy, which asks for huge pages.
@@ -111,7 +111,7 @@ class Linear:
 
     def __init__(
         self,
-        target: Target,
+        target: Processor,
         matrices: Sequence[Matrix],
         biases: Sequence[torch.Tensor | None],
         *,

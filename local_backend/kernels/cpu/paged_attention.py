@@ -8,7 +8,7 @@ import torch
 from local_backend.engine.block_pool import BLOCK_SIZE
 from local_backend.engine.sequence import TokenSpan
 from local_backend.kernels.cpu import attention, compiler
-from local_backend.kernels.cpu.language import Target
+from local_backend.kernels.cpu.language import Processor
 from local_backend.kernels.cpu.matrix import Norm
 from local_backend.kernels.cpu.pool import Operation, Program, Step, ThreadPool
 from local_backend.runners.batch import AttentionConfig, LayerCache, StoringAttention
@@ -16,7 +16,7 @@ from local_backend.runners.batch import AttentionConfig, LayerCache, StoringAtte
 _TASKS_PER_THREAD = 3  # so that uneven tasks leave no thread idle for long
 
 
-class PagedAttention(StoringAttention):
+class CpuAttention(StoringAttention):
     """One step's block tables, as the kernels read them."""
 
     def __init__(self, pool: ThreadPool, spans: list[TokenSpan], device: torch.device) -> None:
@@ -61,7 +61,7 @@ def _rows_of_floats(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten(1).contiguous()
 
 
-def store_operation(target: Target, kv: torch.Tensor, cache: LayerCache) -> Operation:
+def store_operation(target: Processor, kv: torch.Tensor, cache: LayerCache) -> Operation:
     """An operation holds its tensors' addresses, so the caller keeps them alive."""
     return attention.Store(
         kernel=compiler.load(target, attention.build, cache.key_size, cache.value_size)("store"),
@@ -75,7 +75,7 @@ def store_operation(target: Target, kv: torch.Tensor, cache: LayerCache) -> Oper
 
 
 def rotate_and_store_operation(
-    target: Target,
+    target: Processor,
     queries: torch.Tensor,
     kv: torch.Tensor,
     cache: LayerCache,
@@ -91,7 +91,7 @@ def rotate_and_store_operation(
 
 
 def attend_operation(
-    target: Target, queries: torch.Tensor, out: torch.Tensor, cache: LayerCache, config: AttentionConfig
+    target: Processor, queries: torch.Tensor, out: torch.Tensor, cache: LayerCache, config: AttentionConfig
 ) -> Operation:
     """`share_out` must follow."""
     return attention.Attend(

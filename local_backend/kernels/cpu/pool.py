@@ -19,8 +19,8 @@ from local_backend.kernels.cpu.language import (
     I64,
     Code,
     Module,
+    Processor,
     Record,
-    Target,
     Value,
     Variable,
     structure,
@@ -87,7 +87,7 @@ class Program:
 class ThreadPool:
     """The caller of `run` is one of its threads. The others end when the pool is dropped."""
 
-    def __init__(self, num_threads: int, target: Target | None = None) -> None:
+    def __init__(self, num_threads: int, target: Processor | None = None) -> None:
         self.target, self.num_threads = target or compiler.host(), num_threads
         address, word = compiler.load(self.target, build), ctypes.c_int64
         self._run = ctypes.CFUNCTYPE(None, word, word, word)(address("run"))

@@ -21,8 +21,8 @@ from local_backend.kernels.cpu.language import (
     Code,
     Module,
     Pointer,
+    Processor,
     Record,
-    Target,
     Value,
     Variable,
     structure,
@@ -79,7 +79,7 @@ def packed_stride(columns: int) -> int:
     return padded(columns) + _CACHE_LINE // 4
 
 
-def block_columns(target: Target, kind: Format, columns: int) -> int:
+def block_columns(target: Processor, kind: Format, columns: int) -> int:
     """How many columns are summed at a time.
 
     A block of a tile's inputs fits in L1. In 8 bits, a block of a row begins with a bfloat16 scale for each
@@ -89,7 +89,7 @@ def block_columns(target: Target, kind: Format, columns: int) -> int:
     return padded(-(-columns // -(-columns // most)))
 
 
-def column_lanes(target: Target) -> list[int]:
+def column_lanes(target: Processor) -> list[int]:
     """The lane that each 8-bit weight of a vector is summed in, and whose scale it has.
 
     x86 has an instruction that adds the products of neighbours, and NEON has one for each half of a vector.
