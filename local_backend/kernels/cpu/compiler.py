@@ -34,7 +34,7 @@ def host() -> Processor:
     if triple.startswith(("aarch64", "arm64")):
         return Processor(
             triple, "generic", "+neon"
-        )  # newer extensions would add nothing that the kernels use
+        )  # the kernels use no later extension
     features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
     if not set(features.split(",")) >= _X86_NEEDS:
         raise NotImplementedError(f"this processor ({platform.machine()}) has neither AVX2 nor 64-bit NEON")
