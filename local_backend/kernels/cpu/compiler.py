@@ -32,9 +32,7 @@ def host() -> Processor:
     binding = _llvm()
     triple = binding.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
-        return Processor(
-            triple, "generic", "+neon"
-        )  # the kernels use no later extension
+        return Processor(triple, "generic", "+neon")  # the kernels use no later extension
     features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
     if not set(features.split(",")) >= _X86_NEEDS:
         raise NotImplementedError(f"this processor ({platform.machine()}) has neither AVX2 nor 64-bit NEON")
