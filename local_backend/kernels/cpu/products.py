@@ -9,7 +9,8 @@ a product, an RMS norm or a gated SiLU, and `product` adds the bias or the resid
 """
 
 import ctypes
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
 
 from local_backend.kernels.cpu.language import (
     F16,
@@ -36,7 +37,7 @@ COLUMN_MULTIPLE = 32
 PANEL_ROWS = 32  # a task's rows, which stay in L2 while the tokens pass over them
 _TILE_ROWS, _TILE_TOKENS = 4, 6
 _CACHE_LINE = 64
-_NEAR = 4096  # how many bytes ahead a single pass over the weights prefetches
+_NEAR = 768  # how many bytes ahead a single pass over the weights prefetches
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 
 
@@ -186,19 +187,11 @@ def _product(code: Code, kind: Format) -> None:
     for one in code.range(first_token, end_token):
         _begin_sums(code, op, matrix, out + one * op.out_stride, first_row, num_rows)
 
-    # With many tokens, the next panel comes from memory a little at a time while this one is multiplied.
-    num_tiles = (end_token - first_token).ceil_div(_TILE_TOKENS)
-    is_one_pass = num_tiles.equals(1)
-    ahead = Variable(weights + is_one_pass.select(row_bytes * _TILE_ROWS + _NEAR, num_rows * row_bytes))
-    panel_tiles = _Tiles(code, kind, op, ahead, num_tiles)
-    token, group = Variable(first_token), is_one_pass.select(_TILE_ROWS, num_rows)
-    for tile in code.range(0, num_tiles):
-        count = (end_token - token).ceil_div(num_tiles - tile)
-        # One pass reads the rows in the order that they lie in. Several keep a block of the inputs in L1.
-        for start in code.range(0, num_rows, group):
-            rows = (num_rows - start).min(group)
-            panel_tiles.multiply(weights + start * row_bytes, rows, token.get(), count, out + start)
-        token += count
+    tiles, num_tokens = _Tiles(code, kind, op, weights, out), end_token - first_token
+    with code.when((num_tokens <= _TILE_TOKENS) & num_rows.equals(PANEL_ROWS)):
+        tiles.one_pass(first_token, num_tokens)
+        code.leave()
+    tiles.passes(num_rows, first_token, end_token)
 
 
 def _begin_sums(code: Code, op: Record, matrix: Record, out: Pointer, first_row: Value, count: Value) -> None:
@@ -212,53 +205,97 @@ def _begin_sums(code: Code, op: Record, matrix: Record, out: Pointer, first_row:
                 (out + at).store((out + at).load(size) + (bias + at).load(size))
 
 
+class _Block(NamedTuple):
+    """`size` columns from `start`, which lie `offset` bytes into a row."""
+
+    start: Value
+    size: Value
+    offset: Value
+
+
 class _Tiles:
-    """Writes the loops over tiles, and their innermost loop."""
+    """Writes the loops over a panel's tiles, and their innermost loop."""
 
-    def __init__(self, code: Code, kind: Format, op: Record, ahead: Variable, num_passes: Value) -> None:
-        self._code, self._kind, self._op, self._ahead = code, kind, op, ahead
-        self._lanes = code.target.lanes
+    def __init__(self, code: Code, kind: Format, op: Record, weights: Value, out: Pointer) -> None:
+        self._code, self._kind, self._op, self._lanes = code, kind, op, code.target.lanes
+        self._weights, self._out = weights.pointer(I8), out
         self._columns, self._row_bytes, self._out_stride = op.columns, op.row_bytes, op.out_stride
-        self._num_passes = num_passes
 
-    def multiply(self, weights: Value, num_rows: Value, token: Value, count: Value, out: Pointer) -> None:
-        code, block, address = self._code, self._op.block_columns, Variable(weights)
-        whole = num_rows - num_rows % _TILE_ROWS
+    def one_pass(self, token: Value, count: Value) -> None:
+        """For a few tokens, which wait for memory.
+
+        A tile's rows lie far apart, so that each is part of a long sequential stream. The processor's
+        prefetcher loses track of short neighbouring rows that are read in turns.
+        """
+        code = self._code
+
+        def prefetch(rows: list[Pointer]) -> None:
+            for row in rows:
+                (row + _NEAR).prefetch()
+
+        for tokens in code.cases(count, range(1, _TILE_TOKENS + 1)):
+            gap = PANEL_ROWS // (2 if self._kind == "int8" else self._tile_rows(tokens))
+            rows = range(0, PANEL_ROWS, gap)
+            for first in code.range(0, gap):
+                with code.when(first.equals(gap - 1)):  # start the next panel's streams
+                    for at in code.range(0, _NEAR, _CACHE_LINE):
+                        for row in rows:
+                            (self._weights + self._row_bytes * (PANEL_ROWS + row) + at).prefetch()
+                for block in self._blocks():
+                    self._tile(first, rows, token, tokens, block, prefetch)
+
+    def passes(self, num_rows: Value, first_token: Value, end_token: Value) -> None:
+        """A block of a tile's inputs stays in L1, while the next panel comes from memory bit by bit."""
+        code, token, whole = self._code, Variable(first_token), num_rows - num_rows % _TILE_ROWS
+        num_passes, ahead = (end_token - token).ceil_div(_TILE_TOKENS), Variable(num_rows * self._row_bytes)
+
+        def prefetch(rows: list[Pointer]) -> None:
+            num_bytes = 2 * self._lanes * _BYTES[self._kind] * len(rows)
+            for _ in range(lines := -(-num_bytes // _CACHE_LINE)):
+                (self._weights + ahead).prefetch()
+                ahead.set(ahead + code.constant(num_bytes // lines, I64).ceil_div(num_passes))
+
+        for done in code.range(0, num_passes):
+            count = (end_token - token).ceil_div(num_passes - done)
+            for block in self._blocks():
+                for tokens in code.cases(count, range(1, _TILE_TOKENS + 1)):
+                    rows = range(self._tile_rows(tokens))
+                    for first in code.range(0, whole, len(rows)):
+                        self._tile(first, rows, token, tokens, block, prefetch)
+                for first in code.range(whole, num_rows):
+                    for one in code.range(token, token + count):
+                        self._tile(first, range(1), one, 1, block, prefetch)
+            token += count
+
+    def _tile_rows(self, num_tokens: int) -> int:
         # Registers that are not for sums. For NEON, LLVM loads both halves of the operands at once.
-        spare = 6 if code.target.is_x86 else 16
-        for start in code.range(0, self._columns, block):
-            size = (self._columns - start).min(block)
-            for tokens in code.cases(count, range(1, _TILE_TOKENS + 1)):
-                rows = _TILE_ROWS if _TILE_ROWS * tokens + spare <= code.target.registers else _TILE_ROWS // 2
-                for row in code.range(0, whole, rows):
-                    self._tile(address + row * self._row_bytes, rows, token, tokens, start, size, out + row)
-            for row in code.range(whole, num_rows):
-                for one in code.range(token, token + count):
-                    self._tile(address + row * self._row_bytes, 1, one, 1, start, size, out + row)
-            address += size * _BYTES[self._kind] + (2 * self._lanes if self._kind == "int8" else 0)
+        target = self._code.target
+        spare = 6 if target.is_x86 else 16
+        return _TILE_ROWS if _TILE_ROWS * num_tokens + spare <= target.registers else _TILE_ROWS // 2
+
+    def _blocks(self) -> Iterator[_Block]:
+        offset, most = self._code.zeros(I64), self._op.block_columns
+        for start in self._code.range(0, self._columns, most):
+            size = (self._columns - start).min(most)
+            yield _Block(start, size, offset.get())
+            offset += size * _BYTES[self._kind] + (2 * self._lanes if self._kind == "int8" else 0)
 
     def _tile(
         self,
-        address: Value,
-        num_rows: int,
+        first_row: Value,
+        row_offsets: range,
         token: Value,
         num_tokens: int,
-        start: Value,
-        size: Value,
-        out: Pointer,
+        block: _Block,
+        prefetch: Callable[[list[Pointer]], None],
     ) -> None:
-        """Add the products of `size` columns from `start` to `out`."""
-        code, lanes, is_int8 = self._code, self._lanes, self._kind == "int8"
-        rows = [(address + self._row_bytes * row).pointer(I8) for row in range(num_rows)]
+        """Add a block's products to the outputs. `prefetch` is given where each row is being read."""
+        code, lanes, is_int8, start = self._code, self._lanes, self._kind == "int8", block.start
+        rows = [self._weights + (first_row + row) * self._row_bytes + block.offset for row in row_offsets]
         inputs = [_packed_row(self._op, self._columns, token + one) for one in range(num_tokens)]
         sums = [[code.zeros(I32 if is_int8 else F32, lanes) for _ in rows] for _ in inputs]
-        num_bytes = 2 * lanes * _BYTES[self._kind] * num_rows
-        lines = -(-num_bytes // _CACHE_LINE)
-        stride = code.constant(num_bytes // lines, I64).ceil_div(self._num_passes)
-        for at in code.range(0, size, 2 * lanes):
-            for _ in range(lines):
-                self._ahead.pointer(I8).prefetch()
-                self._ahead += stride
+        for at in code.range(0, block.size, 2 * lanes):
+            prefetch([row + at * _BYTES[self._kind] for row in rows])
             if is_int8:
                 pairs = [(row + at + 2 * lanes).load(2 * lanes).to(I16) for row in rows]
                 for source, totals in zip(inputs, sums, strict=True):
@@ -279,8 +316,12 @@ class _Tiles:
                 result = _sum_each(scaled) * source[self._columns]
             else:
                 result = _sum_each([*totals])
-            place = out + (token + one) * self._out_stride
-            place.store(place.load(num_rows) + result)
+            out = self._out + (token + one) * self._out_stride + first_row
+            if row_offsets.step == 1:
+                out.store(out.load(len(rows)) + result)
+            else:
+                for lane, row in enumerate(row_offsets):
+                    out[row] += result[lane]
 
     def _widen(self, row: Pointer, at: Value, half: int) -> Value:
         if self._kind == "bfloat16":
