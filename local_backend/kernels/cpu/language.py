@@ -329,6 +329,10 @@ class Code:
         power = ((twos + (2.0**23 + 127)).view(I32) << 23).view(F32)
         return (x < -60.0).select(0.0, series * power)
 
+    def forget_loads(self) -> None:
+        """A compiler barrier: what was read before it is read again after it."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def pause(self) -> None:
         """Tell the processor that this thread is spinning."""
         if self.target.is_x86:

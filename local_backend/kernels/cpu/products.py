@@ -304,6 +304,8 @@ class _Tiles:
                         _add_products(code, total, weights, values)
                 continue
             for half in range(2):
+                if half and code.target.registers == 16:  # or LLVM would spill the weights to keep them
+                    code.forget_loads()
                 widened = [self._widen(row, at, half) for row in rows]
                 for source, totals in zip(inputs, sums, strict=True):
                     values = (source + start + at + half * lanes).load(lanes)
