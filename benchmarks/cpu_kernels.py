@@ -24,7 +24,8 @@ from local_backend.loading import loader
 from local_backend.runners import selection
 
 CONTEXT = 64
-TASK_BYTES, TASK_ROUNDS, SUMS = 1 << 20, 20_000, 12
+TASK_BYTES, TASK_ROUNDS, SUMS = 1_024_000, 20_000, 12
+STREAMS = 4  # a core reads several at once faster than one
 
 
 class Probe(Operation):
@@ -38,9 +39,11 @@ def build(module: Module) -> None:
     with module.function("read", 3) as code:
         op, total = Record(code.arguments[0], Probe), code.zeros(I32, 16)
         start = (op.memory + code.arguments[2] * TASK_BYTES).pointer(I32)
-        for at in code.range(0, TASK_BYTES // 4, 16):
-            (start + at + 1024).prefetch()
-            total += (start + at).load(16)
+        length = TASK_BYTES // 4 // STREAMS
+        for at in code.range(0, length, 16):
+            for stream in range(0, STREAMS * length, length):
+                (start + stream + at + 192).prefetch()
+                total += (start + stream + at).load(16)
         op.sink.pointer(I32).store(total)
     with module.function("multiply", 3) as code:
         op = Record(code.arguments[0], Probe)
