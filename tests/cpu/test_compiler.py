@@ -18,9 +18,16 @@ from local_backend.kernels.cpu.matrix import Linear, Matrix
     "module",
     [(pool.build,), (products.build, "bfloat16"), (products.build, "int8"), (attention.build, 64, 64)],
 )
-def test_the_kernels_compile_for_arm(module):
-    code = compiler.machine_code(Processor("aarch64-unknown-linux-gnu", "generic", "+neon"), *module)
-    assert (code[:4], code[18]) == (b"\x7fELF", 183)  # EM_AARCH64
+@pytest.mark.parametrize(
+    ("target", "elf_machine"),
+    [
+        (Processor("aarch64-unknown-linux-gnu", "generic", "+neon"), 183),
+        (Processor("x86_64-unknown-linux-gnu", "icelake-server", "+avx512bw"), 62),
+    ],
+)
+def test_the_kernels_compile_for_other_processors(target, elf_machine, module):
+    code = compiler.machine_code(target, *module)
+    assert (code[:4], code[18]) == (b"\x7fELF", elf_machine)
 
 
 @pytest.fixture
