@@ -224,8 +224,8 @@ class _Tiles:
     def one_pass(self, token: Value, count: Value) -> None:
         """For a few tokens, which wait for memory.
 
-        A tile's rows lie far apart, so that each is part of a long sequential stream. The processor's
-        prefetcher loses track of short neighbouring rows that are read in turns.
+        A tile's rows lie far apart, so that each is part of a long sequential stream. Reading
+        neighbouring rows in turns takes a quarter longer.
         """
         code = self._code
 
