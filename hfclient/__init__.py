@@ -32,9 +32,10 @@ from hfclient.types.constraints import Choice, Generate, Grammar, Guide, Regex, 
 from hfclient.types.evidence import Evidence
 from hfclient.types.images import Image
 from hfclient.types.quoted import Quoted
-from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, Status, TextGeneration, Token
+from hfclient.types.results import BatchItem, ChatCompletion, Meta, ServerInfo, Status, TextGeneration, Token
+from hfclient.types.retrieval import Embeddings, Ranking
 from hfclient.types.settings import LocalOptions
-from hfclient.types.wire import ChatCompletionChunk
+from hfclient.types.wire import ChatChoice, ChatCompletionChunk, Message, ToolCall, Usage
 
 __all__ = [
     "APIError",
@@ -44,6 +45,7 @@ __all__ = [
     "AuthError",
     "BadRequest",
     "BatchItem",
+    "ChatChoice",
     "ChatCompletion",
     "ChatCompletionChunk",
     "ChatStream",
@@ -52,6 +54,7 @@ __all__ = [
     "ColdStartTimeout",
     "ConnectionFailed",
     "ContextOverflow",
+    "Embeddings",
     "EndpointFailed",
     "EndpointPaused",
     "Evidence",
@@ -61,6 +64,8 @@ __all__ = [
     "HFClientError",
     "Image",
     "LocalOptions",
+    "Message",
+    "Meta",
     "ModelLoading",
     "NotFound",
     "OutputError",
@@ -69,6 +74,7 @@ __all__ = [
     "PaymentRequired",
     "ProtocolError",
     "Quoted",
+    "Ranking",
     "RateLimited",
     "Regex",
     "RequestTimeout",
@@ -80,7 +86,9 @@ __all__ = [
     "TextGeneration",
     "TextStream",
     "Token",
+    "ToolCall",
     "Unsupported",
+    "Usage",
     "UsageError",
     "Write",
     "check_schema",

@@ -20,7 +20,7 @@ from hfclient.types.evidence import Findings
 from hfclient.types.request import Request
 from hfclient.types.results import Meta, ServerInfo, Status, StatusKind, Token
 from hfclient.types.settings import LocalOptions, Settings
-from hfclient.types.wire import ChatCompletionChunk
+from hfclient.types.wire import ChatCompletionChunk, Usage
 
 if TYPE_CHECKING:
     from hfclient.backends.http.transport.transports import Transport
@@ -161,6 +161,10 @@ class Event:
     """A fast path: may be set if the chunk adds nothing but this text to the first choice."""
     findings: dict[int, Findings] | None = None
     """Of the choices that end here."""
+    vectors: list[list[float]] | None = None
+    """For the first of the request's `texts`: as many as the backend takes at once."""
+    scores: list[float] | None = None
+    """Likewise, from 0 to 1."""
 
     @property
     def text(self) -> str:
@@ -215,6 +219,34 @@ class WrapperReply:
 
     async def close(self) -> None:
         await self.inner.close()
+
+
+class WholeReply:
+    """The answer to a request that generates nothing: one event, whose chunk has only the model and usage."""
+
+    def __init__(
+        self,
+        meta: Meta,
+        model: str | None,
+        tokens: int | None,
+        *,
+        vectors: list[list[float]] | None = None,
+        scores: list[float] | None = None,
+    ) -> None:
+        self.meta = meta
+        chunk = ChatCompletionChunk(
+            id="", created=0, model=model or "", object="chat.completion.chunk", choices=[]
+        )
+        if tokens is not None:
+            chunk.usage = Usage(prompt_tokens=tokens, completion_tokens=0, total_tokens=tokens)
+        self._event: Event | None = Event(chunk, vectors=vectors, scores=scores)
+
+    async def read(self) -> Event | None:
+        event, self._event = self._event, None
+        return event
+
+    async def close(self) -> None:
+        self._event = None
 
 
 class BackendInfo(NamedTuple):
@@ -314,3 +346,15 @@ class WrapperBackend(Backend):
         other = copy.copy(self)
         other.inner = inner
         return other
+
+
+async def read_whole(backend: Backend, request: Request, context: CallContext) -> tuple[Event, Meta]:
+    """Run a request whose answer is a `WholeReply`."""
+    reply = await backend.run(request, context)
+    try:
+        event = await reply.read()
+        assert event is not None
+        await reply.read()  # its end, which wrappers count as a success
+        return event, reply.meta
+    finally:
+        await reply.close()

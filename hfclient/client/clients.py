@@ -10,11 +10,13 @@ from typing_extensions import TypeForm
 
 from hfclient.backends.runtimes import AsyncRuntime, SyncRuntime, run_sync
 from hfclient.batch.job import BatchJob
+from hfclient.client import counting, retrieval
 from hfclient.client.base import BaseClient
 from hfclient.client.streams import AsyncChatStream, AsyncTextStream, ChatStream, TextStream, chunks, texts
 from hfclient.types.constraints import OtherFormat
 from hfclient.types.request import BatchParams, Messages, Params
 from hfclient.types.results import BatchItem, ChatCompletion, ServerInfo, T, TextGeneration
+from hfclient.types.retrieval import Embeddings, Ranking
 
 if TYPE_CHECKING:
     from hfclient.batch.iterators import AsyncBatch
@@ -117,6 +119,24 @@ class Client(BaseClient):
 
         job = BatchJob(self._handle, response_format, params, concurrency, checkpoint, progress)
         return iterate(job, conversations)
+
+    def embed(
+        self, texts: str | Iterable[str], *, dimensions: int | None = None, truncate: bool = False
+    ) -> Embeddings:
+        """A vector for each text, in order. A text that is too long raises, unless `truncate` is set."""
+        return run_sync(retrieval.embed(self._handle, texts, dimensions=dimensions, truncate=truncate))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> Ranking:
+        """Score each document against the query, and keep the `top_n` best."""
+        return run_sync(retrieval.rerank(self._handle, query, documents, top_n=top_n, truncate=truncate))
+
+    def count_tokens(
+        self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
+    ) -> int:
+        """The length of the prompt that `chat` would make of the same arguments."""
+        return run_sync(counting.count_tokens(self._handle, messages, response_format, params))
 
     def wait_until_ready(self) -> ServerInfo:
         """Wake the endpoint, or load the local model, within `cold_start_timeout`."""
@@ -231,6 +251,24 @@ class AsyncClient(BaseClient):
 
         job = BatchJob(self._handle, response_format, params, concurrency, checkpoint, progress)
         return AsyncBatch(job, conversations)
+
+    async def embed(
+        self, texts: str | Iterable[str], *, dimensions: int | None = None, truncate: bool = False
+    ) -> Embeddings:
+        """A vector for each text, in order. A text that is too long raises, unless `truncate` is set."""
+        return await retrieval.embed(self._handle, texts, dimensions=dimensions, truncate=truncate)
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> Ranking:
+        """Score each document against the query, and keep the `top_n` best."""
+        return await retrieval.rerank(self._handle, query, documents, top_n=top_n, truncate=truncate)
+
+    async def count_tokens(
+        self, messages: Messages, *, response_format: object = None, **params: Unpack[Params]
+    ) -> int:
+        """The length of the prompt that `chat` would make of the same arguments."""
+        return await counting.count_tokens(self._handle, messages, response_format, params)
 
     async def wait_until_ready(self) -> ServerInfo:
         """Wake the endpoint, or load the local model, within `cold_start_timeout`."""

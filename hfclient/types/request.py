@@ -12,7 +12,7 @@ from hfclient.types.wire import Message
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any] | Message]
 ExampleInput: TypeAlias = str | Image | Sequence[str | Image]
-Task = Literal["chat", "completion"]
+Task = Literal["chat", "completion", "count", "embedding", "rerank"]
 PREFIX_KEYS = ("prefix", "partial")
 """How providers mark a last assistant message that is to be continued."""
 SAMPLING_KEYS = (
@@ -67,7 +67,11 @@ class BatchParams(Params, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What a backend is asked: a chat of `messages`, or the completion of `prompt`."""
+    """What a backend is asked.
+
+    That is a chat of `messages` or the count of its tokens, the completion of `prompt`, a vector for each
+    of `texts`, or their scores against `prompt`.
+    """
 
     task: Task
     messages: list[dict[str, Any]] | None = None
@@ -91,6 +95,10 @@ class Request:
     closes: bool = False
     """`on_limit="close"`."""
     confidence: bool = False
+    texts: tuple[str, ...] = ()
+    dimensions: int | None = None
+    truncate: bool = False
+    """A text that is too long for the model loses its end, and does not raise."""
 
     @property
     def has_pictures(self) -> bool:
