@@ -58,6 +58,11 @@ def summary(error: HFClientError) -> str:
     return error._summary or str(error)
 
 
+def install_hint(extra: str) -> str:
+    """The package is not on PyPI, where its bare name could fetch a stranger's."""
+    return f'In your clone of hfclient, run: pip install ".[{extra}]"'
+
+
 class UsageError(HFClientError):
     """The call was wrong before anything was sent."""
 

@@ -11,7 +11,7 @@ from hfclient.backends.base import Backend, BackendInfo, CallContext, Runtime
 from hfclient.backends.fallback import FallbackBackend, Route
 from hfclient.client.call import Call
 from hfclient.client.parameters import Arguments
-from hfclient.errors import Unsupported
+from hfclient.errors import Unsupported, install_hint
 from hfclient.types.results import ServerInfo, Status
 from hfclient.types.settings import Settings
 
@@ -92,6 +92,6 @@ def load_tracing() -> Callable[[ClientHandle, Arguments | Callable[[], Arguments
         raise Unsupported(
             "Tracing needs opentelemetry-api.",
             code="otel_extra_missing",
-            hint='In a clone, install the extra: pip install ".[otel]".',
+            hint=install_hint("otel"),
         ) from None
     return TracedCall

@@ -44,6 +44,8 @@ class Params(TypedDict, total=False):
     validation_retries: int | None
     tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
     tool_choice: str | Callable[..., Any] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     extra_body: Mapping[str, Any] | None
     grammar: object
