@@ -165,6 +165,8 @@ class Event:
     """For the first of the request's `texts`: as many as the backend takes at once."""
     scores: list[float] | None = None
     """Likewise, from 0 to 1."""
+    token_ids: list[int] | None = None
+    """Of a prompt that was counted, where the backend gives them."""
 
     @property
     def text(self) -> str:
@@ -232,6 +234,7 @@ class WholeReply:
         *,
         vectors: list[list[float]] | None = None,
         scores: list[float] | None = None,
+        token_ids: list[int] | None = None,
     ) -> None:
         self.meta = meta
         chunk = ChatCompletionChunk(
@@ -239,7 +242,7 @@ class WholeReply:
         )
         if tokens is not None:
             chunk.usage = Usage(prompt_tokens=tokens, completion_tokens=0, total_tokens=tokens)
-        self._event: Event | None = Event(chunk, vectors=vectors, scores=scores)
+        self._event: Event | None = Event(chunk, vectors=vectors, scores=scores, token_ids=token_ids)
 
     async def read(self) -> Event | None:
         event, self._event = self._event, None

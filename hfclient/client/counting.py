@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from hfclient.backends.base import read_whole
+from hfclient.backends.base import Event, read_whole
 from hfclient.backends.runtimes import offload
 from hfclient.client.defaults import with_defaults
 from hfclient.client.handle import ClientHandle
@@ -22,10 +22,15 @@ async def count_tokens(
 
 
 async def count_prompt(handle: ClientHandle, check: Callable[[], Arguments]) -> int:
+    usage = (await tokenize(handle, check)).chunk.usage
+    assert usage is not None
+    return usage.prompt_tokens
+
+
+async def tokenize(handle: ClientHandle, check: Callable[[], Arguments]) -> Event:
     """No fallback is asked: its tokenizer and template would give another number."""
     context = handle.new_context()
     arguments = await offload(context.runtime, check, context)
     request = dataclasses.replace(arguments.request, task="count", stream=False)
     event, _ = await read_whole(handle.backend, request, context)
-    assert event.chunk.usage is not None
-    return event.chunk.usage.prompt_tokens
+    return event
