@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from hfclient.client.keywords import check_keywords
-from hfclient.client.parameters import check_call, check_param, only_one
+from hfclient.client.parameters import CHAT_ONLY, check_call, check_param, only_one
 from hfclient.client.prompting import check_examples
 from hfclient.errors import UsageError
 from hfclient.types.request import SAMPLING_KEYS, Params
@@ -16,7 +16,6 @@ _ALIASES = {
     "grammar": "response_format",
 }
 _MERGED = ("extra_body", "chat_template_kwargs")
-_CHAT_ONLY = ("tools", "tool_choice", "examples", "chat_template_kwargs")
 # These are checked with each call, against its format, its tools and its text.
 _CHECKED_LATER = ("response_format", "tools", "tool_choice", "examples")
 
@@ -45,7 +44,7 @@ def with_defaults(
     """A call's format and keywords, with the defaults that it leaves unset and that its method can take."""
     given: dict[str, Any] = dict(params)
     own = _under_first_names({**given, "response_format": response_format})
-    skipped = set() if method.startswith("chat") else set(_CHAT_ONLY)
+    skipped = set() if method.startswith("chat") else {*CHAT_ONLY, "tool_choice"}
     if method != "chat":
         skipped.add("validation_retries")
     if own.get("logprobs") is False:

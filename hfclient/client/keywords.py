@@ -38,7 +38,7 @@ _RENAMED = {
     for name in names.split()
 }
 _SERVER_FIELDS = """
-    reasoning_effort reasoning thinking verbosity parallel_tool_calls user metadata store service_tier
+    reasoning thinking verbosity user metadata store service_tier
     prediction modalities audio web_search_options prompt_cache_key prompt_cache_retention safety_identifier
     best_of echo suffix typical_p truncate watermark min_tokens ignore_eos stop_token_ids length_penalty
     skip_special_tokens keep_alive
@@ -53,7 +53,9 @@ _CALL_ADVICE = {
     "do_sample": "Use temperature: 0 is greedy, and more samples.",
     "return_full_text": "Drop it: .text never includes the prompt.",
     "system": 'Make it the first message: {"role": "system", "content": ...}.',
-    "enable_thinking": 'Pass chat_template_kwargs={"enable_thinking": ...}.',
+    "enable_thinking": 'Pass reasoning_effort="none", or chat_template_kwargs={"enable_thinking": ...}.',
+    "think": 'Pass reasoning_effort: "none", "low", "medium" or "high".',
+    "disable_parallel_tool_use": "Pass parallel_tool_calls=False.",
     "continue_final_message": 'Give the last assistant message "prefix": True.',
     "add_generation_prompt": 'To continue the last assistant message, give it "prefix": True.',
     "structured_outputs": "Pass a schema, Regex(...), Choice(...) or Grammar(...) as response_format.",

@@ -13,6 +13,7 @@ from hfclient.client.prompting import Prompting, check_examples, last_user_text
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
 from hfclient.limits import Limit, abridge, check_size
+from hfclient.structured.effort import LEVELS
 from hfclient.structured.formats import Format, resolve_format
 from hfclient.structured.tools import ToolSet
 from hfclient.types.request import PREFIX_KEYS, Params, Request
@@ -26,6 +27,7 @@ STOP_CHARACTERS = Limit(100_000, "characters", "Stop at shorter strings.")
 LOGIT_BIAS = Limit(300_000, "tokens", "To allow only certain answers, use Choice or Regex.")
 
 DEFAULT_EXAMPLES = 5
+CHAT_ONLY = ("chat_template_kwargs", "reasoning_effort", "tools", "parallel_tool_calls", "examples")
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
@@ -125,17 +127,16 @@ def split_call(method: str, source: Any, response_format: Any, keywords: Params)
             code="needs_chat",
             hint="For a list of messages, use chat().",
         )
-    for name, value in (
-        ("chat_template_kwargs", params.get("chat_template_kwargs")),
-        ("tools", tools),
-        ("examples", examples),
-    ):
-        if not is_chat and value:
+    settings_given = {**params, "tools": tools or None, "examples": examples or None}
+    for name in CHAT_ONLY:
+        if not is_chat and settings_given.get(name) not in (None, {}):
             raise UsageError(
                 f"{method}() applies no chat template.",
                 code="needs_chat",
                 hint=f"Drop {name}, or use chat().",
             )
+    if not (tools or params.get("extra_body", {}).get("tools")):  # OpenAI refuses it without tools
+        params.pop("parallel_tool_calls", None)
     request = Request(
         task="chat" if is_chat else "completion",
         prompt="" if is_chat else plain_json("prompt", source),
@@ -203,11 +204,26 @@ def check_param(name: str, value: Any) -> Any:
         if not isinstance(value, bool):
             raise UsageError("logprobs must be True or False. The number of alternatives is top_logprobs.")
         return value
+    if name == "parallel_tool_calls":
+        return check_flag(name, value)
+    if name == "reasoning_effort":
+        return _effort(value)
     if not isinstance(value, Mapping):
         raise UsageError(f"{name} must be a dict, not {type(value).__name__}.")
     if name == "logit_bias":
         return _logit_bias(value)
     return plain_json(name, value)
+
+
+def _effort(value: object) -> str:
+    """A chat template would take a misspelt level in silence."""
+    if not (isinstance(value, str) and value in LEVELS):
+        raise UsageError(
+            f"reasoning_effort must be one of {', '.join(LEVELS)}; not {abridge(value)}.",
+            code="out_of_range",
+            hint="Pass a level of a server's own in extra_body, or of a template's in chat_template_kwargs.",
+        )
+    return LEVELS[LEVELS.index(value)]  # a plain string, if it was an enum's member
 
 
 def _stops(value: object) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ def validate_result(
             if choice.finish_reason == "length":
                 raise _truncated(arguments, chat, choice) from None
             raise _invalid(arguments, chat, choice, violation) from None
+    _warn_of_reasoning(arguments.request, chat)
     form = arguments.format
     if form is not None and form.validates and not all(c.message.tool_calls for c in chat.choices):
         chat.meta.validated = True
@@ -91,7 +93,12 @@ def _parse_choice(
     # call, more calls may have been cut off.
     if choice.finish_reason == "length" and (message.tool_calls or (form and not form.is_whole(text))):
         raise _truncated(arguments, chat, choice)
-    spans = arguments.tools.check(message.tool_calls or [], source)
+    if (
+        len(calls := message.tool_calls or []) > 1
+        and _setting(arguments.request, "parallel_tool_calls") is False
+    ):
+        raise reject("tool_count", f"it makes {len(calls)} tool calls, and only one is allowed in a turn")
+    spans = arguments.tools.check(calls, source)
     if form and isinstance(form.constraint, Grammar) and not chat.meta.validated:
         _check_grammar(form.constraint, arguments.request, choice)
     if form:
@@ -100,6 +107,20 @@ def _parse_choice(
     quoted = {key: dataclasses.replace(known.get(key, Evidence()), span=span) for key, span in spans.items()}
     is_json = isinstance(form.constraint, JsonSchema) if form else bool(message.tool_calls)
     choice._evidence = Findings({**known, **quoted}, closed, is_json)
+
+
+def _setting(request: Request, name: str) -> object:
+    """The keyword's value, unless `extra_body` replaces it: then the server alone answers for it."""
+    return None if name in request.extra_body else request.params.get(name)
+
+
+def _warn_of_reasoning(request: Request, chat: ChatCompletion[Any]) -> None:
+    """A server does not say whether its model can do without reasoning, so only the answer shows it."""
+    if _setting(request, "reasoning_effort") != "none":
+        return
+    if any((choice.message.reasoning or "").strip() for choice in chat.choices):
+        message = 'The model reasoned despite reasoning_effort="none". Its chat template may have no switch.'
+        warnings.warn(message, stacklevel=1)
 
 
 def _check_grammar(grammar: Grammar, request: Request, choice: ChatChoice) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hfclient.backends.http.protocols.base import NO_EFFECT, PreparedRequest
-from hfclient.backends.http.protocols.constraints import list_unenforced
+from hfclient.backends.http.protocols.constraints import drop_parallel_tool_calls, list_unenforced
 from hfclient.errors import BadRequest
 from hfclient.structured.schema.references import cut_references, inline_references
 from hfclient.structured.schema.traversal import Schema, walk
@@ -39,6 +39,8 @@ _VAGUE = re.compile(
     r"|provider returned error|extra inputs are not permitted)?\W*",
     re.IGNORECASE,
 )
+# An older vLLM or SGLang that knows only three levels. Any other refusal of an effort is the model's own.
+_LISTS_LEVELS = re.compile(r"Input should be \W*low\W+medium\W+or\W+high")
 _FAULTS_SCHEMA = re.compile(r"(invalid|unsupported) (json.)?schema", re.IGNORECASE)
 _FAULTS_KEYWORDS = re.compile(r"unsupported (json.)?schema (field|keyword|feature)s?\W*$", re.IGNORECASE)
 
@@ -70,8 +72,10 @@ class Concessions(NamedTuple):
             schemas = dataclasses.replace(schemas, lacks=lacks)
             server = server._replace(dialect=dataclasses.replace(server.dialect, schemas=schemas))
         prepared = server.encode(request)
-        if self.fields:
-            prepared.body = _without_fields(prepared.body, self.fields - request.extra_body.keys())
+        if fields := self.fields - request.extra_body.keys():
+            if "parallel_tool_calls" in fields:
+                drop_parallel_tool_calls(prepared)
+            prepared.body = _without_fields(prepared.body, fields)
         if self.keywords & {"strict", *_REFERENCES}:
             for field in prepared.body.keys() & {"tools", "response_format"} - request.extra_body.keys():
                 prepared.body[field] = copy.deepcopy(prepared.body[field])  # it may be the request's own
@@ -143,18 +147,21 @@ def _refused_fields(text: str, optional: set[str]) -> frozenset[str]:
     if _VAGUE.fullmatch(text):  # of all that we send, these are the likeliest to be unknown to a server
         return _REASONING_KEYS & optional
     named = _named(text, optional)
+    if "reasoning_effort" in named and _LISTS_LEVELS.search(text):
+        return frozenset({"reasoning_effort"})
     if _REFUSES.search(text):
-        return named
+        return named - {"reasoning_effort"}
     if _FINDS_FAULT.search(text) and not _DEMANDS.search(text):
-        return named & {*_REASONING_KEYS, "reasoning_effort"}
-    return named & {"reasoning_effort"}
+        return named & _REASONING_KEYS
+    return frozenset()
 
 
 def _optional_fields(body: Json) -> set[str]:
     names = {name for name, value in NO_EFFECT.items() if body.get(name) == value}
-    names |= body.keys() & {"stream_options"}
-    for switches in objects_in([body.get("chat_template_kwargs")]):
-        names |= body.keys() & switches.keys() & {"reasoning_effort"}  # the switch says the same
+    names |= body.keys() & {"stream_options", "parallel_tool_calls"}
+    if body.get("reasoning_effort") not in ("low", "medium", "high"):
+        for variables in objects_in([body.get("chat_template_kwargs")]):
+            names |= body.keys() & variables.keys() & {"reasoning_effort"}  # the variable says the same
     if messages := objects_in(body.get("messages")):
         names |= body.keys() & _LIMIT_NAMES.keys()
     for message in messages:

@@ -70,6 +70,12 @@ def fit_tools(prepared: PreparedRequest, server: DetectedServer) -> None:
             list_unenforced(prepared, unenforced)
 
 
+def drop_parallel_tool_calls(prepared: PreparedRequest) -> None:
+    """For a server without the field. Validation still counts the calls."""
+    if prepared.body.pop("parallel_tool_calls", True) is False:
+        list_unenforced(prepared, ["parallel_tool_calls"])
+
+
 def _fit_functions(source: str, support: SchemaSupport) -> str:
     """Each function, with the keywords that are no longer enforced."""
     fitted, length = [], 0

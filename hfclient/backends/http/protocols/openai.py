@@ -58,6 +58,8 @@ def encode(request: Request, server: DetectedServer) -> PreparedRequest:
         body["top_k"] = dialect.top_k_off
     if "tools" in body:
         constraints.fit_tools(prepared, server)
+    if dialect.ignores_parallel_tool_calls:
+        constraints.drop_parallel_tool_calls(prepared)
     if dialect.adapt is not None:
         dialect.adapt(prepared, request, server)
     if request.constraint is not None:

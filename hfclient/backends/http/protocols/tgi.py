@@ -36,7 +36,8 @@ ERROR_PREFIXES = {
 """How the message of each `error_type` begins."""
 # TGI turns presence_penalty into a repetition penalty of 2 more, which is another thing.
 UNSUPPORTED = dict.fromkeys(
-    ("n", "min_p", "presence_penalty", "logit_bias", "chat_template_kwargs"), "needs_local"
+    ("n", "min_p", "presence_penalty", "logit_bias", "chat_template_kwargs", "reasoning_effort"),
+    "needs_local",
 )
 
 

@@ -1,12 +1,11 @@
 """A dialect: the ways in which one kind of server departs from OpenAI's protocol."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hfclient.backends.http.protocols import constraints, openai
+from hfclient.backends.http.protocols import constraints, effort, openai
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.servers.answers import plain_request, read_findings
 from hfclient.backends.http.servers.grammars import check_gbnf, without_unsafe_stops
@@ -52,8 +51,9 @@ class Dialect:
     top_k_off: int = 0
     logprobs_before_mask: bool = False
     """Its log-probabilities are the model's own. Most servers take them after the grammar's mask."""
-    reasoning_effort_only: bool = False
-    """It takes OpenAI's `reasoning_effort`, and may refuse the chat template's switch of that name."""
+    reads_effort: Callable[["DetectedServer"], bool] = lambda server: True
+    """Whether OpenAI's `reasoning_effort` is enough. If not, the chat template's variables are set too."""
+    ignores_parallel_tool_calls: bool = False
     completions_need_limit: bool = True
     continuation: Json | None = None
     """The fields that make it continue a final assistant message, from version `continuation_since`."""
@@ -84,8 +84,10 @@ class DetectedServer(NamedTuple):
         return prepared
 
     def _encode(self, request: Request) -> PreparedRequest:
-        if self.dialect.reasoning_effort_only and "reasoning_effort" in request.params:
-            request = _without_effort_switch(request)
+        if self.dialect.reads_effort(self):
+            request = effort.as_field_alone(request)
+        else:
+            request = effort.as_template_variables(request)
         return self.dialect.native.get(request.task, openai.encode)(request, self)
 
     def gbnf(self, grammar: Grammar) -> str:
@@ -109,14 +111,3 @@ class DetectedServer(NamedTuple):
     def _numbers(self) -> tuple[int, ...]:
         release = re.match(r"v?([0-9]{1,6})\.([0-9]{1,6})\.([0-9]{1,6})", self.version or "")
         return tuple(map(int, release.groups())) if release else ()
-
-
-def _without_effort_switch(request: Request) -> Request:
-    """`hfclient serve` asks for an effort in both spellings, since it cannot tell which backend answers."""
-    params = dict(request.params)
-    switches = dict(params.pop("chat_template_kwargs", {}))
-    if switches.get("reasoning_effort") == params["reasoning_effort"]:
-        del switches["reasoning_effort"]
-    if switches:
-        params["chat_template_kwargs"] = switches
-    return dataclasses.replace(request, params=params)

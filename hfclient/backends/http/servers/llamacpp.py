@@ -15,6 +15,7 @@ from hfclient.backends.http.protocols.constraints import (
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
+from hfclient.structured.effort import warn_no_levels
 from hfclient.structured.grammar.gbnf.syntax import tokenize
 from hfclient.structured.grammar.gbnf.writing import choice_grammar, normalise
 from hfclient.structured.regex.portable import gbnf_string
@@ -39,6 +40,8 @@ _AS_PATTERN = {"*": "{0,}", "+": "{1,}", "?": "{0,1}", '""': "()"}
 _UNFIT_FOR_CLASS = re.compile(r'[^ -~]|["\\\]^]|\A\*\Z')  # and `*` is its own name for other keys
 # A rule is named after its property, and these would take the place of its own rules, `root` for one.
 _TAKEN_NAME = re.compile(r"|(integral|decimal)[^A-Za-z0-9]+part")
+_READS_LEVEL = re.compile(r"reasoning_(effort|strength)")
+_READS_SWITCH = re.compile(r"enable_thinking|(?<![.\w])thinking is (not )?(un)?defined")
 
 
 def _adjust(node: Schema, *, brief: bool) -> list[str]:
@@ -162,6 +165,13 @@ def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) 
             tool for tool in body["tools"] if tool["function"]["name"] == named["function"]["name"]
         ]
         body["tool_choice"] = "required"
+    _check_effort(request.params.get("reasoning_effort", "none"), server.about.get("chat_template"))
+
+
+def _check_effort(effort: str, template: object) -> None:
+    """It shows its template, unless it routes to several models."""
+    if effort != "none" and isinstance(template, str) and not _READS_LEVEL.search(template):
+        warn_no_levels(effort, has_switch=bool(_READS_SWITCH.search(template)))
 
 
 def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
@@ -191,6 +201,7 @@ DIALECT = Dialect(
     about_route="/props",
     version_key="build_info",
     needs_model=False,
+    reads_effort=lambda server: False,  # only recent builds do
     completions_need_limit=False,
     renamed={"repetition_penalty": "repeat_penalty"},
     continuation={"continue_final_message": True, "add_generation_prompt": False},

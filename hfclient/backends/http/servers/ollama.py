@@ -71,7 +71,7 @@ DIALECT = Dialect(
     native={"completion": _encode_completion},
     unsupported=ollama.UNSUPPORTED
     | dict.fromkeys(("top_k", "min_p", "repetition_penalty"), "needs_modelfile"),
-    reasoning_effort_only=True,
+    ignores_parallel_tool_calls=True,
     completions_need_limit=False,
     # It builds grammars with llama.cpp's code, and drops a `$ref` in a tool.
     schemas=dataclasses.replace(llamacpp.SCHEMAS, keeps_tool_definitions=False),

@@ -5,7 +5,7 @@ from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.types.request import Request
 
 # Settings that OpenAI lacks, such as top_k, are common extensions, so an unknown server gets them.
-DIALECT = Dialect(name="openai", reasoning_effort_only=True)
+DIALECT = Dialect(name="openai")
 
 
 def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
@@ -19,6 +19,5 @@ SERVICE = Dialect(
     unsupported=dict.fromkeys(
         ("top_k", "min_p", "repetition_penalty", "chat_template_kwargs"), "needs_local"
     ),
-    reasoning_effort_only=True,
     adapt=_adapt,
 )

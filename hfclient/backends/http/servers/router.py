@@ -34,6 +34,5 @@ DIALECT = Dialect(
     name="router",
     host=HOST,
     matches=lambda model: "providers" in model,
-    reasoning_effort_only=True,
     adapt=_adapt,
 )

@@ -44,6 +44,7 @@ DIALECT = Dialect(
     matches=lambda model: model.get("owned_by") == "sglang",
     about_route="/server_info",
     top_k_off=-1,
+    reads_effort=lambda server: False,  # older versions do not switch thinking by it
     continuation={"continue_final_message": True},
     # It puts a named tool's schema inside another, where its references find nothing.
     schemas=dataclasses.replace(xgrammar.SCHEMAS, keeps_tool_definitions=False),

@@ -51,6 +51,7 @@ def _adjust_pattern(node: Schema, lengths: Mapping[str, int]) -> list[str]:
 def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
     body = prepared.body
     body.setdefault("model", "tgi")  # its name for whatever is loaded
+    body.pop("parallel_tool_calls", None)  # its grammar has room for one call
     tgi.adapt_sampling(prepared, body, server)
     if body.get("temperature") == 0 and server.is_before(2, 0, 2):
         body["temperature"] = 0.01  # 0 is a 422 there

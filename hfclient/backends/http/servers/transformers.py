@@ -40,6 +40,7 @@ def _encode(request: Request, server: DetectedServer) -> PreparedRequest:
     if config:
         extra_body["generation_config"] = json.dumps(config)
     params.pop("top_logprobs", None)
+    params.pop("reasoning_effort", None)  # it is among the template's variables
     if not params.get("logprobs"):
         params.pop("logprobs", None)
     # It would apply frequency_penalty as a repetition penalty of 1 more, which is another thing.
@@ -160,6 +161,8 @@ DIALECT = Dialect(
     matches=_matches,
     native={"chat": _encode, "completion": _encode},
     unsupported={"n": "needs_local"},
+    reads_effort=lambda server: False,
+    ignores_parallel_tool_calls=True,
     completions_need_limit=False,
     schemas=SchemaSupport(fits_tools=False),  # a tool's schema only goes into the prompt
     adapt=_adapt,

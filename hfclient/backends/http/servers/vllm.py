@@ -61,6 +61,8 @@ DIALECT = Dialect(
     matches=lambda model: model.get("owned_by") == "vllm",
     about_route="/version",
     top_k_off=-1,  # older versions refuse 0
+    # Older versions may not switch thinking by it. With a Mistral tokenizer, variables are refused.
+    reads_effort=lambda server: server.is_at_least(0, 33),
     continuation={"continue_final_message": True, "add_generation_prompt": False},
     schemas=xgrammar.SCHEMAS,
     adapt=_adapt,
