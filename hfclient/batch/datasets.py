@@ -10,12 +10,12 @@ from typing import Any, TypeVar, Unpack, cast
 
 import pydantic_core
 
-from hfclient.batch.job import check_shared_settings
+from hfclient.batch.job import check_shared_settings, check_system
 from hfclient.client.base import get_handle
 from hfclient.client.clients import Client
 from hfclient.client.defaults import with_defaults
 from hfclient.client.prompting import check_examples
-from hfclient.errors import HFClientError, Unsupported, UsageError
+from hfclient.errors import HFClientError, Unsupported, UsageError, install_hint
 from hfclient.types.request import Messages, Params
 from hfclient.types.results import ChatCompletion
 from hfclient.types.settings import check_range
@@ -29,6 +29,8 @@ def map_dataset(
     make_client: Callable[[], Client],
     *,
     prompt: str | Callable[[dict[str, Any]], Messages] = "prompt",
+    template: str | None = None,
+    system: str | None = None,
     response_format: object = None,
     prefix: str = "",
     actors: int = 1,
@@ -41,13 +43,12 @@ def map_dataset(
     """Add the columns `text`, `parsed` (as JSON) and `error` to a Ray Dataset, their names after `prefix`.
 
     Each actor calls `make_client` once. `prompt` is a column's name, or makes a conversation from a row.
+    `template` may stand in its place, as in `batch`.
     """
     try:
         import ray.data
     except ImportError:
-        raise Unsupported(
-            "map_dataset() needs Ray.", hint='Install the extra: pip install "hfclient[ray]".'
-        ) from None
+        raise Unsupported("map_dataset() needs Ray.", hint=install_hint("ray")) from None
     if not isinstance(dataset, ray.data.Dataset):
         raise UsageError(f"map_dataset() takes a ray.data.Dataset, not {type(dataset).__name__}.")
     if not callable(make_client):
@@ -56,6 +57,10 @@ def map_dataset(
         )
     if not (isinstance(prompt, str) or callable(prompt)):
         raise UsageError("prompt must be the name of a column, or a function that takes a row.")
+    from hfclient.batch.source import check_template  # here, to keep `import hfclient` quick
+
+    if check_template(template).text and prompt != "prompt":
+        raise UsageError("prompt and template both say what a row's prompt is.", hint="Pass only one.")
     if taken := {"checkpoint", "progress"} & params.keys():
         raise TypeError(
             f"map_dataset() takes no {min(taken)!r}: Ray recovers rows and shows progress itself."
@@ -66,6 +71,7 @@ def map_dataset(
     if concurrency is not None:
         check_range("concurrency", concurrency)
     keywords = {**params, "response_format": response_format, "concurrency": concurrency}
+    keywords |= {"template": template, "system": check_system(system)}
     mapped = dataset.map_batches(
         Answer,
         fn_constructor_args=(make_client, prompt, prefix, keywords),
@@ -97,11 +103,8 @@ class Answer:
             raise UsageError(
                 f"The dataset already has a column {taken[0]!r}.", hint='Pass prefix="answer_", say.'
             )
-        conversations = self._conversations(table)
-        good = [one for one in conversations if not isinstance(one, HFClientError)]
-        items = self._get_client().batch(good, progress=False, **self.keywords)
-        outcomes = iter([item.result or item.error for item in items])
-        rows = [_cells(one if isinstance(one, HFClientError) else next(outcomes)) for one in conversations]
+        items = self._get_client().batch(self._conversations(table), progress=False, **self.keywords)
+        rows = [_cells(item.result or item.error) for item in items]
         for name, column in zip(names, self._columns, strict=True):
             cells = [row.get(column) for row in rows]
             # Typed, or a block in which nothing failed would differ from the others.
@@ -112,7 +115,8 @@ class Answer:
     def _columns(self) -> list[str]:
         """Only an actor knows them, since its client's defaults may ask for evidence or closing."""
         defaults = get_handle(self._get_client()).settings.defaults
-        params = cast(Params, {key: value for key, value in self.keywords.items() if key != "concurrency"})
+        own = ("concurrency", "template", "system")
+        params = cast(Params, {key: value for key, value in self.keywords.items() if key not in own})
         response_format = self.keywords.get("response_format")
         request = check_shared_settings(*with_defaults(defaults, "chat", response_format, params)).request
         columns = ["text", "parsed", "error"]
@@ -129,15 +133,17 @@ class Answer:
         self._client = client
         return client
 
-    def _conversations(self, table: Any) -> list[Any]:
+    def _conversations(self, table: Any) -> Any:
         prompt = self.prompt
+        if self.keywords.get("template") is not None:
+            return table
         if not isinstance(prompt, str):
             return [_conversation(prompt, row) for row in table.to_pylist()]
         if prompt not in table.column_names:
             raise UsageError(
                 f"The dataset has no column {prompt!r}.", hint=f"Pass prompt= one of {table.column_names}."
             )
-        return list(table.column(prompt).to_pylist())
+        return table.column(prompt)
 
 
 def _conversation(make: Callable[[dict[str, Any]], Messages], row: dict[str, Any]) -> object:

@@ -1,11 +1,10 @@
-"""A batch's settings and its conversations, checked before anything is read, opened or sent."""
+"""A batch's settings, checked before anything is read, opened or sent."""
 
 import logging
-import operator
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeGuard, cast
+from typing import Any, Protocol, TypeAlias, cast
 
 from hfclient.client.defaults import with_defaults
 from hfclient.client.handle import ClientHandle
@@ -18,7 +17,17 @@ from hfclient.types.request import BatchParams, Params
 from hfclient.types.settings import check_range
 
 _REMOTE_CONCURRENCY = 16
-END = object()
+
+
+class _Columnar(Protocol):
+    """A table that type checkers do not see as iterable, such as a LazyFrame."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+BatchInput: TypeAlias = Iterable[object] | _Columnar
+"""Conversations, a table, or the dicts or values that fill a template."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +56,8 @@ class BatchJob:
         concurrency: object,
         checkpoint: str | os.PathLike[str] | None,
         progress: bool,
+        template: object = None,
+        system: object = None,
     ) -> None:
         if handle.settings.defaults:
             response_format, params = with_defaults(handle.settings.defaults, "chat", response_format, params)
@@ -66,11 +77,22 @@ class BatchJob:
             raise UsageError(f"checkpoint must be the path of a file, not {checkpoint!r:.100}.")
         self.checkpoint = None if checkpoint is None else os.path.abspath(checkpoint)
         self.progress = progress
+        self.template = template
+        self._system = check_system(system)
 
     def arguments(self, conversation: object) -> Arguments:
         if isinstance(conversation, RowRequest):
             return self._own_arguments(conversation)
+        if isinstance(conversation, UsageError):  # a row of which no conversation could be made
+            raise conversation
+        if isinstance(conversation, Mapping):
+            hint = 'For rows of fields, pass template="{NAME}". Put a lone message in a list.'
+            raise UsageError("The row is a dict, and not a conversation.", code="invalid_row", hint=hint)
         turns = list_messages(conversation)
+        if self._system:
+            from hfclient.batch.template import with_system  # here, to keep `import hfclient` quick
+
+            turns = with_system(turns, self._system)
         request = with_messages(self.sample.request, turns)
         arguments = self.sample._replace(request=self.sample.prompting.apply(request))
         if self.checkpoint is None:
@@ -88,47 +110,13 @@ class BatchJob:
         return row.arguments(self._shared)._replace(input_digest=key)
 
 
+def check_system(system: object) -> str | None:
+    if not isinstance(system, str | None):
+        raise UsageError(f"system must be the text of the system message, not {type(system).__name__}.")
+    return system
+
+
 def check_shared_settings(response_format: object, params: Params) -> Arguments:
     """Validate the shared settings once, with a dummy conversation."""
     check_keywords("batch", params, [*BatchParams.__annotations__, "response_format"])
     return check_call("chat", "Hi", response_format, params)
-
-
-class BatchSource:
-    """The conversations, read on the caller's own thread or task, which a database cursor may need."""
-
-    def __init__(self, conversations: object, *, may_await: bool) -> None:
-        self._rows: Iterator[object] | AsyncIterator[object]
-        if may_await and isinstance(conversations, AsyncIterable):
-            self._rows = aiter(conversations)
-        elif isinstance(conversations, Iterable) and not _iterates_over_names(conversations):
-            self._rows = iter(conversations)
-        else:
-            raise UsageError(
-                "batch() takes a list or other iterable of conversations, each a string or a list of "
-                f"messages, and not one {type(conversations).__name__}."
-            )
-        self._awaits = may_await and isinstance(self._rows, AsyncIterator)
-        try:
-            self.total = operator.length_hint(conversations) or None
-        except OverflowError:
-            self.total = None
-        self.rereadable: Collection[object] = conversations if _is_collection(conversations) else ()
-        """The conversations, if they can be read twice at no cost."""
-
-    async def read(self) -> object:
-        if self._awaits:
-            return await anext(self._rows, END)  # type: ignore[arg-type]
-        return next(self._rows, END)  # type: ignore[arg-type]
-
-
-def _is_collection(value: object) -> TypeGuard[Collection[object]]:
-    """Not `isinstance(value, Collection)`, which is also true of a `tqdm` that wraps a generator."""
-    declared = isinstance(value, Sequence) or Collection in type(value).__mro__
-    return declared or (isinstance(value, Collection) and hasattr(value, "__array__"))
-
-
-def _iterates_over_names(value: object) -> bool:
-    """A string yields characters, a dict keys and a data frame column names, which are not conversations."""
-    is_frame = hasattr(value, "columns") and hasattr(value, "dtypes")
-    return is_frame or isinstance(value, str | bytes | Mapping)

@@ -17,8 +17,9 @@ from hfclient import errors
 from hfclient.backends.limit import AdaptiveLimiter, LimitBackend, LimiterSlot
 from hfclient.backends.retry import MAX_RETRY_AFTER
 from hfclient.batch.executors import BatchStopped, TaskExecutor, ThreadExecutor
-from hfclient.batch.job import END, BatchJob, BatchSource
+from hfclient.batch.job import BatchJob
 from hfclient.batch.progress import BatchProgress
+from hfclient.batch.source import END, BatchSource
 from hfclient.batch.store import ResultStore
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import Arguments
@@ -58,7 +59,7 @@ class BatchRunner:
 
     def __init__(self, job: BatchJob, conversations: object, *, is_async: bool) -> None:
         self._job = job
-        self._source = BatchSource(conversations, may_await=is_async)
+        self._source = BatchSource(conversations, job.template, may_await=is_async)
         self._executor = TaskExecutor(job.handle.runtime) if is_async else ThreadExecutor(job.handle.runtime)
         self._limiter = AdaptiveLimiter(job.concurrency)
         self._progress = BatchProgress(job, self._source.total, self._limiter)

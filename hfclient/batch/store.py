@@ -1,7 +1,7 @@
 """Saving a job's answers as checkpoint records, and checking that stored records belong to the job."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pydantic
@@ -32,7 +32,7 @@ class ResultStore:
         self._fingerprint: fingerprint.Fingerprint = {}
         self._answering_model: str | None = None
 
-    async def load(self, conversations: Collection[object], on_status: Callable[[Status], object]) -> None:
+    async def load(self, conversations: Iterable[object], on_status: Callable[[Status], object]) -> None:
         """Refuse a checkpoint of another job, as far as that can be known before the input is read."""
         self._fingerprint = fingerprint.fingerprint(self._job, await self._model(on_status))
         header = self._checkpoint.header
@@ -68,7 +68,7 @@ class ResultStore:
     def close(self) -> None:
         self._checkpoint.close()
 
-    def _match_inputs(self, conversations: Collection[object]) -> None:
+    def _match_inputs(self, conversations: Iterable[object]) -> None:
         """Refuse an input that shares no row with the checkpoint: it would all be paid for by mistake."""
         self._checkpoint.scan()
         stored = self._checkpoint.index

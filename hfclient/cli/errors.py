@@ -94,6 +94,10 @@ class CommandError(click.ClickException):
         note(f"hfclient: {self.message}")
 
 
+def missing_extra(name: str, package: str) -> CommandError:
+    return CommandError(f'{name} needs {package}, of the extra "tables". {errors.install_hint("tables")}')
+
+
 def hints_for(local: bool, key_flag: str) -> dict[str, str]:
     """A local model's errors about the Hub keep their own hints."""
     kept = ("not_found", "unauthorized", *_CONNECTION_CODES) if local else ()

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hfclient import Evidence
+from hfclient.batch.cells import to_text
 from hfclient.cli.marks import mark_source
 from hfclient.cli.terminal import note, note_table
-from hfclient.cli.text import to_text
 from hfclient.structured.schema.traversal import pointer_steps
 
 _MAX_OPTIONS = 5

@@ -1,4 +1,4 @@
-"""Reading text and JSON as people save them, and writing JSON back with no number rounded or key lost."""
+"""Reading text and JSON as people save them, with no number rounded or key lost."""
 
 import io
 import json
@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import IO, Any
 
+from hfclient.batch.cells import ExactFloat
+from hfclient.batch.cells import dump_json as dump_json
 from hfclient.cli.errors import CommandError
 from hfclient.cli.terminal import note
 
@@ -25,8 +27,6 @@ _OTHER_FILE_TYPES = {
     b"%PDF-": "a PDF. Extract its text",
     b"{\\rtf": "rich text. Save it as plain text",
 }
-# Some readers of JSON Lines split lines at these too.
-_LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class LineReader:
@@ -107,13 +107,6 @@ def decode(data: bytes, name: str) -> str:
     return "".join(LineReader(io.BytesIO(data), name, None, "Save it as UTF-8."))
 
 
-class ExactFloat(float):
-    """A float that remembers its digits."""
-
-    def __init__(self, literal: str) -> None:
-        self.literal = literal
-
-
 def load_json(text: str, name: str, line: int = 1) -> Any:
     """`line` is where `text` begins in the file. NaN, which pandas writes for a gap, becomes `None`."""
     try:
@@ -128,22 +121,6 @@ def load_json(text: str, name: str, line: int = 1) -> Any:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         where = name if "\n" in text.strip() else f"{name}, line {line}"
         raise CommandError(f"{where}: {cause}.") from None
-
-
-def dump_json(value: Any) -> str:
-    if isinstance(value, ExactFloat):
-        return value.literal
-    if isinstance(value, dict):
-        return "{" + ", ".join([f"{_ENCODE(key)}: {dump_json(item)}" for key, item in value.items()]) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join([dump_json(item) for item in value]) + "]"
-    text = _ENCODE(value).translate(_LINE_SEPARATORS)
-    return "null" if text in ("NaN", "Infinity", "-Infinity") else text
-
-
-def to_text(value: Any) -> str:
-    """A value as it appears in a prompt or a cell."""
-    return value if isinstance(value, str) else "" if value is None else dump_json(value)
 
 
 def _check_depth(value: Any, remaining: int) -> None:
@@ -165,4 +142,3 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 _CONSTANTS = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=ExactFloat, parse_constant=_CONSTANTS.get)
-_ENCODE = json.JSONEncoder(ensure_ascii=False).encode

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 from typing_extensions import TypeForm
 
 from hfclient.backends.runtimes import AsyncRuntime, SyncRuntime, run_sync
-from hfclient.batch.job import BatchJob
+from hfclient.batch.job import BatchInput, BatchJob
 from hfclient.client import counting, retrieval
 from hfclient.client.base import BaseClient
 from hfclient.client.streams import AsyncChatStream, AsyncTextStream, ChatStream, TextStream, chunks, texts
@@ -88,7 +88,7 @@ class Client(BaseClient):
     @overload
     def batch(
         self,
-        conversations: Iterable[Messages],
+        conversations: BatchInput,
         *,
         response_format: TypeForm[T],
         **params: Unpack[BatchParams],
@@ -96,28 +96,33 @@ class Client(BaseClient):
     @overload
     def batch(
         self,
-        conversations: Iterable[Messages],
+        conversations: BatchInput,
         *,
         response_format: OtherFormat[T] = None,
         **params: Unpack[BatchParams],
     ) -> Generator[BatchItem[T], None, None]: ...
     def batch(
         self,
-        conversations: Iterable[Messages],
+        conversations: BatchInput,
         *,
         response_format: object = None,
         concurrency: int | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
+        template: str | None = None,
+        system: str | None = None,
         **params: Unpack[Params],
     ) -> Generator[BatchItem[Any], None, None]:
         """`chat` for each conversation, several at once, in input order. A bad row fails alone.
 
         An error that every row would meet is raised. With `checkpoint`, a rerun skips what is stored.
+        With `template`, such as "Rate: {review}", it takes a table or dicts, and makes each row a prompt.
         """
         from hfclient.batch.iterators import iterate  # here, to keep `import hfclient` quick
 
-        job = BatchJob(self._handle, response_format, params, concurrency, checkpoint, progress)
+        job = BatchJob(
+            self._handle, response_format, params, concurrency, checkpoint, progress, template, system
+        )
         return iterate(job, conversations)
 
     def embed(
@@ -219,7 +224,7 @@ class AsyncClient(BaseClient):
     @overload
     def batch(
         self,
-        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        conversations: BatchInput | AsyncIterable[object],
         *,
         response_format: TypeForm[T],
         **params: Unpack[BatchParams],
@@ -227,29 +232,33 @@ class AsyncClient(BaseClient):
     @overload
     def batch(
         self,
-        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        conversations: BatchInput | AsyncIterable[object],
         *,
         response_format: OtherFormat[T] = None,
         **params: Unpack[BatchParams],
     ) -> AsyncBatch[T]: ...
     def batch(
         self,
-        conversations: Iterable[Messages] | AsyncIterable[Messages],
+        conversations: BatchInput | AsyncIterable[object],
         *,
         response_format: object = None,
         concurrency: int | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
+        template: str | None = None,
+        system: str | None = None,
         **params: Unpack[Params],
     ) -> AsyncBatch[Any]:
         """`chat` for each conversation, several at once, in input order. The call itself is not awaited.
 
         A bad row fails alone, and an error that every row would meet is raised. With `checkpoint`, a
-        rerun asks only for what is missing.
+        rerun asks only for what is missing. With `template`, it takes a table or dicts.
         """
         from hfclient.batch.iterators import AsyncBatch  # here, to keep `import hfclient` quick
 
-        job = BatchJob(self._handle, response_format, params, concurrency, checkpoint, progress)
+        job = BatchJob(
+            self._handle, response_format, params, concurrency, checkpoint, progress, template, system
+        )
         return AsyncBatch(job, conversations)
 
     async def embed(

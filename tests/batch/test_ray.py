@@ -126,7 +126,7 @@ def test_an_actor_checks_the_columns_first_and_raises_a_fatal_error(server):
 def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.data", None)
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(Unsupported, match=r"hfclient\[ray\]"):
+    with pytest.raises(Unsupported, match=r'your clone.*"\.\[ray\]"'):
         map_dataset([], Client)
 
 

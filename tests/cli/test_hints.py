@@ -16,9 +16,13 @@ PYTHON = re.compile(r"\b[a-z_]+=|\w\(\)|(?<= )\.[a-z_]+\b|\b(max_tokens|base_url
 # These settings have no flag, so Python is the only way to follow the advice.
 LOCAL_OPTIONS = re.compile(r"LocalOptions\(.*?\)")
 # Only Python callers can meet these files' errors, or these codes.
-PYTHON_ONLY_FILES = ("hfclient/batch/datasets.py", "hfclient/testing/", "hfclient/backends/http/transport/")
+PYTHON_ONLY_FILES = (
+    *(f"hfclient/batch/{name}.py" for name in ("datasets", "source", "tables")),
+    "hfclient/testing/",
+    "hfclient/backends/http/transport/",
+)
 PYTHON_ONLY_CODES = {
-    *("batch_cancelled", "invalid_tool", "needs_fallback"),
+    *("batch_cancelled", "invalid_row", "invalid_tool", "needs_fallback"),
     *("needs_format", "needs_repair", "tool_called"),
 }
 # These have no code of their own. The second is about the script that trained an adapter.

@@ -12,12 +12,13 @@ import re
 
 import pytest
 
+from hfclient.batch.cells import dump_json
 from hfclient.cli import text as text_module
 from hfclient.cli.errors import CommandError
 from hfclient.cli.rows import json_rows
 from hfclient.cli.rows.reader import read_rows
 from hfclient.cli.rows.template import PromptTemplate
-from hfclient.cli.text import decode, dump_json, load_json
+from hfclient.cli.text import decode, load_json
 
 CSV = 'id,review\n007,"Café, then; tea"\n010,"Two\nlines — ""good"""\n'
 ROWS = [{"id": "007", "review": "Café, then; tea"}, {"id": "010", "review": 'Two\nlines — "good"'}]

@@ -16,10 +16,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from hfclient.batch.cells import dump_json
 from hfclient.cli.errors import CommandError
 from hfclient.cli.rows.reader import read_rows
 from hfclient.cli.rows.template import PromptTemplate
-from hfclient.cli.text import dump_json
 from tests.cli.test_reading import prompt_of
 
 TABLE = [["id", "review"], [1, "Good"], [2, "Loud, but good"]]

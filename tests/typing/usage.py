@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, assert_type
 
 import PIL.Image
+import polars
 from pydantic import BaseModel
 
 from hfclient import (
@@ -98,6 +99,15 @@ async def batches(client: Client, other: AsyncClient) -> None:
     async for point in other.batch(["hi"], response_format=list[Point], concurrency=2):
         assert_type(point, BatchItem[list[Point]])
     client.batch(["hi"], concurrency="many")  # type: ignore[call-overload]
+
+
+async def tables(client: Client, other: AsyncClient, frame: polars.DataFrame) -> None:
+    items = client.batch(frame, template="{text}", system="Be brief.", response_format=Animals)
+    assert_type(next(items), BatchItem[Animals])
+    assert_type(next(client.batch([{"text": 1}], template="{text}")), BatchItem[Any])
+    async for item in other.batch(frame.lazy(), template="{text}", response_format=Point):
+        assert_type(item, BatchItem[Point])
+    client.batch(frame, template=["{text}"])  # type: ignore[call-overload]
 
 
 class Invoice(BaseModel):

@@ -5,16 +5,17 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from hfclient import BatchItem
+from hfclient.batch.cells import to_text
+from hfclient.batch.template import list_columns, normalize_name
 from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.errors import CommandError
 from hfclient.cli.rows.answers import field_of, is_blank, read_answer
-from hfclient.cli.rows.columns import get_field, list_columns, normalize_name
+from hfclient.cli.rows.columns import get_field
 from hfclient.cli.rows.comparison import TwoReadings, is_same
 from hfclient.cli.rows.reader import InputRow
 from hfclient.cli.rows.requests import Requests
 from hfclient.cli.rows.template import PromptTemplate
 from hfclient.cli.terminal import note, note_table, pluralize
-from hfclient.cli.text import to_text
 from hfclient.structured.conversion import check_locale
 
 _Path = tuple[str, ...]

@@ -5,10 +5,11 @@ import contextlib
 import json
 from typing import Any
 
+from hfclient.batch.cells import to_text
+from hfclient.batch.template import normalize_name
 from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.errors import CommandError
-from hfclient.cli.rows.columns import normalize_name
-from hfclient.cli.text import load_json, to_text
+from hfclient.cli.text import load_json
 
 
 def is_blank(cell: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pydantic_core
 
-from hfclient.cli.text import to_text
+from hfclient.batch.cells import to_text
 from hfclient.structured.conversion import Kind, readings
 
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")

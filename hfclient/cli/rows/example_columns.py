@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from hfclient.batch.template import list_columns, normalize_name
 from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.errors import CommandError
 from hfclient.cli.rows.answers import field_of
-from hfclient.cli.rows.columns import list_columns, normalize_name
 from hfclient.cli.rows.template import PromptTemplate
 
 _INPUTS = {

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from hfclient import UsageError
+from hfclient.batch.cells import to_text
 from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.errors import CommandError, with_hint
 from hfclient.cli.rows.answers import field_of, is_blank, read_answer, read_field
@@ -18,7 +19,7 @@ from hfclient.cli.rows.tables import CsvTable
 from hfclient.cli.rows.template import PromptTemplate
 from hfclient.cli.rows.workbook import read_workbook
 from hfclient.cli.terminal import note, pluralize
-from hfclient.cli.text import LineReader, to_text
+from hfclient.cli.text import LineReader
 from hfclient.structured.instructions import text_of
 from hfclient.types.request import ExampleInput
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hfclient.batch.template import normalize_name
 from hfclient.cli.errors import CommandError
-from hfclient.cli.rows.columns import normalize_name
 from hfclient.cli.text import MAX_LINE_LENGTH, LineReader, load_json
 
 _CHUNK = 1 << 16

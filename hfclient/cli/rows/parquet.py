@@ -4,10 +4,10 @@ import base64
 from collections.abc import Iterator
 from typing import IO, Any
 
-from hfclient.cli.errors import CommandError
+from hfclient.batch.cells import arrow_values, plain_value
+from hfclient.cli.errors import CommandError, missing_extra
 from hfclient.cli.rows.columns import WantedColumns
 from hfclient.cli.rows.tables import unique_names
-from hfclient.cli.rows.values import missing_extra, plain_scalar
 from hfclient.cli.terminal import note
 
 _BATCH_ROWS = 128
@@ -30,9 +30,7 @@ def read_parquet(file: IO[bytes], name: str, wanted: WantedColumns) -> Iterator[
             raise CommandError(f"{name} has {wanted.describe_mismatch(names, 'column')}")
         columns = [_ParquetColumn(name, column, wanted.uses(column, names)) for column in names]
         for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
-            # Widened directly, the float32 0.1 would be 0.10000000149011612.
-            arrays = [a.cast("string").cast("double") if a.type == "float" else a for a in batch.columns]
-            for values in zip(*(array.to_pylist() for array in arrays), strict=True):
+            for values in zip(*map(arrow_values, batch.columns), strict=True):
                 number += 1
                 cells = zip(columns, values, strict=True)
                 yield f"row {number}", {column.name: column.convert(value, number) for column, value in cells}
@@ -53,22 +51,10 @@ class _ParquetColumn:
         self._has_binary = False
 
     def convert(self, value: Any, row: int) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], tuple):  # a map
-            value = dict(value)
-        if isinstance(value, dict):
-            # A struct has every field that any row has, with null for those that this row lacks.
-            given = [(key, item) for key, item in value.items() if item is not None or not self._is_sent]
-            return {str(self.convert(key, row)): self.convert(item, row) for key, item in given}
-        if isinstance(value, list):
-            return [self.convert(item, row) for item in value]
-        return self._text(value, row) if isinstance(value, bytes) else plain_scalar(value)
+        return plain_value(value, lambda data: self._binary(data, row), drop_nulls=self._is_sent)
 
-    def _text(self, value: bytes, row: int) -> str:
-        """Older writers store strings as bare bytes."""
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            problem = f'{self._file}, row {row}: "{self.name}" holds bytes that are not UTF-8 text'
+    def _binary(self, value: bytes, row: int) -> str:
+        problem = f'{self._file}, row {row}: "{self.name}" holds bytes that are not UTF-8 text'
         if self._is_sent:
             raise CommandError(f"{problem}. Store it as a string.")
         if not self._has_binary:

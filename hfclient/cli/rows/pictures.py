@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hfclient import Image
+from hfclient.batch.template import Placeholders
 from hfclient.cli.errors import CommandError
 from hfclient.cli.rows.columns import get_field
-from hfclient.cli.rows.placeholders import Placeholders
 from hfclient.types.images import as_part
 
 

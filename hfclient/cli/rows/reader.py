@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
+from hfclient.batch.template import SYSTEM_FIELDS, normalize_name
 from hfclient.cli.errors import CommandError
 from hfclient.cli.files import temporary_file
-from hfclient.cli.rows.columns import normalize_name
 from hfclient.cli.rows.json_rows import read_json
 from hfclient.cli.rows.parquet import read_parquet
 from hfclient.cli.rows.tables import CsvTable
-from hfclient.cli.rows.template import SYSTEM_FIELDS, PromptTemplate
+from hfclient.cli.rows.template import PromptTemplate
 from hfclient.cli.rows.workbook import read_workbook
 from hfclient.cli.terminal import note
 from hfclient.cli.text import START_LENGTH, LineReader

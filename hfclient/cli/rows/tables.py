@@ -11,8 +11,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from hfclient.batch.template import normalize_name
 from hfclient.cli.errors import CommandError
-from hfclient.cli.rows.columns import NoHeader, WantedColumns, normalize_name
+from hfclient.cli.rows.columns import NoHeader, WantedColumns
 from hfclient.cli.terminal import note, pluralize
 from hfclient.cli.text import MAX_LINE_LENGTH, LineReader
 

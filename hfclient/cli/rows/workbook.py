@@ -11,12 +11,11 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
-from hfclient.cli.errors import CommandError, format_error
+from hfclient.batch.cells import plain_scalar, to_text
+from hfclient.cli.errors import CommandError, format_error, missing_extra
 from hfclient.cli.rows.columns import NoHeader, WantedColumns
 from hfclient.cli.rows.tables import MAX_HEADER_LINE, unique_names
-from hfclient.cli.rows.values import missing_extra, plain_scalar
 from hfclient.cli.terminal import note, pluralize
-from hfclient.cli.text import to_text
 
 _OTHER_ARCHIVES = {
     "content.xml": "an OpenDocument file (.ods). Save it as .xlsx or CSV",

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hfclient.batch.cells import dump_json, to_text
 from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.terminal import note
-from hfclient.cli.text import dump_json, to_text
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
