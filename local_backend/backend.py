@@ -16,7 +16,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from hfclient.backends.base import (
     AnswerRejected,
@@ -26,14 +26,15 @@ from hfclient.backends.base import (
     CallContext,
     Event,
     Runtime,
+    WholeReply,
 )
 from hfclient.backends.runtimes import offload
-from hfclient.errors import ColdStartTimeout, ModelLoading, Unsupported, UsageError
+from hfclient.errors import ColdStartTimeout, ModelLoading, Unsupported, UsageError, install_hint
 from hfclient.forks import current_process, fork_safe_lock, inherited_error
 from hfclient.isolation import expect_delay
 from hfclient.types import wire
 from hfclient.types.constraints import Grammar
-from hfclient.types.request import Request
+from hfclient.types.request import Request, Task
 from hfclient.types.results import Meta, ServerInfo
 from hfclient.types.settings import LocalOptions
 from local_backend.activity import ACTIVITY
@@ -42,6 +43,7 @@ from local_backend.engine.thread import EngineThread
 
 if TYPE_CHECKING:
     from local_backend.chat.parser import ParsedDelta, ToolCallFragment
+    from local_backend.encoders.model import LoadedEncoder
     from local_backend.engine.loaded_model import LoadedModel, RequestGroup
     from local_backend.engine.request import EngineRequest
 
@@ -59,8 +61,7 @@ class LocalBackend(Backend):
             raise Unsupported(
                 f'backend="local" needs {", ".join(missing)}.',
                 code="local_extra_missing",
-                hint='Install the extra: pip install "hfclient[local]", '
-                'or in a clone, pip install ".[local]".',
+                hint=install_hint("local"),
             )
         self._name = model
         self._options = options
@@ -75,7 +76,7 @@ class LocalBackend(Backend):
         return BackendInfo(f"{self._name} in this process", self._name, self._options, context_length)
 
     async def ready(self, context: CallContext) -> ServerInfo:
-        await self._load(context)
+        await self._load(context, None)
         return ServerInfo("local", self._name, importlib.metadata.version("transformers"))
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
@@ -83,7 +84,39 @@ class LocalBackend(Backend):
             raise Unsupported(
                 "extra_body is for servers.", hint="Locally, pass settings by their own keywords."
             )
-        thread, model = await self._load(context)
+        thread, model = await self._load(context, request.task)
+        if request.task == "count":
+            ids = await _compute(context, functools.partial(model.count, request))
+            return WholeReply(Meta(self.info.name), self._name, len(ids), token_ids=ids)
+        # `_load` has checked that the model is of the kind that the task needs.
+        if request.task in ("embedding", "rerank"):
+            return await self._encode(thread, cast("LoadedEncoder", model), request, context)
+        return await self._generate(thread, cast("LoadedModel", model), request, context)
+
+    async def _encode(
+        self, thread: EngineThread, model: LoadedEncoder, request: Request, context: CallContext
+    ) -> BackendReply:
+        work = await _compute(context, functools.partial(model.prepare, request))
+        began, timeout = time.monotonic(), context.next_timeout()
+        try:
+            with ACTIVITY.computing():
+                thread.submit([work])
+                # Any step of the engine counts as progress, as it does for a reply.
+                while not await context.runtime.wait(work.done, timeout):
+                    idle = time.monotonic() - max(began, model.engine.last_step_time)
+                    timeout = context.next_timeout(idle=idle)
+        finally:
+            work.finished = True
+        if work.error is not None:
+            raise work.error
+        meta = Meta(self.info.name)
+        if request.task == "rerank":
+            return WholeReply(meta, self._name, work.prompt_tokens, scores=work.results)
+        return WholeReply(meta, self._name, work.prompt_tokens, vectors=work.results)
+
+    async def _generate(
+        self, thread: EngineThread, model: LoadedModel, request: Request, context: CallContext
+    ) -> BackendReply:
         # The editor must see a loop, or a passage that gives way to null, as it happens.
         outputs = OutputQueue(streamed=request.stream or request.closes or request.has_quotes)
         group = await _compute(context, functools.partial(model.prepare, request, outputs.put))
@@ -107,7 +140,7 @@ class LocalBackend(Backend):
             thread.request_stop()
             await runtime.compute(thread.stop)
 
-    def _start(self, token: str | None) -> EngineThread:
+    def _start(self, token: str | None, task: Task | None) -> EngineThread:
         with self._lock:
             if self._closed:
                 raise UsageError("This client is closed.", hint="Make a new one.")
@@ -116,19 +149,23 @@ class LocalBackend(Backend):
                 raise inherited_error("This client's engine", "Make a client in each process.")
             # A load that failed is tried again by the next call.
             if self._thread is None or self._thread.failure is not None:
-                self._thread = EngineThread(self._name, self._options, token)
+                self._thread = EngineThread(self._name, self._options, token, task)
                 ACTIVITY.threads.add(self._thread)
                 # A client that is dropped without `close()` still ends its thread.
                 weakref.finalize(self, self._thread.stop)
             return self._thread
 
-    async def _load(self, context: CallContext) -> tuple[EngineThread, LoadedModel]:
+    async def _load(
+        self, context: CallContext, task: Task | None
+    ) -> tuple[EngineThread, LoadedModel | LoadedEncoder]:
         """Loading is this backend's cold start, under the same settings."""
         settings = context.settings
-        thread = self._start(settings.api_key)
+        thread = self._start(settings.api_key, task)
         context.stats.attempts += 1
         limit = math.inf if settings.cold_start_timeout is None else settings.cold_start_timeout
         while not thread.loaded.done():
+            if thread.kind is not None:
+                thread.kind.check(task)
             message = f"{self._name} is loading ({thread.stage})."
             if not settings.wait_for_model:
                 raise ModelLoading(message, hint="Try again soon, or call wait_until_ready().", status=503)
@@ -145,8 +182,13 @@ class LocalBackend(Backend):
             began = context.elapsed
             await context.runtime.wait(thread.loaded, delay)
             context.stats.waited += context.elapsed - began
+        if thread.kind is not None:
+            thread.kind.check(task)
         if (model := thread.model) is None:
             assert thread.failure is not None
+            if thread.failure.code == "wrong_task" and thread.task != task:  # another caller's mistake
+                context.stats.attempts -= 1
+                return await self._load(context, task)
             raise copy.copy(thread.failure) from thread.failure.__cause__  # each caller gets its own
         return thread, model
 

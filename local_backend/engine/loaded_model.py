@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hfclient.errors import BadRequest, ContextOverflow, UsageError, summary
+from hfclient.limits import Limit
 from hfclient.structured.quotes.source import Source
 from hfclient.types.constraints import Compiled, Grammar, JsonSchema
 from hfclient.types.request import Request
@@ -25,12 +26,17 @@ from local_backend.engine.request import RequestState
 from local_backend.engine.sampling import SamplerState, SamplingParams
 from local_backend.kernels.cpu import threads
 from local_backend.loading import loader, memory
+from local_backend.loading.hub import ModelFiles
+from local_backend.loading.kinds import COUNTED_TOKENS
 from local_backend.loading.processor import ProcessorFiles, has_vision_tower
 from local_backend.runners.selection import choose_runner
 from local_backend.tokenizer.vocabulary import Vocabulary
 from local_backend.vision.model import VisionModel
 from local_backend.vision.parts import picture_parts
 from local_backend.vision.prompts import BuiltPrompt, PicturePrompts
+
+# Counting runs the processor, and so holds every picture's pixels.
+COUNTED_PICTURE_TOKENS = Limit(32_768, "tokens in a count with pictures", "Count it in parts.")
 
 _DEFAULT_CONTEXT_LENGTH = 8192
 
@@ -52,13 +58,12 @@ class RequestGroup(NamedTuple):
 
 
 class LoadedModel:
-    """A model, its tokenizer and its engine. `engine` belongs to one thread; any may call `prepare`."""
+    """A model, its tokenizer and its engine. `engine` belongs to one thread; any may call the methods."""
 
-    def __init__(
-        self, name: str, options: LocalOptions, token: str | None, set_stage: Callable[[str], None]
-    ) -> None:
+    def __init__(self, source: ModelFiles, options: LocalOptions, set_stage: Callable[[str], None]) -> None:
+        name, token = source.name, source.token
         threads.set_torch_threads(threads.num_threads())
-        model, tokenizer = loader.load(name, options, token)
+        model, tokenizer = loader.load(name, options, token, source)
         config = model.config.get_text_config()
         self._defaults = model.generation_config
 
@@ -89,7 +94,7 @@ class LoadedModel:
         params, vocabulary = request.params, self._vocabulary
         tools = ToolOptions.from_params(params)
         try:
-            prompts, prompt, layout, images = self._build_prompt(request, tools)
+            prompts, prompt, layout, images = self._build_prompt(request, tools, self.context_length)
         except ContextOverflow as error:
             raise self._overflow(summary(error), None) from None
         room = self._room_after(len(prompt))
@@ -153,12 +158,24 @@ class LoadedModel:
             editor,
         )
 
-    def _build_prompt(self, request: Request, tools: ToolOptions) -> BuiltPrompt:
+    def count(self, request: Request) -> list[int]:
+        """The prompt that `prepare` would build, even if the context cannot hold it."""
+        limit = COUNTED_PICTURE_TOKENS if picture_parts(request.messages or []) else COUNTED_TOKENS
+        most = max(limit.maximum, self.context_length)
+        try:
+            tokens = self._build_prompt(request, ToolOptions.from_params(request.params), most).tokens
+        except ContextOverflow:
+            raise limit.error("The prompt") from None
+        if len(tokens) > most:
+            raise limit.error("The prompt")
+        return tokens
+
+    def _build_prompt(self, request: Request, tools: ToolOptions, most_tokens: int) -> BuiltPrompt:
         if not picture_parts(request.messages or []):
-            return BuiltPrompt(self._prompts, *self._prompts.build(request, tools, self.context_length))
+            return BuiltPrompt(self._prompts, *self._prompts.build(request, tools, most_tokens))
         if self._picture_prompts is None:
             raise self._processor_files.without_tower()
-        return self._picture_prompts.build(request, tools, self.context_length)
+        return self._picture_prompts.build(request, tools, most_tokens)
 
     def _check_room(self, plan: AnswerPlan, room: int) -> None:
         """Refuse now a call that could not be closed."""

@@ -12,21 +12,24 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tqdm import tqdm
 
 from hfclient.errors import HFClientError, ServerError, StreamInterrupted
+from hfclient.types.request import Task
 from hfclient.types.settings import LocalOptions
 
 if TYPE_CHECKING:
-    from local_backend.engine.engine import Engine
+    from local_backend.encoders.engine import EncoderRequest
+    from local_backend.encoders.model import LoadedEncoder
     from local_backend.engine.loaded_model import LoadedModel
     from local_backend.engine.request import EngineRequest
+    from local_backend.loading.kinds import ModelKind
 
 _STAGES = 4
 # How long closing waits for the thread. One that is still in a step or a download ends by itself later.
@@ -39,18 +42,37 @@ _NATIVE_CALLERS = ("torch", "transformers", "local_backend", "importlib", "_froz
 _ENGINE_THREADS: weakref.WeakSet[EngineThread] = weakref.WeakSet()
 
 
+class _Engine(Protocol):
+    """What the thread needs of the engine that generates, and of the one for encoders."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    @property
+    def is_stalled(self) -> bool: ...
+
+    def add_request(self, request: Any) -> None: ...
+
+    def step(self) -> None: ...
+
+    def fail_all(self, make_error: Callable[[], HFClientError], /) -> None: ...
+
+
 class EngineThread:
     """Owns a model and its engine. Other threads submit requests to it."""
 
-    def __init__(self, name: str, options: LocalOptions, token: str | None) -> None:
-        self.name = name
+    def __init__(self, name: str, options: LocalOptions, token: str | None, task: Task | None) -> None:
+        """If the model cannot do `task`, the load fails before it reads any weights."""
+        self.name, self.task = name, task
+        self.kind: ModelKind | None = None
+        """Known early in the load."""
         self.pid = os.getpid()
         self.stage = "starting"
         self.loaded: Future[None] = Future()
         """Completes when loading is over, with either `model` or `failure` set."""
-        self.model: LoadedModel | None = None
+        self.model: LoadedModel | LoadedEncoder | None = None
         self.failure: HFClientError | None = None
-        self._input_queue: queue.SimpleQueue[EngineRequest | None] = queue.SimpleQueue()
+        self._input_queue: queue.SimpleQueue[EngineRequest | EncoderRequest | None] = queue.SimpleQueue()
         self._wakeup = threading.Event()
         self._lock = threading.RLock()
         self._stopping = False
@@ -61,7 +83,7 @@ class EngineThread:
         self.thread.start()
         _ENGINE_THREADS.add(self)
 
-    def submit(self, requests: Sequence[EngineRequest]) -> None:
+    def submit(self, requests: Sequence[EngineRequest | EncoderRequest]) -> None:
         with self._lock:
             for request in requests:
                 if self._stopping:
@@ -106,7 +128,7 @@ class EngineThread:
 
                 memory.release_unused()
 
-    def _load(self, options: LocalOptions, token: str | None) -> LoadedModel:
+    def _load(self, options: LocalOptions, token: str | None) -> LoadedModel | LoadedEncoder:
         quiet = os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS", "").upper() in ("1", "ON", "YES", "TRUE")
         bar_format = "{desc} ({n} of {total}, {elapsed})"
         with tqdm(
@@ -121,13 +143,25 @@ class EngineThread:
                 bar.set_description_str(f"Loading {self.name}: {name}")
 
             set_stage("importing torch")
-            from local_backend.engine.loaded_model import LoadedModel  # slow, so on this thread
+            from local_backend.loading import hub, kinds  # these imports are slow, so on this thread
+
+            files = hub.ModelFiles(self.name, options.revision, token)
+            self.kind = kind = kinds.identify(files)
+            if kind is not None:
+                kind.check(self.task)
+                if kind.purpose != "generation":
+                    from local_backend.encoders.model import LoadedEncoder
+
+                    set_stage("reading the weights")
+                    return LoadedEncoder(files, kind, options, set_stage)
+            from local_backend.engine.loaded_model import LoadedModel
 
             set_stage("reading the weights")
-            return LoadedModel(self.name, options, token, set_stage)
+            model = LoadedModel(files, options, set_stage)
+            model.engine.backlog.wake = self._wakeup.set
+            return model
 
-    def _run_steps(self, engine: Engine) -> None:
-        engine.backlog.wake = self._wakeup.set
+    def _run_steps(self, engine: _Engine) -> None:
         while True:
             if engine.is_stalled:
                 self._wakeup.wait(_STALLED_SECONDS)

@@ -1,6 +1,7 @@
 """Find a model's files: in a folder, on the Hub, or in the cache, unless the Hub has something newer."""
 
 import contextlib
+import copy
 import json
 import os
 import queue
@@ -27,10 +28,12 @@ _WEIGHTS = (
 )
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
+MODULES = "modules.json"  # of sentence-transformers
+_OLD_TRANSFORMER = "0_Transformer"  # its first versions kept the transformer in this folder
 # The files other than weights that a load may read. One too many here only costs requests.
 _SMALL_FILES = re.compile(
     r"additional_chat_templates/.*|[^/]*(config|token|vocab|merges|tekken|template|processor)[^/]*"
-    r"|[^/]*\.(model|py)"
+    r"|[^/]*\.(model|py)|modules\.json|\d+_\w+/(config\.json|model\.safetensors)"
 )
 
 
@@ -60,7 +63,7 @@ def find(name: str, revision: str | None, token: str | None) -> Path | None:
                 outcome.put(cached)
                 return
             with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):  # so the repository exists
-                if not _exists(name, "config.json", revision, token):
+                if not any(_exists(name, file, revision, token) for file in ("config.json", MODULES)):
                     _ask_for(name, ADAPTER_CONFIG, revision, token)
             outcome.put(None)
         except Exception as error:
@@ -120,8 +123,10 @@ def _cached_folder(name: str, revision: str | None) -> Path | None:
             return Path(adapter_config).parent
         if None in weights:
             return None
-    config = look_up("config.json")
-    return Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
+    for file, weights_in in ("config.json", ""), (MODULES, _OLD_TRANSFORMER):
+        if isinstance(path := look_up(file), str) and _has_weights(Path(path).parent / weights_in):
+            return Path(path).parent
+    return None
 
 
 def _shards(index: Path) -> list[str]:
@@ -159,24 +164,38 @@ class ModelFiles:
         self.folder = find(name, revision, token)
         self.path = name if self.folder is None else str(self.folder)
         """What to pass to `from_pretrained`."""
+        self._prefix = ""
+
+    def within(self, subfolder: str) -> "ModelFiles":
+        """The files of a part that is kept in a folder of its own."""
+        part = copy.copy(self)
+        if self.folder is None:
+            part._prefix = f"{subfolder}/"
+        else:
+            part.folder = self.folder / subfolder
+            part.path = str(part.folder)
+        return part
 
     def arguments(self, trust_remote_code: bool) -> dict[str, Any]:
         """For `from_pretrained`. An unset `trust_remote_code` would ask at the terminal."""
-        return {"revision": self.revision, "token": self.token, "trust_remote_code": trust_remote_code}
+        arguments = {"revision": self.revision, "token": self.token, "trust_remote_code": trust_remote_code}
+        return arguments | {"subfolder": self._prefix.rstrip("/")} if self._prefix else arguments
 
     def get(self, file: str) -> Path | None:
         """The file on disk, or `None` if there is no such file."""
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
         with _may_be_absent():
-            return Path(hub.hf_hub_download(self.name, file, revision=self.revision, token=self.token))
+            return Path(
+                hub.hf_hub_download(self.name, self._prefix + file, revision=self.revision, token=self.token)
+            )
         return None
 
     def has(self, *files: str) -> bool:
         """Whether any of these files exists. Nothing is downloaded."""
         if self.folder is not None:
             return any(map(self.get, files))
-        return any(_exists(self.name, file, self.revision, self.token) for file in files)
+        return any(_exists(self.name, self._prefix + file, self.revision, self.token) for file in files)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """The object in a file, or an empty one if there is no such file."""
@@ -184,6 +203,13 @@ class ModelFiles:
         content = {} if path is None else json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise ValueError(f"{file} does not hold a JSON object.")
+        return content
+
+    def read_modules(self) -> list[dict[str, Any]]:
+        path = self.get(MODULES)
+        content = [] if path is None else json.loads(path.read_bytes())
+        if not (isinstance(content, list) and all(isinstance(entry, dict) for entry in content)):
+            raise ValueError(f"{MODULES} does not hold a list of objects.")
         return content
 
     def is_whole_model(self) -> bool:

@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import threading
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from local_backend.loading.failures import reading
 from local_backend.loading.mapped_files import FileStamp
 
 # transformers changes torch's global state, such as the default dtype, while it builds a model.
-_BUILD_LOCK = threading.Lock()
+BUILD_LOCK = threading.Lock()
 _LOADED_WITH_TOWER = ("qwen3_5", "qwen3_5_moe")  # those that are tested so, with pictures and in batches
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -59,8 +60,13 @@ def choose_dtype(name: object, device: torch.device) -> torch.dtype:
     return dtype
 
 
-def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]:
-    """The model, with any adapter merged, and its tokenizer. Outside code needs `trust_remote_code`."""
+def load(
+    name: str, options: LocalOptions, token: str | None, files: hub.ModelFiles | None = None
+) -> tuple[Any, Any]:
+    """The model, with any adapter merged, and its tokenizer. Outside code needs `trust_remote_code`.
+
+    `files` are the model's, if they have been found already.
+    """
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     if options.quantize and device.type != "cpu":
@@ -69,7 +75,7 @@ def load(name: str, options: LocalOptions, token: str | None) -> tuple[Any, Any]
             code="quantize_needs_cpu",
             hint='Pass device="cpu", or leave quantize unset.',
         )
-    files = hub.ModelFiles(name, options.revision, token)
+    files = files or hub.ModelFiles(name, options.revision, token)
     try:
         with hub_kernels.allowed(options.trust_remote_code):
             return _load(files, options, device, dtype)
@@ -85,7 +91,7 @@ def _load(
     keeps_weights = cpu_weights.applies(device, options)
     base, stack = adapters.find_base(files)
     with reading(base, "config"):
-        config = _read_config(base, trust)
+        config = read_config(base, trust)
         auto_classes = _auto_classes(base.name, config)
         has_own_code = trust and auto_classes[0].__name__ in (getattr(config, "auto_map", None) or {})
         method = quantization.prepare(
@@ -102,36 +108,18 @@ def _load(
         if method or not has_own_code:
             quantization.check_tensors(base.name, stored, method)
         auto_class = auto_classes[-1 if _wants_tower(config, stack, stored) else 0]
-        settings = base.arguments(trust)
-        if any(path.suffix == ".bin" for path in paths):
-            settings["use_safetensors"] = False  # or transformers asks the Hub to convert them, on a thread
-        if base.get(hub.ADAPTER_CONFIG):  # transformers would attach it unchecked; it has no switch for that
-            settings["adapter_kwargs"] = {"subfolder": "no-adapter"}
+        settings = build_settings(base, paths, device, trust)
         # Merging an adapter and dequantising both give weights that 16 bits would round.
         maps = keeps_weights and dtype == torch.float32 and not stack and method is None
-        with _BUILD_LOCK, cpu_weights.keeping_stored_types(stored) if maps else contextlib.nullcontext():
-            model, report = auto_class.from_pretrained(
-                base.path,
-                config=config,
-                dtype=dtype,
-                # Straight to the device, and not by way of a copy in the host's memory.
-                device_map={"": device} if importlib.util.find_spec("accelerate") else None,
-                # Each of these three could bring a kernel, which is code from the Hub.
-                attn_implementation=None,
-                experts_implementation=None,
-                use_kernels=False,
-                weights_only=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # refused below, by name
-                **settings,
-            )
+        with BUILD_LOCK, cpu_weights.keeping_stored_types(stored) if maps else contextlib.nullcontext():
+            model, report = auto_class.from_pretrained(base.path, config=config, dtype=dtype, **settings)
         weights.check(base.name, model, report, stored, method)
         if has_own_code and method is None:
             quantization.check_tensors(base.name, weights.converted_to_floats(model, stored), None)
         model = quantization.finish(model, method, for_adapter=bool(stack)).to(device).eval()
 
     for adapter, generation_config in zip(stack, generation_configs, strict=True):
-        with _BUILD_LOCK:
+        with BUILD_LOCK:
             model = adapter.merge_into(model)
         stamps += [FileStamp.of(path.resolve()) for path in adapter.paths]
         if generation_config is not None:
@@ -148,6 +136,28 @@ def _load(
     return model, tokenizer
 
 
+def build_settings(
+    files: hub.ModelFiles, paths: list[Path], device: torch.device, trust: bool
+) -> dict[str, Any]:
+    """The keywords of `from_pretrained` that load just these weights, and report on them."""
+    settings = files.arguments(trust) | {
+        # Straight to the device, and not by way of a copy in the host's memory.
+        "device_map": {"": device} if importlib.util.find_spec("accelerate") else None,
+        # Each of these three could bring a kernel, which is code from the Hub.
+        "attn_implementation": None,
+        "experts_implementation": None,
+        "use_kernels": False,
+        "weights_only": True,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # `weights.check` refuses them, by name
+    }
+    if any(path.suffix == ".bin" for path in paths):
+        settings["use_safetensors"] = False  # or transformers asks the Hub to convert them, on a thread
+    if files.get(hub.ADAPTER_CONFIG):  # transformers would attach it unchecked; it has no switch for that
+        settings["adapter_kwargs"] = {"subfolder": "no-adapter"}
+    return settings
+
+
 def _wants_tower(config: Any, stack: list[adapters.Adapter], stored: Iterable[str]) -> bool:
     """Whether to load the class with the vision tower, where transformers also has one without."""
     if stack:  # an adapter names modules as did the class that it was trained on
@@ -155,7 +165,7 @@ def _wants_tower(config: Any, stack: list[adapters.Adapter], stored: Iterable[st
     return config.model_type in _LOADED_WITH_TOWER and any("visual." in name for name in stored)
 
 
-def _read_config(files: hub.ModelFiles, trust: bool) -> Any:
+def read_config(files: hub.ModelFiles, trust: bool) -> Any:
     if files.get("config.json") is None:
         raise errors.NotFound(
             f"{files.name} has no config.json.", hint="Pass a model that transformers saved.", status=404

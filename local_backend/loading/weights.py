@@ -72,7 +72,7 @@ def check(
         name = f"{name}, which is quantised with {method.name},"
     if missing := sorted(report["missing_keys"]):  # transformers has filled them with random numbers
         raise errors.Unsupported(
-            f"{name} lacks weights, such as {examples(missing)}.", hint="Use a whole causal language model."
+            f"{name} lacks weights, such as {examples(missing)}.", hint="Use a checkpoint of the whole model."
         )
     if misshapen := sorted(entry[0] for entry in report["mismatched_keys"]):
         raise errors.Unsupported(

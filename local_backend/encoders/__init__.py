@@ -1,0 +1,1 @@
+"""Embedding models and rerankers: one forward pass for each text, and no KV cache."""
