@@ -251,3 +251,21 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     with pytest.raises(hf.Unsupported, match=r"\[otel\]"):
         hf.Client("org/m", instrument=True)
+
+
+def test_an_embedding_is_one_span_with_an_attempt_for_each_request(otel):
+    endpoint = FakeEndpoint().script(Failure(500))
+    result = endpoint.client("m", instrument=True).embed(["a private text"] * 300, dimensions=4)
+    [span] = otel.calls
+    assert (span.name, len(otel.attempts), len(span.events)) == ("embeddings m", 3, 1)
+    assert span.attributes["gen_ai.usage.input_tokens"] == result.usage.prompt_tokens
+    assert span.attributes["gen_ai.embeddings.dimension.count"] == 4
+    assert "gen_ai.usage.output_tokens" not in span.attributes
+    assert "private" not in otel.everything()
+
+
+def test_a_failed_reranking_marks_its_span(otel):
+    with pytest.raises(hf.BadRequest):
+        FakeEndpoint().script(Failure(400)).client("m", instrument=True).rerank("q", ["a"])
+    [span] = otel.calls
+    assert (span.name, span.status.status_code) == ("rerank m", StatusCode.ERROR)

@@ -62,6 +62,8 @@ class CallStats:
     failures: "Counter[object] | None" = None
     """By replica."""
     is_fallback: bool = False
+    switches: int = 0
+    """How often the call has moved to another backend."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +167,8 @@ class Event:
     """For the first of the request's `texts`: as many as the backend takes at once."""
     scores: list[float] | None = None
     """Likewise, from 0 to 1."""
+    are_logits: bool = False
+    """This server's scores, the earlier ones too, have not been through a sigmoid."""
     token_ids: list[int] | None = None
     """Of a prompt that was counted, where the backend gives them."""
 
@@ -234,6 +238,7 @@ class WholeReply:
         *,
         vectors: list[list[float]] | None = None,
         scores: list[float] | None = None,
+        are_logits: bool = False,
         token_ids: list[int] | None = None,
     ) -> None:
         self.meta = meta
@@ -242,7 +247,9 @@ class WholeReply:
         )
         if tokens is not None:
             chunk.usage = Usage(prompt_tokens=tokens, completion_tokens=0, total_tokens=tokens)
-        self._event: Event | None = Event(chunk, vectors=vectors, scores=scores, token_ids=token_ids)
+        self._event: Event | None = Event(
+            chunk, vectors=vectors, scores=scores, are_logits=are_logits, token_ids=token_ids
+        )
 
     async def read(self) -> Event | None:
         event, self._event = self._event, None

@@ -13,7 +13,7 @@ from hfclient.types.request import SAMPLING_KEYS, Request
 from hfclient.types.settings import Settings
 
 # A bad request or key is not here: it is the caller's to mend, and a fallback would hide it.
-_UNAVAILABLE = (
+UNAVAILABLE = (
     errors.ModelLoading,
     errors.EndpointPaused,
     errors.EndpointFailed,
@@ -68,7 +68,7 @@ class FallbackBackend(WrapperBackend):
         # That one fallback lacks a feature says nothing of the next.
         is_lacking = bool(self._failures) and isinstance(error, errors.Unsupported)
         is_too_small = bool(self._skipped) and isinstance(error, errors.ContextOverflow)
-        return is_lacking or is_too_small or isinstance(error, _UNAVAILABLE)
+        return is_lacking or is_too_small or isinstance(error, UNAVAILABLE)
 
     def _advance(self, error: errors.HFClientError, context: CallContext, *, was_asked: bool) -> None:
         self._failures.append(f"{self.info.name} failed with {type(error).__name__}: {error}")
@@ -80,6 +80,7 @@ class FallbackBackend(WrapperBackend):
         self._route = (self._untried or self._skipped).pop(0)
         self.inner, settings = self._route
         context.stats.is_fallback = self._route is not self._first
+        context.stats.switches += 1
         level = logging.WARNING if was_asked else logging.INFO  # or an outage would warn once for each call
         context.announce("fallback", 0, f"{self._failures[-1]} Asking {self.info.name}.", level)
         if context.remaining < (settings.deadline or math.inf):

@@ -157,9 +157,11 @@ class RateLimiter:
     def measure(self, ticket: _Ticket, usage: Usage | None, seen: float, *, is_whole: bool) -> float:
         """An attempt's tokens, by its usage or else by those `seen`. A whole answer is learnt from."""
         with self._lock:
-            prompt = usage.prompt_tokens if usage else self._estimator.prompt_tokens(ticket.size)
+            prompt = (
+                usage.prompt_tokens if usage else self._estimator.prompt_tokens(ticket.request, ticket.size)
+            )
             answer = usage.completion_tokens if usage else seen
-            if is_whole:
+            if is_whole and ticket.request.generates:
                 self._estimator.learn(ticket.request, ticket.size, prompt, answer)
             return prompt + answer
 
@@ -224,6 +226,8 @@ class RateLimitBackend(WrapperBackend):
         self._limiter = limiter
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
+        if request.task == "count":  # the model does no work
+            return await self.inner.run(request, context)
         ticket = await self._limiter.acquire(request, context)
         try:
             reply = await self.inner.run(request, context)

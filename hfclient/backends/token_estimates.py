@@ -27,16 +27,20 @@ class TokenEstimator:
         self._answer: float | None = None
         """Of one choice."""
 
-    def prompt_tokens(self, size: int) -> float:
+    def prompt_tokens(self, request: Request, size: int) -> float:
+        if not request.generates:  # what chats have taught does not apply
+            return max(1.0, size * _TOKENS_PER_BYTE)
         slope = (self._covariance + _PRIOR_VARIANCE * _TOKENS_PER_BYTE) / (self._variance + _PRIOR_VARIANCE)
         return max(1.0, self._prompt + max(0.0, slope) * (size - self._size))
 
     def estimate(self, request: Request, size: int) -> float:
+        if not request.generates:
+            return self.prompt_tokens(request, size)
         if self._answer is None:
             answer = min(request.params.get("max_tokens", _ANSWER_TOKENS), _MAX_ANSWER_TOKENS)
         else:
             answer = min(request.params.get("max_tokens", math.inf), self._answer)
-        return float(self.prompt_tokens(size) + answer * request.n)
+        return float(self.prompt_tokens(request, size) + answer * request.n)
 
     def learn(self, request: Request, size: int, prompt: float, answer: float) -> None:
         if self._answer is None:
@@ -54,6 +58,8 @@ def _blend(mean: float, value: float) -> float:
 
 
 def prompt_bytes(request: Request) -> int:
+    if request.texts:  # a reranker reads the query with each
+        return _text_bytes(list(request.texts)) + len(request.texts) * _text_bytes(request.prompt)
     turns = request.messages or [{"content": request.prompt}]
     return _TURN_BYTES * len(turns) + _text_bytes(turns) + _text_bytes(request.params.get("tools"))
 

@@ -20,6 +20,7 @@ from hfclient.backends.base import (
     BackendInfo,
     BackendReply,
     CallContext,
+    CallStats,
     Event,
     WrapperBackend,
     WrapperReply,
@@ -29,14 +30,15 @@ from hfclient.client.parameters import Arguments
 from hfclient.errors import APIError, HFClientError, OutputError
 from hfclient.types.constraints import JsonSchema
 from hfclient.types.request import Request
-from hfclient.types.results import Result, Status
+from hfclient.types.results import Meta, Result, Status
+from hfclient.types.wire import Usage
 
 if TYPE_CHECKING:
     from hfclient.client.handle import ClientHandle
 
 _Attributes = dict[str, Any]
 
-_OPERATIONS = {"chat": "chat", "completion": "text_completion"}
+_OPERATIONS = {"chat": "chat", "completion": "text_completion", "embedding": "embeddings", "rerank": "rerank"}
 # Not `stop`, which is the caller's text.
 _SETTINGS = {
     **dict.fromkeys(("max_tokens", "seed", "top_k"), int),
@@ -83,16 +85,8 @@ class TracedCall(Call):
     """A call with a span, which begins when the call is sent and ends with its result, error or closing."""
 
     def __init__(self, handle: ClientHandle, arguments: Arguments | Callable[[], Arguments]) -> None:
-        self._instruments = _instruments(trace.get_tracer_provider(), metrics.get_meter_provider())
-        self._info = handle.info
-        self._observer = handle.observer
-        self._span: Span = trace.INVALID_SPAN
-        self._attributes: _Attributes = {}
-        self._began: float | None = None
-        self._first_chunk: float | None = None
-        traced = handle.wrap_attempts(lambda inner: _TracingBackend(inner, self._start_attempt))
-        traced = traced.replace(observer=self._record_wait)
-        super().__init__(traced.chain(), traced.new_context, arguments)
+        self._trace = CallTrace(handle)
+        super().__init__(self._trace.handle.chain(), self._trace.handle.new_context, arguments)
 
     async def read(self) -> Event | None:
         event = await super().read()
@@ -107,27 +101,90 @@ class TracedCall(Call):
             self._end(None, None)
 
     async def _send(self) -> None:
-        if not self._attributes:
-            self._start()
+        self._trace.start(self._request)
         await super()._send()
-        if self._began is not None and self._first_chunk is None and self._request.stream:
-            self._first_chunk = time.monotonic() - self._began  # a backend returns once the answer has begun
+        if self._request.stream:
+            self._trace.record_first_chunk()  # a backend returns once the answer has begun
 
     async def _fail(self, error: BaseException) -> None:
         is_closed = isinstance(error, HFClientError) and error.code == "stream_closed"
         self._end(error.result if isinstance(error, OutputError) else None, None if is_closed else error)
         await super()._fail(error)
 
-    def _start(self) -> None:
-        operation, model = _OPERATIONS[self._request.task], self._info.model
+    def _end(self, result: Result | None, error: BaseException | None) -> None:
+        if result is not None:
+            self._trace.record_result(result)
+        if self._context is not None:
+            self._trace.end(self._context.stats, error=error)
+
+
+class CallTrace:
+    """The span and the measurements of one call, whatever its task. The call must go through `handle`."""
+
+    def __init__(self, handle: ClientHandle) -> None:
+        self._instruments = _instruments(trace.get_tracer_provider(), metrics.get_meter_provider())
+        self._info = handle.info
+        self._observer = handle.observer
+        self._span: Span = trace.INVALID_SPAN
+        self._attributes: _Attributes = {}
+        self._began: float | None = None
+        self._first_chunk: float | None = None
+        traced = handle.wrap_attempts(lambda inner: _TracingBackend(inner, self._start_attempt))
+        self.handle = traced.replace(observer=self._record_wait)
+
+    def start(self, request: Request) -> None:
+        """Only the first request starts it."""
+        if self._attributes:
+            return
+        operation, model = _OPERATIONS[request.task], self._info.model
         self._attributes = {"gen_ai.operation.name": operation, **_of_backend(self._info)}
-        self._attributes |= _of_request(self._request, model)
+        self._attributes |= _of_request(request, model)
         self._began = time.monotonic()
         self._span = self._instruments.tracer.start_span(
             f"{operation} {model}" if model else operation,
             kind=_kind(self._info),
             attributes=self._attributes,
         )
+
+    def record_first_chunk(self) -> None:
+        if self._began is not None and self._first_chunk is None:
+            self._first_chunk = time.monotonic() - self._began
+
+    def record_result(self, result: Result) -> None:
+        self.record_answer(result.model, result.meta, result.usage, generates=True)
+        self._attributes["gen_ai.response.finish_reasons"] = [one.finish_reason for one in result.choices]
+        if response_id := getattr(result, "id", None):
+            self._attributes["gen_ai.response.id"] = response_id
+
+    def record_answer(self, model: str, meta: Meta, usage: Usage | None, *, generates: bool) -> None:
+        attributes: _Attributes = {
+            "gen_ai.response.model": model or None,
+            "hfclient.answered_by": meta.answered_by,
+        }
+        if usage is not None:
+            prompt, answer = usage.prompt_tokens_details, usage.completion_tokens_details
+            attributes |= {
+                "gen_ai.usage.input_tokens": usage.prompt_tokens,
+                "gen_ai.usage.output_tokens": usage.completion_tokens if generates else None,
+                "gen_ai.usage.cache_read.input_tokens": (prompt and prompt.cached_tokens) or None,
+                "gen_ai.usage.reasoning.output_tokens": (answer and answer.reasoning_tokens) or None,
+            }
+        self._attributes |= {name: value for name, value in attributes.items() if value is not None}
+
+    def end(self, stats: CallStats, *, error: BaseException | None = None) -> None:
+        """May be repeated."""
+        began, self._began = self._began, None
+        if began is None:
+            return
+        attributes = self._attributes
+        attributes |= {"hfclient.attempts": stats.attempts, "hfclient.waited": stats.waited}
+        if self._first_chunk is not None:
+            attributes["gen_ai.response.time_to_first_chunk"] = self._first_chunk
+        if error is not None:
+            attributes["error.type"] = type(error).__name__
+        self._measure(time.monotonic() - began)
+        self._span.set_attributes(attributes)
+        _end_span(self._span, error)
 
     def _start_attempt(self, info: BackendInfo, context: CallContext) -> Span:
         """It has none of the operation's attributes, or tools would count the call and its tokens twice."""
@@ -149,22 +206,6 @@ class TracedCall(Call):
         self._span.add_event("hfclient.wait", {f"hfclient.wait.{name}": facts[name] for name in facts})
         if self._observer is not None:
             self._observer(status)
-
-    def _end(self, result: Result | None, error: BaseException | None) -> None:
-        began, self._began = self._began, None
-        if began is None or self._context is None:
-            return
-        attributes, stats = self._attributes, self._context.stats
-        attributes |= {"hfclient.attempts": stats.attempts, "hfclient.waited": stats.waited}
-        if result is not None:
-            attributes |= _of_result(result)
-        if self._first_chunk is not None:
-            attributes["gen_ai.response.time_to_first_chunk"] = self._first_chunk
-        if error is not None:
-            attributes["error.type"] = type(error).__name__
-        self._measure(time.monotonic() - began)
-        self._span.set_attributes(attributes)
-        _end_span(self._span, error)
 
     def _measure(self, seconds: float) -> None:
         labels = {name: self._attributes[name] for name in _METRIC_ATTRIBUTES if name in self._attributes}
@@ -247,24 +288,8 @@ def _of_request(request: Request, model: str | None) -> _Attributes:
         "choice.count": request.n if request.n > 1 else None,
     }
     attributes = {f"gen_ai.request.{name}": value for name, value in given.items() if value is not None}
+    if request.dimensions is not None:
+        attributes["gen_ai.embeddings.dimension.count"] = request.dimensions
     if request.constraint is not None:
         attributes["gen_ai.output.type"] = "json" if isinstance(request.constraint, JsonSchema) else "text"
     return attributes
-
-
-def _of_result(result: Result) -> _Attributes:
-    attributes: _Attributes = {
-        "gen_ai.response.id": getattr(result, "id", None) or None,
-        "gen_ai.response.model": result.model or None,
-        "gen_ai.response.finish_reasons": [choice.finish_reason for choice in result.choices],
-        "hfclient.answered_by": result.meta.answered_by,
-    }
-    if (usage := result.usage) is not None:
-        prompt, answer = usage.prompt_tokens_details, usage.completion_tokens_details
-        attributes |= {
-            "gen_ai.usage.input_tokens": usage.prompt_tokens,
-            "gen_ai.usage.output_tokens": usage.completion_tokens,
-            "gen_ai.usage.cache_read.input_tokens": (prompt and prompt.cached_tokens) or None,
-            "gen_ai.usage.reasoning.output_tokens": (answer and answer.reasoning_tokens) or None,
-        }
-    return {name: value for name, value in attributes.items() if value is not None}

@@ -65,6 +65,8 @@ class BatchParams(Params, total=False):
     concurrency: int | None
     checkpoint: str | os.PathLike[str] | None
     progress: bool
+    template: str | None
+    system: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,10 @@ class Request:
     dimensions: int | None = None
     truncate: bool = False
     """A text that is too long for the model loses its end, and does not raise."""
+
+    @property
+    def generates(self) -> bool:
+        return self.task in ("chat", "completion")
 
     @property
     def has_pictures(self) -> bool:

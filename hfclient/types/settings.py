@@ -43,6 +43,9 @@ class NumericSettings(BaseModel):
     top_logprobs: _Int = Field(ge=0, le=20)
     validation_retries: _Int = Field(ge=0)
     max_examples: _Int = Field(ge=0)
+    # Embedding and reranking.
+    dimensions: _Int = Field(ge=1)
+    top_n: _Int = Field(ge=1)
     # Clients.
     max_retries: _Int = Field(ge=0)
     cold_start_timeout: _Float = Field(ge=0)
@@ -90,7 +93,7 @@ def _describe(name: str) -> str:
 
 
 DialectName = Literal[
-    "openai", "router", "tgi", "vllm", "sglang", "llamacpp", "ollama", "hfclient", "transformers"
+    "openai", "router", "tgi", "tei", "vllm", "sglang", "llamacpp", "ollama", "hfclient", "transformers"
 ]
 
 

@@ -4,6 +4,7 @@ Each has one thread: threads that spin make them a hundred times slower on a bus
 """
 
 import contextlib
+import functools
 import ipaddress
 import os
 import shutil
@@ -69,13 +70,13 @@ def require(program):
         give_up(f"{program} is missing. scripts/test-servers installs it: see docs/development.md.")
 
 
-def _weights_for(program):
+def _weights_for(program, model=MODEL):
     require(program)
-    weights = ROOT / ".cache" / "SmolLM2-135M-Instruct-f32.gguf"
+    weights = ROOT / ".cache" / f"{model.partition('/')[2]}-f32.gguf"
     if not weights.exists():
         weights.parent.mkdir(exist_ok=True)
         unfinished = weights.with_suffix(f".{os.getpid()}.part")  # tests may run in several processes
-        subprocess.run([sys.executable, ROOT / "scripts" / "make_gguf.py", MODEL, unfinished], check=True)
+        subprocess.run([sys.executable, ROOT / "scripts" / "make_gguf.py", model, unfinished], check=True)
         unfinished.rename(weights)
     return weights
 
@@ -115,12 +116,26 @@ def _wait_until_healthy(process, health_url, log):
 
 
 @contextlib.contextmanager
-def llama_server(log, *options, port=None):
+def llama_server(log, *options, port=None, model=MODEL):
     """Start llama-server, and give its URL without waiting for it. It is killed at the end."""
     port = port or free_port()
-    command = ["llama-server", "-m", _weights_for("llama-server"), "--host", "127.0.0.1", "--port", str(port)]
+    weights = _weights_for("llama-server", model)
+    command = ["llama-server", "-m", weights, "--host", "127.0.0.1", "--port", str(port)]
     with _running([*command, "-c", "4096", "-np", "4", "--threads", "1", *options], log):
         yield f"http://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def ollama_model(url, name, model, folder):
+    """A further model on a running Ollama, for the length of the block."""
+    env = {**os.environ, "HOME": str(folder), "OLLAMA_HOST": url}
+    (folder / "Modelfile").write_text(f"FROM {_weights_for('ollama', model)}\nPARAMETER num_thread 1\n")
+    run = functools.partial(subprocess.run, env=env, check=True, capture_output=True)
+    run(["ollama", "create", name, "-f", folder / "Modelfile"])
+    try:
+        yield name
+    finally:
+        run(["ollama", "rm", name])  # other tests rely on its having one model
 
 
 @contextlib.contextmanager

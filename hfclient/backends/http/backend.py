@@ -1,5 +1,6 @@
 """One attempt at a request to a server: detect its dialect, encode, send, and open the reply."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
@@ -14,8 +15,10 @@ from hfclient.backends.http.protocols.base import DEFAULT_MAX_TOKENS, PreparedRe
 from hfclient.backends.http.protocols.concessions import ConcessionMemory, Concessions
 from hfclient.backends.http.protocols.overflow import smaller_limit
 from hfclient.backends.http.reply import HttpReply
+from hfclient.backends.http.servers.base import DetectedServer
 from hfclient.backends.http.transport.transports import Transport
 from hfclient.backends.http.urls import Endpoint
+from hfclient.backends.http.whole import WholeTasks
 from hfclient.backends.runtimes import offload
 from hfclient.types.constraints import Guide
 from hfclient.types.request import Request
@@ -23,6 +26,11 @@ from hfclient.types.results import ServerInfo
 
 _MAX_RESENDS = 8
 _LIMIT_FIELDS = {"max_tokens", "max_new_tokens"}
+_NOT_A_CHAT_MODEL = "is not a chat model"  # the router's words
+_RETRIEVAL_WARMUPS: dict[str | None, Request] = {
+    "embedding": Request("embedding", texts=("Hi",)),
+    "rerank": Request("rerank", prompt="Hi", texts=("Hi",)),
+}
 
 
 class HttpBackend(Backend):
@@ -40,17 +48,27 @@ class HttpBackend(Backend):
             provider=endpoint.provider or dialect or "openai_compatible",
             address=endpoint.address,
         )
+        self._whole = WholeTasks(endpoint, self._info.name)
 
     @property
     def info(self) -> BackendInfo:
         return self._info
 
     async def ready(self, context: CallContext) -> ServerInfo:
-        server = await self._detector.ready(context)
+        try:
+            server = await self._detector.ready(context)
+        except (errors.BadRequest, errors.NotFound) as error:
+            if _NOT_A_CHAT_MODEL not in error.message:
+                raise
+            server = await self._wake_retrieval_model(context, error)
         return ServerInfo(server.dialect.name, server.model, server.version)
 
     async def warm_up(self, context: CallContext) -> None:
-        await self._detector.send_warmup(context)
+        # The router refuses a chat with such a model at once, whether or not the model is awake.
+        if self._endpoint.is_hosted and self._whole.last_task in _RETRIEVAL_WARMUPS:
+            await self.run(_RETRIEVAL_WARMUPS[self._whole.last_task], context)
+        else:
+            await self._detector.send_warmup(context)
 
     async def run(self, request: Request, context: CallContext) -> BackendReply:
         if isinstance(request.constraint, Guide):
@@ -74,9 +92,18 @@ class HttpBackend(Backend):
         other._transport = wrap(self._transport)
         return other
 
+    async def _wake_retrieval_model(self, context: CallContext, refusal: errors.APIError) -> DetectedServer:
+        for request in _RETRIEVAL_WARMUPS.values():
+            with contextlib.suppress(errors.Unsupported, errors.NotFound, errors.BadRequest):
+                await self.run(request, context)
+                return await self._detector.server_for(request, context)
+        raise refusal
+
     async def _run(self, request: Request, context: CallContext) -> BackendReply:
         """Sends the request, and again while a refusal names something that it can do without."""
         server = await self._detector.server_for(request, context)
+        if not request.generates:
+            return await self._whole.run(request, server, self._transport, context)
         if request.has_pictures:
             await self._detector.check_vision(server, context)
         recalled = concessions = self._memory.recall(request)

@@ -57,7 +57,8 @@ class ServerDetector:
         try:
             return await self._probe_once(context)
         except errors.ServerError:
-            if not context.is_last_retry:
+            # On OpenAI's route, TEI and Ollama would truncate an embedding's text in silence.
+            if not (context.is_last_retry and request.generates):
                 raise
             return assumed  # the route that generates may work all the same
 
@@ -169,9 +170,12 @@ class ServerDetector:
         listed = [entry for entry in listed if isinstance(entry.get("id"), str)]
         first = listed[0] if listed else {}
         dialect, about = servers.openai.DIALECT, {}
+        pages: dict[str | None, Json] = {}  # TGI and TEI have the same route
         for candidate in [self._named] if self._named else servers.DIALECTS:
             if self._named or candidate.matches(first):
-                about = await self._get(context, candidate.about_route, awake)
+                if candidate.about_route not in pages:
+                    pages[candidate.about_route] = await self._get(context, candidate.about_route, awake)
+                about = pages[candidate.about_route]
                 if self._named or candidate.confirms(first, about):
                     dialect = candidate
                     break

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pydantic_core
@@ -109,29 +109,13 @@ class HttpReply:
         try:
             return self._decoder.end(marked=marked)
         except ProtocolError as error:
-            redacted = self._redacted(error)
-        raise redacted
+            failure = redacted(error, self._exchange.redact)
+        raise failure
 
     def _decode(self, data: str | bytearray, *, whole: bool) -> Event | None:
-        try:
-            payload, has_surrogates = _parse(data)
-        except ValueError as error:
-            redact = self._exchange.redact
-            if page := page_text(redact(_text(data[:_MAX_PAGE_BYTES])), redact):
-                raise ProtocolError(
-                    f"The server's reply is a web page, and not JSON: {page[:200]!r}.",
-                    hint="Check base_url, and that no proxy or login page stands in the way.",
-                ) from None
-            start = redact(_text(data[:1000]))[:80]
-            kind: type[HFClientError] = StreamInterrupted if whole and "EOF" in str(error) else ProtocolError
-            raise kind(
-                f"The server's reply is not whole JSON ({error}). It begins {start!r}.",
-                hint="Check base_url.",
-            ) from None
+        payload, has_surrogates = parse_payload(data, self._exchange, whole=whole)
         if whole and isinstance(payload, list) and len(payload) == 1:  # TGI's root route
             payload = payload[0]
-        if is_error(payload):
-            raise self._exchange.error_from(_text(data))
         if not isinstance(payload, dict):
             raise ProtocolError(
                 f"The server's reply should be a JSON object, and is a {type(payload).__name__}."
@@ -139,17 +123,41 @@ class HttpReply:
         name = payload.get("type")
         if isinstance(name, str) and self._repair and not whole and is_status_event(name, _text(data)):
             return None
-        if failure := _error_in_choices(payload):
-            raise self._exchange.error_from(json.dumps({"error": failure}))
+        if reported := _error_in_choices(payload):
+            raise self._exchange.error_from(json.dumps({"error": reported}))
         try:
             return self._decoder.decode(payload, whole=whole, has_surrogates=has_surrogates)
         except ProtocolError as error:
-            redacted = self._redacted(error)
-        raise redacted
+            failure = redacted(error, self._exchange.redact)
+        raise failure
 
-    def _redacted(self, error: ProtocolError) -> ProtocolError:
-        """It quotes the server, which may echo a key. Raise it outside `except`, so as not to chain it."""
-        return ProtocolError(self._exchange.redact(summary(error)), code=error.code, hint=error.hint)
+
+def redacted(error: ProtocolError, redact: Callable[[str], str]) -> ProtocolError:
+    """It quotes the server, which may echo a key. Raise it outside `except`, so as not to chain it."""
+    return ProtocolError(redact(summary(error)), code=error.code, hint=error.hint)
+
+
+def parse_payload(data: str | bytearray, exchange: Exchange, *, whole: bool) -> tuple[Any, bool]:
+    """A body or an event as JSON, and whether it has a lone surrogate. Raises if it is an error."""
+    try:
+        payload, has_surrogates = _parse(data)
+    except ValueError as error:
+        redact = exchange.redact
+        if page := page_text(redact(_text(data[:_MAX_PAGE_BYTES])), redact):
+            raise ProtocolError(
+                f"The server's reply is a web page, and not JSON: {page[:200]!r}.",
+                hint="Check base_url, and that no proxy or login page stands in the way.",
+            ) from None
+        start = redact(_text(data[:1000]))[:80]
+        kind: type[HFClientError] = StreamInterrupted if whole and "EOF" in str(error) else ProtocolError
+        raise kind(
+            f"The server's reply is not whole JSON ({error}). It begins {start!r}.",
+            hint="Check base_url.",
+        ) from None
+    is_wrapped = whole and isinstance(payload, list) and len(payload) == 1
+    if is_error(payload[0] if is_wrapped else payload):
+        raise exchange.error_from(_text(data))
+    return payload, has_surrogates
 
 
 def _parse(data: str | bytearray) -> tuple[Any, bool]:

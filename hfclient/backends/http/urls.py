@@ -24,7 +24,7 @@ _PROVIDERS = {
     "api.x.ai": "x_ai",
     "generativelanguage.googleapis.com": "gcp.gemini",
 }
-_ROUTE = re.compile(r"/(chat/completions|completions)$")
+_ROUTE = re.compile(r"/(chat/completions|completions)$|(?<=/v1)/(embeddings|rerank)$")
 _AZURE_DEPLOYMENT = r"/openai/deployments/[^/]+$"
 # The ends of a host and path under which OpenAI's routes stand without a further /v1.
 _COMPLETE_PREFIXES = (

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import pydantic
 
@@ -12,6 +12,9 @@ from hfclient.types.evidence import Findings
 from hfclient.types.json import Json
 from hfclient.types.results import Token
 from hfclient.types.wire import ChunkChoice
+
+if TYPE_CHECKING:
+    from hfclient.backends.http.urls import Endpoint
 
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
@@ -80,6 +83,35 @@ class PreparedRequest:
     findings: Callable[[], FindingsReader] | None = None
     if_not_found: "Callable[[], PreparedRequest] | None" = None
     """What to send, or to raise, if the route turns out not to exist."""
+
+
+class JsonReply(NamedTuple):
+    """A successful response's JSON, and its headers."""
+
+    payload: Any
+    headers: Mapping[str, str]
+
+
+class Ask(Protocol):
+    """The way to a server for a task that generates nothing, which may take several requests."""
+
+    endpoint: "Endpoint"
+    learnt: dict[str, object]
+    """For what a dialect need ask only once. It is emptied when a model or route is not found."""
+
+    async def __call__(self, path: str, body: Json | None, *, at: "Endpoint | None" = None) -> JsonReply:
+        """POST `body`, or GET without one."""
+
+
+class Answer(NamedTuple):
+    """What such a task found."""
+
+    tokens: int | None = None
+    model: str | None = None
+    vectors: list[list[float]] | None = None
+    scores: list[float] | None = None
+    are_logits: bool = False
+    token_ids: list[int] | None = None
 
 
 def refuse_settings(server: str, params: Json, codes: Mapping[str, str]) -> None:

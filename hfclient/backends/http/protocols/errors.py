@@ -40,7 +40,8 @@ _BUSY = re.compile(
     r"|(high|heavy) (demand|traffic|load)|(over|at) capacity|capacity (is )?(exceeded|exhausted)",
     re.IGNORECASE,
 )
-_NO_VISION = "image input is not supported"  # llama.cpp sends it with a 500
+# llama.cpp sends these with a 500. The second is for a chat with an embedding model.
+_NEVER_PASSES = ("image input is not supported", "does not logits computation")
 _FAILED = re.compile(r"endpoint is in error", re.IGNORECASE)
 _PAUSED = re.compile(r"endpoint is paused|Bad Request: Invalid state", re.IGNORECASE)
 
@@ -198,7 +199,7 @@ def _classify(status: int, text: str, body: ErrorBody, *, can_sleep: bool) -> ty
         return errors.AuthError
     if status == 400 and _NO_CREDIT.search(said):
         return errors.PaymentRequired
-    if _NO_VISION in said:
+    if any(refusal in said for refusal in _NEVER_PASSES):
         return errors.BadRequest
     text = text[:4000]
     if _PAUSED.search(said):
@@ -211,7 +212,7 @@ def _classify(status: int, text: str, body: ErrorBody, *, can_sleep: bool) -> ty
         return errors.NotFound
     if words & {"model_not_found", "model_not_supported"}:  # proxies send these with a 500 or a 503
         return errors.NotFound
-    if status in (502, 503) and can_sleep and not _BUSY.search(text):
+    if status in (502, 503) and can_sleep and not (_BUSY.search(text) or "Unhealthy" in words):  # TEI
         return errors.ModelLoading
     if status in (404, 410):
         return errors.NotFound

@@ -9,12 +9,13 @@ from hfclient.types.json import Json
 _CONTEXT = r"(context[ _](length|window|size|limit)|model[ _]len(gth)?|sequence length)"
 _SIGNS = (
     r"exceed_context_size|context[_ ]?(length|window|size)[_ ]?(has been |is )?exceed",
-    r"max(imum)? (context|prompt) length|context length (is|of) only",
+    r"max(imum)? (context|prompt|input) length|context length (is|of) only",
     rf"(exceed\w*|(longer|greater|larger) than) .{{0,40}}{_CONTEXT}",
     r"(exceeds?|longer than) the .{0,30}(context|maximum allowed length)",
     r"(prompt|input) (is |was )?too long|prompt exceeds max|too many (input )?tokens[:.]",
     r"(prompt|input) (token count|length|tokens)\b.{0,30} exceeds?\b|exceeded model token limit",
     r"`inputs` (tokens \+|must have less than)",  # TGI
+    r"tokens\) is too large to process",  # llama.cpp, of an embedding's text, with a 500
     r"the model takes at most \d",  # transformers serve
     r"supports at most \d+ completion tokens\.",  # SGLang. OpenAI goes on after a comma, and means the output
     r"reduce the length of the messages",  # Groq, Cerebras
@@ -30,6 +31,7 @@ _CONTEXT_LENGTHS = (
     r"(?:context (?:length|window|size|limit)|model length|token limit)(?: is| of|:)?(?: only)? \(?#",
     r"max(?:imum)? (?:allowed )?(?:input |prompt )?length(?: is| of|:)? \(?#",
     r"tokens > # maximum",
+    r"current batch size: #",
     r"(?:takes|supports) at most #",
     r"(?:tokens allowed \(|limit (?:of|is) |input length should be \[1, )#",
 )

@@ -7,6 +7,7 @@ from hfclient.backends.http.servers import (
     openai,
     router,
     sglang,
+    tei,
     tgi,
     transformers,
     vllm,
@@ -25,6 +26,7 @@ DIALECTS = [
     transformers.DIALECT,
     router.DIALECT,
     tgi.DIALECT,
+    tei.DIALECT,
     ollama.DIALECT,
 ]
 

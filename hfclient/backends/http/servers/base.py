@@ -1,12 +1,12 @@
 """A dialect: the ways in which one kind of server departs from OpenAI's protocol."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hfclient.backends.http.protocols import constraints, effort, openai
-from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.protocols import constraints, effort, openai, retrieval
+from hfclient.backends.http.protocols.base import Answer, Ask, PreparedRequest
 from hfclient.backends.http.servers.answers import plain_request, read_findings
 from hfclient.backends.http.servers.grammars import check_gbnf, without_unsafe_stops
 from hfclient.errors import Unsupported
@@ -18,6 +18,7 @@ from hfclient.types.request import Request, Task
 
 _Encoder = Callable[[Request, "DetectedServer"], PreparedRequest]
 _Hook = Callable[[PreparedRequest, Request, "DetectedServer"], None]
+_WholeTask = Callable[[Request, "DetectedServer", Ask], Awaitable[Answer]]
 
 _OPENAI_SCHEMAS = SchemaSupport(
     lacks=BEYOND_GRAMMARS,
@@ -63,6 +64,11 @@ class Dialect:
     """Edits a request where the fields above do not suffice."""
     constrain: _Hook = constraints.constrain
     """Puts the request's constraint in the server's own field."""
+
+    # The tasks that generate nothing. `None` if it has no route for one.
+    embed: _WholeTask | None = retrieval.embed_openai
+    rerank: _WholeTask | None = retrieval.rerank
+    count: _WholeTask | None = None
 
 
 class DetectedServer(NamedTuple):

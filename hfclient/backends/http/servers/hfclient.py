@@ -1,7 +1,10 @@
 """`hfclient serve`. It has TGI's routes too, but OpenAI's take more settings and every constraint."""
 
+from functools import partial
+
 import pydantic
 
+from hfclient.backends.http.protocols import counting, retrieval
 from hfclient.backends.http.protocols.base import SCHEMA_MISMATCH, PreparedRequest
 from hfclient.backends.http.protocols.constraints import fit_schema, list_unenforced, schema_format
 from hfclient.backends.http.servers import vllm
@@ -78,4 +81,7 @@ DIALECT = Dialect(
     schemas=_SCHEMAS,
     adapt=_adapt,
     constrain=_constrain,
+    embed=partial(retrieval.embed_openai, truncation={"truncate": True}),
+    rerank=partial(retrieval.rerank, truncation={"truncate": True}),
+    count=counting.count_vllm,
 )

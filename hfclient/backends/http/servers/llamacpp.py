@@ -5,6 +5,7 @@ import json
 import math
 import re
 
+from hfclient.backends.http.protocols import counting
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.protocols.constraints import (
     fit_schema,
@@ -12,6 +13,7 @@ from hfclient.backends.http.protocols.constraints import (
     pattern_error,
     schema_format,
 )
+from hfclient.backends.http.servers import llamacpp_retrieval
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import UsageError
 from hfclient.isolation import check_time
@@ -208,4 +210,7 @@ DIALECT = Dialect(
     schemas=SCHEMAS,
     adapt=_adapt,
     constrain=_constrain,
+    embed=llamacpp_retrieval.embed,
+    rerank=llamacpp_retrieval.rerank,
+    count=counting.count_llamacpp,
 )

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from hfclient.backends.http.protocols import constraints, ollama
+from hfclient.backends.http.protocols import constraints, ollama, retrieval
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.servers import llamacpp
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
@@ -77,4 +77,6 @@ DIALECT = Dialect(
     schemas=dataclasses.replace(llamacpp.SCHEMAS, keeps_tool_definitions=False),
     adapt=_adapt,
     constrain=_constrain,
+    embed=retrieval.embed_ollama,
+    rerank=None,
 )

@@ -20,4 +20,5 @@ SERVICE = Dialect(
         ("top_k", "min_p", "repetition_penalty", "chat_template_kwargs"), "needs_local"
     ),
     adapt=_adapt,
+    rerank=None,
 )

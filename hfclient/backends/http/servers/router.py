@@ -1,6 +1,7 @@
 """Hugging Face's serverless router, which passes OpenAI's format on to a provider."""
 
 from hfclient.backends.http.protocols.base import PreparedRequest
+from hfclient.backends.http.servers import router_retrieval
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import Unsupported
 from hfclient.types.request import Request
@@ -8,7 +9,6 @@ from hfclient.types.request import Request
 HOST = "router.huggingface.co"
 _COMPLETIONS_PROVIDER = "featherless-ai"
 COMPLETIONS_PATH = f"/{_COMPLETIONS_PROVIDER}/v1/completions"
-_POLICIES = ("", "fastest", "cheapest", "preferred")
 
 
 def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) -> None:
@@ -25,7 +25,7 @@ def _adapt(prepared: PreparedRequest, request: Request, server: DetectedServer) 
         )
 
     prepared.if_not_found = unavailable
-    if provider not in (*_POLICIES, _COMPLETIONS_PROVIDER):
+    if provider not in (*router_retrieval.POLICIES, _COMPLETIONS_PROVIDER):
         unavailable()
     prepared.path, prepared.body["model"] = COMPLETIONS_PATH, model
 
@@ -35,4 +35,6 @@ DIALECT = Dialect(
     host=HOST,
     matches=lambda model: "providers" in model,
     adapt=_adapt,
+    embed=router_retrieval.embed,
+    rerank=router_retrieval.rerank,
 )

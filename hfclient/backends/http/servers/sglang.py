@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 
+from hfclient.backends.http.protocols import counting
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.protocols.constraints import fit_regex, schema_format
 from hfclient.backends.http.protocols.text_calls import TextCallReader
@@ -50,4 +51,5 @@ DIALECT = Dialect(
     schemas=dataclasses.replace(xgrammar.SCHEMAS, keeps_tool_definitions=False),
     adapt=_adapt,
     constrain=_constrain,
+    count=counting.count_vllm,
 )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from hfclient.backends.http.protocols import tgi
+from hfclient.backends.http.protocols import counting, tgi
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
 from hfclient.errors import Unsupported
@@ -109,4 +109,7 @@ DIALECT = Dialect(
     ),
     adapt=_adapt,
     constrain=_constrain,
+    embed=None,
+    rerank=None,
+    count=counting.count_tgi,
 )

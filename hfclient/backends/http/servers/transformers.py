@@ -167,4 +167,6 @@ DIALECT = Dialect(
     schemas=SchemaSupport(fits_tools=False),  # a tool's schema only goes into the prompt
     adapt=_adapt,
     constrain=_constrain,
+    embed=None,
+    rerank=None,
 )

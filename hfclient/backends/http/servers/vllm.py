@@ -2,6 +2,7 @@
 
 import functools
 
+from hfclient.backends.http.protocols import counting, retrieval
 from hfclient.backends.http.protocols.base import PreparedRequest
 from hfclient.backends.http.protocols.constraints import fit_regex, schema_format
 from hfclient.backends.http.servers import xgrammar
@@ -13,6 +14,7 @@ from hfclient.types.request import Request
 
 _MAX_STOPS = 4
 _GREEDY_BELOW = 1e-5
+_TRUNCATION = {"truncate_prompt_tokens": -1, "truncation_side": "right"}  # -1 is the model's own limit
 
 
 def structured_outputs(constraint: Constraint | None) -> Json:
@@ -67,4 +69,7 @@ DIALECT = Dialect(
     schemas=xgrammar.SCHEMAS,
     adapt=_adapt,
     constrain=_constrain,
+    embed=functools.partial(retrieval.embed_openai, truncation=_TRUNCATION),
+    rerank=functools.partial(retrieval.rerank, truncation=_TRUNCATION),
+    count=counting.count_vllm,
 )

@@ -8,7 +8,8 @@ from typing import Literal
 from hfclient.errors import UsageError
 from hfclient.testing.fake.servers.llamacpp import FakeLlamaCpp
 from hfclient.testing.fake.servers.ollama import FakeOllama
-from hfclient.testing.fake.servers.openai import FakeOpenAI, FakeRouter
+from hfclient.testing.fake.servers.openai import FakeOpenAI
+from hfclient.testing.fake.servers.router import FakeRouter
 from hfclient.testing.fake.servers.sglang import FakeSGLang
 from hfclient.testing.fake.servers.tgi import FakeTGI
 from hfclient.testing.fake.servers.transformers import FakeTransformers

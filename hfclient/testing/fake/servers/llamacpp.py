@@ -1,8 +1,9 @@
 """llama.cpp's server, as seen at b9222. It leaves out keys that OpenAI sends as null."""
 
 import contextlib
+import math
 import zlib
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from hfclient.errors import UsageError
 from hfclient.testing.fake.engines import GrammarRefused, llamacpp
@@ -37,6 +38,17 @@ class FakeLlamaCpp(FakeOpenAI):
 
     def get_routes(self) -> dict[str, object]:
         return {**super().get_routes(), "/props": {"build_info": self.version}, "/health": {"status": "ok"}}
+
+    def embeddings(self, body: Json) -> RawResponse:
+        return super().embeddings({**body, "dimensions": None})
+
+    def reject_long_text(self, tokens: int, limit: int) -> NoReturn:
+        message = f"input ({tokens} tokens) is too large to process. increase the physical batch size"
+        self.reject(f"{message} (current batch size: {limit})", status=500)
+
+    def relevance(self, query: str, document: str) -> float:
+        score = super().relevance(query, document)
+        return math.log(score / (1 - score))
 
     def error_body(self, status: int, message: str) -> Json:
         kind = "unavailable_error" if status == 503 else self.error_type(status)

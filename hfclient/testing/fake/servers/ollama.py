@@ -2,8 +2,9 @@
 
 import datetime
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
+from hfclient.testing.fake import retrieval
 from hfclient.testing.fake.engines import GrammarRefused, llamacpp
 from hfclient.testing.fake.generation import FakeOutput, ForcedTool, ParsedRequest, parse_schema
 from hfclient.testing.fake.raw import RawResponse, document, json_lines, plain_text
@@ -33,6 +34,9 @@ class _OllamaRoutes(FakeOpenAI):
             return plain_text("405 method not allowed", 405)
         return plain_text("404 page not found", 404)
 
+    def reject_long_text(self, tokens: int, limit: int) -> NoReturn:
+        self.reject("the input length exceeds the context length")
+
     def serves(self, model: str) -> bool:
         return model.removesuffix(":latest") == self.model.removesuffix(":latest")
 
@@ -54,10 +58,21 @@ class _OllamaRoutes(FakeOpenAI):
 
 
 class _NativeRoutes(_OllamaRoutes):
-    """/api/generate."""
+    """/api/generate and /api/embed."""
 
     def post_routes(self) -> dict[str, FakeRoute]:
         return {"/api/generate": FakeRoute(self._parse_native, self._respond_native, self._stream_native)}
+
+    def retrieval_routes(self) -> dict[str, Callable[[Json], RawResponse]]:
+        return {"/api/embed": self._embed}
+
+    def truncates(self, body: Json) -> bool:
+        return bool(body.get("truncate", True))
+
+    def _embed(self, body: Json) -> RawResponse:
+        texts, tokens = self.fit_texts(body["input"], body)
+        vectors = [retrieval.embed(text, body.get("dimensions")) for text in texts]
+        return document({"model": body["model"], "embeddings": vectors, "prompt_eval_count": tokens})
 
     def error_body(self, status: int, message: str) -> Json:
         return {"error": message}
@@ -95,7 +110,7 @@ class _NativeRoutes(_OllamaRoutes):
 
 
 class FakeOllama(_OllamaRoutes):
-    """Ollama: OpenAI's routes, and its native /api/generate."""
+    """Ollama: OpenAI's routes, and its native ones."""
 
     name = "ollama"
     owner = "library"
@@ -112,9 +127,15 @@ class FakeOllama(_OllamaRoutes):
     def handle(
         self, request: RecordedRequest, script: Callable[[RecordedRequest], ScriptItem]
     ) -> RawResponse:
-        if request.path.startswith("/api/generate"):
+        if request.path.startswith(("/api/generate", "/api/embed")):
             return self._native.handle(request, script)
         return super().handle(request, script)
+
+    def retrieval_routes(self) -> dict[str, Callable[[Json], RawResponse]]:
+        return {"/v1/embeddings": self.embeddings}
+
+    def truncates(self, body: Json) -> bool:
+        return True
 
     def error_type(self, status: int) -> str:
         return super().error_type(status) if status in (400, 404) else "api_error"

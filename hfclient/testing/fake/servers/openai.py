@@ -5,12 +5,20 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import pydantic
 
 from hfclient.errors import UsageError
-from hfclient.testing.fake.generation import FakeOutput, ForcedTool, ParsedRequest, generate, parse_schema
+from hfclient.testing.fake import retrieval
+from hfclient.testing.fake.generation import (
+    FakeOutput,
+    ForcedTool,
+    ParsedRequest,
+    generate,
+    parse_schema,
+    tokenize,
+)
 from hfclient.testing.fake.raw import DONE, BodyPart, NetworkFault, RawResponse, document, encode, events
 from hfclient.testing.fake.script import Failure, RecordedRequest, Reply, ScriptItem
 from hfclient.types.constraints import Compiled
@@ -19,6 +27,7 @@ from hfclient.types.json import Json
 LOGPROB = -0.25
 USUAL_CONTEXT = 131_072
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_T = TypeVar("_T")
 _ids = itertools.count(1)
 
 
@@ -86,6 +95,9 @@ class FakeOpenAI:
             "/v1/completions": FakeRoute(partial(self.parse, chat=False), self.respond, self.stream),
         }
 
+    def retrieval_routes(self) -> dict[str, Callable[[Json], RawResponse]]:
+        return {"/v1/embeddings": self.embeddings, "/v1/rerank": self.rerank}
+
     def handle(
         self, request: RecordedRequest, script: Callable[[RecordedRequest], ScriptItem]
     ) -> RawResponse:
@@ -93,6 +105,8 @@ class FakeOpenAI:
         path = request.path.partition("?")[0]
         if request.method == "GET" and (page := self.get_routes().get(path)) is not None:
             return self._with_headers(document(page))
+        if request.method == "POST" and (answer := self.retrieval_routes().get(path)) is not None:
+            return self._retrieve(answer, request, script)
         if request.method != "POST" or (route := self.post_routes().get(path)) is None:
             return self.no_route(wrong_method=path in self.get_routes() or path in self.post_routes())
         try:
@@ -104,11 +118,28 @@ class FakeOpenAI:
             return self._with_headers(self._generate(route, parsed, item))
         return self.fail(item) if isinstance(item, Failure) else item
 
-    def _parse(self, route: FakeRoute, body: object) -> ParsedRequest:
+    def _retrieve(
+        self,
+        answer: Callable[[Json], RawResponse],
+        request: RecordedRequest,
+        script: Callable[[RecordedRequest], ScriptItem],
+    ) -> RawResponse:
+        """A `Reply` has nothing to say of numbers, so only a script's other items change the response."""
+        try:
+            response = self._read(answer, request.body)
+            self._check_model(request.body.get("model"))
+        except RequestRejected as rejected:
+            return rejected.response
+        item = script(request)
+        if isinstance(item, Reply):
+            return self._with_headers(response)
+        return self.fail(item) if isinstance(item, Failure) else item
+
+    def _read(self, parse: Callable[[Json], _T], body: object) -> _T:
         if not isinstance(body, dict):
             raise RequestRejected(self.not_an_object())
         try:
-            request = route.parse(body)
+            return parse(body)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             raise RequestRejected(self.malformed(f"{problem['loc'][0]}: {problem['msg']}")) from None
@@ -116,8 +147,14 @@ class FakeOpenAI:
             raise RequestRejected(self.malformed(f"missing field {error}")) from None
         except (UsageError, TypeError, ValueError, AttributeError, IndexError) as error:
             raise RequestRejected(self.malformed(f"The request is malformed: {error}")) from None
-        if not (self._accepts_any_model or request.model is None or self.serves(request.model)):
-            raise RequestRejected(self.unknown_model(request.model))
+
+    def _check_model(self, model: object) -> None:
+        if not (self._accepts_any_model or model is None or self.serves(str(model))):
+            raise RequestRejected(self.unknown_model(str(model)))
+
+    def _parse(self, route: FakeRoute, body: object) -> ParsedRequest:
+        request = self._read(route.parse, body)
+        self._check_model(request.model)
         if (limit := self.context_length) is not None:
             self.check_context(request, limit)
             room = max(1, limit - request.prompt_tokens)
@@ -140,6 +177,52 @@ class FakeOpenAI:
     def _with_headers(self, response: RawResponse) -> RawResponse:
         response.headers |= self.headers
         return response
+
+    # Embeddings and reranking
+
+    def truncates(self, body: Json) -> bool:
+        return False
+
+    def fit_texts(self, texts: str | list[str], body: Json) -> tuple[list[str], int]:
+        """The texts as the model sees them, and their tokens."""
+        fitted = []
+        for text in [texts] if isinstance(texts, str) else texts:
+            tokens, limit = tokenize(text), self.context_length
+            if limit is not None and len(tokens) > limit and not self.truncates(body):
+                self.reject_long_text(len(tokens), limit)
+            fitted.append(tokens[:limit])
+        return ["".join(tokens) for tokens in fitted], sum(map(len, fitted))
+
+    def reject_long_text(self, tokens: int, limit: int) -> NoReturn:
+        self.reject(
+            f"This model's maximum context length is {limit} tokens. Your request has {tokens} input tokens."
+        )
+
+    def embeddings(self, body: Json) -> RawResponse:
+        texts, tokens = self.fit_texts(body["input"], body)
+        data = [
+            {
+                "object": "embedding",
+                "index": index,
+                "embedding": retrieval.embed(text, body.get("dimensions")),
+            }
+            for index, text in enumerate(texts)
+        ]
+        return self._retrieved({"object": "list", "data": data}, body, tokens)
+
+    def rerank(self, body: Json) -> RawResponse:
+        documents, tokens = self.fit_texts(body["documents"], body)
+        scores = [self.relevance(body["query"], document) for document in documents]
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.get("top_n")]
+        results = [{"index": index, "relevance_score": scores[index]} for index in best]
+        return self._retrieved({"results": results}, body, tokens)
+
+    def relevance(self, query: str, document: str) -> float:
+        return retrieval.relevance(query, document)
+
+    def _retrieved(self, fields: Json, body: Json, tokens: int) -> RawResponse:
+        counts = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return document({**fields, "model": body.get("model") or self.model, "usage": counts})
 
     # Errors
 
@@ -201,7 +284,7 @@ class FakeOpenAI:
                 f"This model's maximum context length is {limit} tokens. However, you requested "
                 f"{used + wanted} tokens ({used} in the messages, {wanted} in the completion)."
             )
-            raise RequestRejected(_coded_error("context_length_exceeded", "messages", message))
+            raise RequestRejected(coded_error("context_length_exceeded", "messages", message))
 
     def forced_tool(self, body: Json) -> ForcedTool | None:
         tools, choice = [tool["function"] for tool in body.get("tools") or ()], body.get("tool_choice")
@@ -298,32 +381,7 @@ class FakeOpenAI:
         return StreamedBody(head, tokens, [*tail, DONE])
 
 
-class FakeRouter(FakeOpenAI):
-    """Hugging Face's serverless router."""
-
-    name = "router"
-
-    def model_card(self) -> Json:
-        return {**super().model_card(), "providers": [{"provider": "featherless-ai", "status": "live"}]}
-
-    def post_routes(self) -> dict[str, FakeRoute]:
-        routes = super().post_routes()
-        routes["/featherless-ai/v1/completions"] = routes.pop("/v1/completions")
-        return routes
-
-    def serves(self, model: str) -> bool:
-        return model.partition(":")[0] == self.model.partition(":")[0]
-
-    def unknown_model(self, name: str) -> RawResponse:
-        return _coded_error("model_not_supported", "model", f"The requested model '{name}' is not supported.")
-
-    def loading(self, method: str) -> RawResponse | None:
-        if method != "POST":
-            return None
-        return _coded_error("model_pending_deploy", "model", "The model is warming up.")
-
-
-def _coded_error(code: str, param: str, message: str) -> RawResponse:
+def coded_error(code: str, param: str, message: str) -> RawResponse:
     error = {"message": message, "type": "invalid_request_error", "param": param, "code": code}
     return document({"error": error}, 400)
 

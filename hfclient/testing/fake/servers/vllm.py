@@ -47,6 +47,9 @@ class FakeVLLM(FakeFastAPI):
     def model_card(self) -> Json:
         return {**super().model_card(), "permission": []}
 
+    def truncates(self, body: Json) -> bool:
+        return body.get("truncate_prompt_tokens") is not None
+
     # Errors
 
     def error_body(self, status: int, message: str, param: str | None = None) -> Json:
