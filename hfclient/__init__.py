@@ -28,6 +28,7 @@ from hfclient.errors import (
     UsageError,
 )
 from hfclient.schemas import SchemaReport, check_schema
+from hfclient.server.embedded import serve
 from hfclient.types.constraints import Choice, Generate, Grammar, Guide, Regex, Write
 from hfclient.types.evidence import Evidence
 from hfclient.types.images import Image
@@ -93,4 +94,5 @@ __all__ = [
     "Write",
     "check_schema",
     "map_dataset",
+    "serve",
 ]

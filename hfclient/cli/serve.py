@@ -15,6 +15,7 @@ from hfclient.cli.connection import client_options, fallback_options, make_clien
 from hfclient.cli.errors import CommandError, with_hint
 from hfclient.cli.terminal import escape_controls
 from hfclient.server.config import MIB, Config
+from hfclient.server.embedded import import_server
 
 _logger = logging.getLogger("hfclient.server")
 _POSITIVE = click.IntRange(1)
@@ -79,17 +80,13 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
     help="How long unfinished answers may take after SIGTERM or Ctrl-C.",
 )
 def serve(settings: dict[str, Any], max_body: int, defaults: dict[str, Any] | None, **config: Any) -> None:
-    """Answer OpenAI's and TGI's routes over any backend.
+    """Answer OpenAI's, Anthropic's and TGI's routes over any backend.
 
     With --local this is a small inference server. Otherwise it is a gateway, which waits out cold starts and
     turns any server's dialect into strictly valid replies.
     """
-    try:
-        from hfclient.server.running import Server
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("prometheus_client", "starlette", "uvicorn"):
-            raise
-        raise CommandError('serve needs an extra. Install it with: pip install "hfclient[serve]"') from None
+    import_server()
+    from hfclient.server.running import Server
 
     try:
         clients = make_clients(AsyncClient, settings | {"defaults": defaults})

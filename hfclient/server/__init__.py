@@ -1,1 +1,1 @@
-"""OpenAI's and TGI's routes over any `AsyncClient`. It needs the `serve` extra."""
+"""OpenAI's, Anthropic's and TGI's routes over any client. It needs the `serve` extra."""

@@ -4,24 +4,25 @@ import difflib
 
 # Other servers' names, under those that our routes have for the same thing. The first that fits is advised.
 _OTHER_NAMES = {
-    ("response_format", "grammar"): "guided_json json_schema schema format response_format",
+    ("response_format", "grammar", "format"): "guided_json json_schema schema format response_format",
     ("regex", "grammar"): "guided_regex regex",
     ("choice",): "guided_choice choice choices",
     ("structured_outputs.grammar",): "guided_grammar ebnf",
-    ("max_tokens", "max_new_tokens"): (
+    ("max_tokens", "max_new_tokens", "max_output_tokens"): (
         "max_tokens max_new_tokens max_completion_tokens max_output_tokens n_predict num_predict max_length"
     ),
-    ("stop",): "stop_sequences stop_strings",
+    ("stop", "stop_sequences"): "stop stop_sequences stop_strings",
     ("seed",): "random_seed",
     ("n",): "num_return_sequences candidate_count",
     ("repetition_penalty",): "repeat_penalty",
     ("top_logprobs", "top_n_tokens", "logprobs"): "top_logprobs top_n_tokens n_probs",
     ("tools",): "functions",
     ("tool_choice",): "function_call",
-    ("reasoning_effort",): "reasoning",
+    ("reasoning_effort", "effort"): "reasoning reasoning_effort",
     ("enable_thinking",): "think",
-    ("messages", "prompt", "inputs"): "messages prompt inputs input",
-    ("messages",): "system",
+    ("messages", "prompt", "inputs", "input"): "messages prompt inputs input",
+    ("messages", "instructions"): "system",
+    ("documents",): "texts",
 }
 _WRAPPERS = ("extra_body", "parameters", "options", "sampling_params")
 

@@ -20,7 +20,11 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hfclient.backends.http.protocols.tgi import ERROR_PREFIXES
-from hfclient.server import openai_routes, tgi_routes
+from hfclient.server import openai_routes, task_routes, tgi_routes
+from hfclient.server.apis.anthropic import count_message_tokens, create_message
+from hfclient.server.apis.anthropic_request import MessagesRequest
+from hfclient.server.apis.responses import create_response
+from hfclient.server.apis.responses_request import ResponsesRequest
 from hfclient.server.body import PictureBytes
 from hfclient.server.config import Config
 from hfclient.server.errors import HTTPError, retry_later
@@ -30,6 +34,8 @@ from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest, G
 from hfclient.server.responses import ErrorMiddleware, json_response
 
 _Handler = Callable[[ServedModel, Any], Awaitable[ASGIApp]]
+# Anthropic's clients add /v1 to a base URL that, as OpenAI's clients want it, has one already.
+_DOUBLED = ("/v1/v1/messages", "/v1/v1/models")
 _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]*)?")
 
 
@@ -43,17 +49,24 @@ def create_app(model: ServedModel, config: Config, in_flight: set[anyio.CancelSc
     routes = [
         post("/v1/chat/completions", ChatCompletionRequest, openai_routes.complete),
         post("/v1/completions", CompletionRequest, openai_routes.complete),
+        post("/v1/responses", ResponsesRequest, create_response),
+        post("/v1/messages", MessagesRequest, create_message),
+        post("/v1/messages/count_tokens", MessagesRequest, count_message_tokens),
+        post("/v1/embeddings", task_routes.EmbeddingRequest, task_routes.embed),
+        post("/v1/rerank", task_routes.RerankRequest, task_routes.rerank),
+        post("/tokenize", task_routes.TokenizeRequest, task_routes.tokenize),
         post("/generate", GenerateRequest, partial(tgi_routes.generate, stream=False)),
         post("/generate_stream", GenerateRequest, partial(tgi_routes.generate, stream=True)),
         post("/", GenerateRequest, tgi_routes.generate),
         Route("/health", partial(_health, model)),
         Route("/v1/models", partial(openai_routes.list_models, model)),
+        Route("/v1/models/{id:path}", partial(openai_routes.get_model, model)),
         Route("/info", partial(tgi_routes.info, model, config)),
         Route("/metrics", partial(_metrics, model, in_flight)),
     ]
     middleware = [
-        Middleware(MetricsMiddleware, model.metrics, {route.path for route in routes}),
-        Middleware(ErrorMiddleware, config.stall_timeout, model.metrics.record_error),
+        Middleware(MetricsMiddleware, model.metrics, routes),
+        Middleware(ErrorMiddleware, config, model.metrics.record_error),
         Middleware(AccessMiddleware, config),
     ]
     if model.handle.settings.instrument:
@@ -94,14 +107,16 @@ def _continue_traces(app: ASGIApp) -> ASGIApp:
 
 
 async def _not_found(request: Request, error: Exception) -> Response:
-    paths = ", ".join(route.path for route in request.app.routes)
+    paths = ", ".join(route.path_format for route in request.app.routes)
     raise HTTPError(404, "not_found", f"There is no such route. This server has {paths}.")
 
 
 async def _method_not_allowed(request: Request, error: Exception) -> Response:
     route = next(route for route in request.app.routes if route.endpoint is request.scope["endpoint"])
     allowed = ", ".join(sorted(route.methods))
-    raise HTTPError(405, "method_not_allowed", f"{route.path} takes {allowed}.", headers={"Allow": allowed})
+    raise HTTPError(
+        405, "method_not_allowed", f"{route.path_format} takes {allowed}.", headers={"Allow": allowed}
+    )
 
 
 @dataclass
@@ -114,6 +129,8 @@ class AccessMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Starlette would answer a trailing slash with a redirect, which not every client follows.
         scope["path"] = scope["path"].rstrip("/") or "/"
+        if scope["path"].startswith(_DOUBLED):
+            scope["path"] = scope["path"].removeprefix("/v1")
         headers = Headers(scope=scope)
         host = headers.get("host", "").lower()
         _check_origin(headers, host)
@@ -150,8 +167,9 @@ def _check_host(host: str, config: Config) -> None:
 
 def _check_key(headers: Headers, key: str) -> None:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), key.encode()):
-        message = "The key is missing or wrong. Send this server's key as 'Authorization: Bearer KEY'."
+    given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if not any(hmac.compare_digest(one.strip().encode(), key.encode()) for one in given):
+        message = "The key is missing or wrong. Send it as 'Authorization: Bearer KEY', or as 'x-api-key'."
         raise HTTPError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
 
@@ -189,7 +207,7 @@ class GenerationEndpoint:
             raise retry_later(429, "rate_limit_exceeded", f"{message} Try again soon.")
 
     async def _read_body(self, request: Request) -> bytes:
-        room = self.config.picture_room if "messages" in self.request_model.model_fields else 0
+        room = self.config.picture_room if self.request_model.has_pictures else 0
         self._check_body_size(int(request.headers.get("content-length", 0)), room)
         body, pictures = bytearray(), PictureBytes()
         with anyio.move_on_after(self.config.stall_timeout):

@@ -17,13 +17,16 @@ BODY_NESTING = Limit(200, "levels of JSON nesting", "Flatten it. In a schema, us
 NUMBER_DIGITS = Limit(4_300, "digits", "Send a smaller number.")
 
 _BRIEF_BYTES = 64 * 1024
-# In a text that only shows such JSON, the quotes are escaped.
-_PICTURE = re.compile(rb'"url"\s{0,9}:\s{0,9}"data:image')
-_PICTURE_START = 40  # bytes, at least as many as that matches
+# A data URL, or Anthropic's bare base64 of a PNG, JPEG, GIF or WebP. In a text that only shows such JSON,
+# the quotes are escaped.
+_PICTURE = re.compile(
+    rb'"(?:image_)?url"\s{0,9}:\s{0,9}"data:image|"data"\s{0,9}:\s{0,9}"(?:iVBOR|/9j/|R0lGOD|UklGR)'
+)
+_PICTURE_START = 48  # bytes, at least as many as that matches
 
 
 class PictureBytes:
-    """Counts the bytes of a body's data URLs while it arrives."""
+    """Counts the bytes of a body's pictures while it arrives."""
 
     def __init__(self) -> None:
         self._total = self._read = 0

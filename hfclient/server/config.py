@@ -24,3 +24,5 @@ class Config:
     drain_timeout: float = 30.0
     stall_timeout: float = 60.0
     """How long a client may take to send its body, or leave an answer unread, before it is dropped."""
+    is_embedded: bool = False
+    """For `hfclient.serve`. The model is left alone until it is asked, and callers see errors in full."""

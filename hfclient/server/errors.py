@@ -1,4 +1,4 @@
-"""Error responses, in OpenAI's format or in TGI's.
+"""Error responses, in OpenAI's format, Anthropic's or TGI's.
 
 Statuses are chosen for what clients do with them. 502 and 503 are read as a cold start and waited on for
 minutes, so a failed upstream is a 500. 401 means the caller's key, so a refused upstream key is a 500 too.
@@ -7,6 +7,9 @@ minutes, so a failed upstream is a 500. 401 means the caller's key, so a refused
 import logging
 import math
 from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from hfclient import errors
 from hfclient.backends.http.protocols.tgi import ERROR_PREFIXES, ERROR_STATUSES
@@ -27,6 +30,14 @@ PERMANENT_ERRORS: dict[type[Exception], tuple[str, str]] = {
     errors.NotFound: ("upstream_not_found", "The upstream lacks the model or the route for this."),
 }
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {
+    **_OPENAI_TYPES,
+    **dict.fromkeys((400, 405, 408), "invalid_request_error"),
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 # TGI's clients raise an exception class of their own for each of these types.
 _TGI_TYPES = {
     "output_invalid": "generation",
@@ -50,10 +61,15 @@ class HTTPError(Exception):
     failed_generation: str = ""
     """The answer that was found invalid, so that a client can show it to the model and ask again."""
 
-    def render(self, path: str) -> tuple[int, Json]:
-        """The status and the body, in the format of the route at `path`."""
+    def render(self, scope: Scope) -> tuple[int, Json]:
+        """The status and the body, in the format of the request's API."""
         message = shorten(self.message, 2000)  # it may quote the request
-        if path.startswith("/v1"):
+        if is_anthropic(scope):
+            if self.code == "context_length_exceeded":
+                message = f"prompt is too long. {message}"  # Anthropic's words, which its clients match on
+            detail = {"type": _ANTHROPIC_TYPES.get(self.status, "api_error"), "message": message}
+            return self.status, {"type": "error", "error": detail}
+        if scope["path"].startswith(("/v1", "/tokenize")):
             default = "invalid_request_error" if self.status < 500 else "server_error"
             error = {"message": message, "type": _OPENAI_TYPES.get(self.status, default)}
             body: Json = {"error": {**error, "param": self.param, "code": self.code}}
@@ -66,6 +82,14 @@ class HTTPError(Exception):
             return status, {"error": message, "error_type": error_type}
         error_type = "validation" if self.status in (400, 413) else self.code
         return self.status, {"error": message, "error_type": error_type}
+
+
+def is_anthropic(scope: Scope) -> bool:
+    """Whether a request is in Anthropic's API. Only its header tells on a route that OpenAI has too."""
+    path: str = scope["path"]
+    if path.startswith("/v1/models"):
+        return "anthropic-version" in Headers(scope=scope)
+    return path.startswith(("/v1/messages", "/v1/v1/"))
 
 
 def shorten(text: str, length: int) -> str:
@@ -85,8 +109,8 @@ def model_loading() -> HTTPError:
     return retry_later(503, "model_loading", "The model is currently loading. Try again soon.")
 
 
-def report_error(error: Exception) -> HTTPError:
-    """Convert an exception, and log it in full if the caller cannot fix it."""
+def report_error(error: Exception, *, in_full: bool = False) -> HTTPError:
+    """Convert an exception, and log it if the caller cannot fix it. `in_full` is for a caller who can."""
     if isinstance(error, HTTPError):
         return error
     http_error = to_http_error(error)
@@ -96,6 +120,8 @@ def report_error(error: Exception) -> HTTPError:
         logger.error("A request failed.", exc_info=error)
     elif http_error.status >= 500:
         logger.warning("A request failed. %s: %s", type(error).__name__, error)
+        if in_full:
+            http_error.message = f"{type(error).__name__}: {error}"
     return http_error
 
 
@@ -114,7 +140,7 @@ def to_http_error(error: Exception) -> HTTPError:
         case errors.UsageError():
             return invalid_request(str(error))
         case errors.ContextOverflow():
-            return HTTPError(400, "context_length_exceeded", _overflow_message(error))
+            return overflow_error(error)
         case errors.BadRequest():
             return invalid_request(error.message)
         case errors.OutputError():
@@ -145,12 +171,13 @@ def _answer(result: Result) -> str:
     )
 
 
-def _overflow_message(error: errors.ContextOverflow) -> str:
+def overflow_error(
+    error: errors.ContextOverflow, advice: str = "Shorten the prompt, or ask for fewer tokens."
+) -> HTTPError:
     """Uses OpenAI's wording, which clients match on, ours included."""
     if error.context_length is None:
-        return f"The request exceeds the model's maximum context length: {error.message}"
-    prompt = f", and the prompt has {error.prompt_tokens} input tokens" if error.prompt_tokens else ""
-    return (
-        f"This model's maximum context length is {error.context_length} tokens{prompt}. "
-        "Shorten the prompt, or ask for fewer tokens."
-    )
+        message = f"The request exceeds the model's maximum context length: {error.message}"
+    else:
+        prompt = f", and the prompt has {error.prompt_tokens} input tokens" if error.prompt_tokens else ""
+        message = f"This model's maximum context length is {error.context_length} tokens{prompt}. {advice}"
+    return HTTPError(400, "context_length_exceeded", message)

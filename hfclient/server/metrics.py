@@ -8,6 +8,7 @@ from typing import get_args
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hfclient.server.errors import HTTPError
@@ -68,7 +69,7 @@ class MetricsMiddleware:
 
     app: ASGIApp
     metrics: ServerMetrics
-    routes: Collection[str]
+    routes: Collection[Route]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.monotonic(), _CLIENT_LEFT
@@ -81,6 +82,8 @@ class MetricsMiddleware:
         try:
             await self.app(scope, receive, send_and_note)
         finally:
-            route = scope["path"] if scope["path"] in self.routes else "other"
+            route = next(
+                (one.path_format for one in self.routes if one.path_regex.match(scope["path"])), "other"
+            )
             self.metrics.requests.labels(route, status).inc()
             self.metrics.duration.labels(route).observe(time.monotonic() - began)

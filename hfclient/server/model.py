@@ -17,7 +17,7 @@ from hfclient.client.validation import validate_result
 from hfclient.limits import Limit
 from hfclient.server.errors import PERMANENT_ERRORS, logger, model_loading, to_http_error
 from hfclient.server.metrics import ServerMetrics
-from hfclient.types.results import ChatCompletion, Result, Status
+from hfclient.types.results import ChatCompletion, Meta, Result, Status
 
 # Each takes some 600 bytes until the answer ends. `max_tokens` is too loose a bound to refuse by in advance.
 ANSWER_LOGPROBS = Limit(2_000_000, "log-probabilities", "Lower n, max_tokens or top_logprobs.")
@@ -29,8 +29,10 @@ _MAX_RETRY_DELAY = 30.0
 class ServedModel:
     """Loads or wakes a client's model and its fallbacks, tracks their readiness, and starts generations."""
 
-    def __init__(self, handle: ClientHandle) -> None:
+    def __init__(self, handle: ClientHandle, *, is_lazy: bool = False) -> None:
+        """A lazy one counts as ready, and is loaded or woken by its first request, as a client's is."""
         self.handle = handle
+        self._is_lazy = is_lazy
         self.defaults = handle.settings.defaults
         if "n" in self.defaults:
             raise errors.UsageError(
@@ -38,7 +40,8 @@ class ServedModel:
             )
         self.created = int(time.time())
         self.metrics = ServerMetrics()
-        self._name: str | None = None
+        self.observed_handle = handle.replace(observer=self.metrics.record_wait)
+        self._name = handle.info.model if is_lazy else None
         self._fallback_name: str | None = None
         self._permanent_error: errors.HFClientError | None = None
         self._waiting_for_cold_start: set[Call] = set()
@@ -46,9 +49,26 @@ class ServedModel:
     @property
     def name(self) -> str:
         """Raises until the model, or a fallback, has been ready once."""
-        if self._name is None and self._fallback_name is None:
+        if self._name is None and self._fallback_name is None and not self._is_lazy:
             raise to_http_error(self._permanent_error) if self._permanent_error else model_loading()
         return self._name or self.handle.info.model or self._fallback_name or "default"
+
+    async def find_name(self) -> str:
+        """As `name`, but a lazy model's server is asked for one that is not yet known."""
+        if self._is_lazy and self._name is None:
+            self._name = (await self.observed_handle.identify()).model
+        return self.name
+
+    async def name_in(self, meta: Meta) -> str:
+        """For a reply that has only `meta` to tell which model gave it."""
+        own, *others = (route.backend.info for route in self.handle.routes)
+        for info in others:
+            if meta.answered_by == info.name != own.name:
+                return self._record_ready(info.model, is_fallback=True)
+        if not (self._name or own.model):
+            with contextlib.suppress(errors.HFClientError):  # the answer is good without it
+                self._name = (await self.handle.identify()).model
+        return self._record_ready(own.model, is_fallback=False)
 
     def check_ready(self) -> None:
         """Raises as `name` does, and also while a request waits for a cold start that it cannot leave."""
@@ -58,6 +78,8 @@ class ServedModel:
 
     async def load(self) -> None:
         """Raises on bad options or a local model that cannot load. A failing upstream is retried."""
+        if self._is_lazy:
+            return
         try:
             async with asyncio.TaskGroup() as tasks:
                 for position, route in enumerate(self.handle.routes):
@@ -130,6 +152,10 @@ class ServedModel:
         return self._name
 
 
+def allows_parallel_calls(arguments: Arguments) -> bool:
+    return arguments.request.params.get("parallel_tool_calls") is not False
+
+
 class GenerationStream:
     """One answer's events. When they end without an error, `result` holds the validated answer."""
 
@@ -168,8 +194,21 @@ class GenerationStream:
                 raise
             self.truncated = isinstance(error, errors.OutputTruncated)
             self.result = self._call.accumulator.build(error.result.meta)
+        if not allows_parallel_calls(self._call.arguments):  # an upstream may not heed it
+            for choice in self.result.choices:
+                del (choice.message.tool_calls or [])[1:]
         await self._model.offload(self._validate_whole_choices)
         return None
+
+    def stop_string(self, stops: list[str]) -> tuple[bool, str | None]:
+        """Whether one of these is known to have ended the answer, and which, if that is known too."""
+        logprobs = self.result.choices[0].logprobs
+        entries = (logprobs and logprobs.content) or ()
+        text = b"".join(bytes(entry.bytes or ()) for entry in entries).decode(errors="replace")
+        if found := [stop for stop in stops if stop and stop in text]:
+            return True, min(found, key=lambda stop: text.rfind(stop) + len(stop))
+        is_reported = self.result.meta.raw_finish_reason == "stop_sequence"
+        return is_reported, stops[0] if is_reported and len(stops) == 1 else None
 
     def _as_chat(self, validated: Result) -> ChatCompletion[Any]:
         chat = self._call.accumulator.build(validated.meta)

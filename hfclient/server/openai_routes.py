@@ -9,6 +9,7 @@ import itertools
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
+from datetime import UTC, datetime
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,7 +17,8 @@ from starlette.types import ASGIApp
 
 from hfclient.client.accumulator import total_usage
 from hfclient.client.parameters import Arguments
-from hfclient.server.model import ServedModel
+from hfclient.server.errors import HTTPError, is_anthropic
+from hfclient.server.model import ServedModel, allows_parallel_calls
 from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest
 from hfclient.server.responses import EventStreamResponse, encode_in_slices, encode_json, json_response
 from hfclient.types.evidence import Findings
@@ -28,9 +30,28 @@ _Request = ChatCompletionRequest | CompletionRequest
 
 
 async def list_models(model: ServedModel, request: Request) -> Response:
+    entry = await _model_entry(model, request)
+    body = {"object": "list", "data": [entry]}
+    if is_anthropic(request.scope):
+        return json_response({**body, "has_more": False, "first_id": entry["id"], "last_id": entry["id"]})
+    return json_response(body)
+
+
+async def get_model(model: ServedModel, request: Request) -> Response:
+    entry = await _model_entry(model, request)
+    if request.path_params["id"] != entry["id"].rstrip("/"):  # a folder's name may end in one
+        raise HTTPError(404, "model_not_found", f"This server's one model is {entry['id']}.", "model")
+    return json_response(entry)
+
+
+async def _model_entry(model: ServedModel, request: Request) -> Json:
+    name = await model.find_name()
     # TGI names the model as its own owner, and clients tell from this that TGI's routes are here too.
-    entry = {"id": model.name, "object": "model", "created": model.created, "owned_by": model.name}
-    return json_response({"object": "list", "data": [{**entry, "served_by": "hfclient"}]})
+    entry = {"id": name, "object": "model", "created": model.created, "owned_by": name}
+    if is_anthropic(request.scope):
+        created = datetime.fromtimestamp(model.created, UTC).isoformat()
+        entry |= {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
+    return {**entry, "served_by": "hfclient"}
 
 
 async def complete(model: ServedModel, request: _Request) -> ASGIApp:
@@ -46,7 +67,7 @@ async def complete(model: ServedModel, request: _Request) -> ASGIApp:
         usage = total_usage(usage, result.usage)
         for choice in result.choices:
             whole = _encoder(request, arguments, len(choices)).whole(choice)
-            choices.append(await encode_in_slices(whole | _findings(arguments, choice)))
+            choices.append(await encode_in_slices(whole | findings(arguments, choice)))
             await asyncio.sleep(0)  # 128 long texts take a while too
     body = _envelope(stream.model_name, request)
     if usage is not None:
@@ -70,7 +91,7 @@ async def _chunks(model: ServedModel, request: _Request, calls: list[Arguments])
         usage = total_usage(usage, stream.result.usage)
         for choice in stream.result.choices:
             endings += encoders[choice.index].finish(choice)
-            endings[-1] |= _findings(arguments, choice)
+            endings[-1] |= findings(arguments, choice)
     for ending in endings:
         yield {**envelope, "choices": [ending]}
     if usage is not None and request.stream_options.include_usage:
@@ -78,7 +99,7 @@ async def _chunks(model: ServedModel, request: _Request, calls: list[Arguments])
     yield "[DONE]"
 
 
-def _findings(arguments: Arguments, choice: ChatChoice) -> Json:
+def findings(arguments: Arguments, choice: ChatChoice) -> Json:
     """Only for a request that uses one of these features. Other replies are OpenAI's to the letter."""
     request = arguments.request
     if not (request.has_quotes or request.closes or request.confidence):
@@ -98,7 +119,7 @@ def _encoder(
     request: _Request, arguments: Arguments, index: int
 ) -> "_ChatChoiceEncoder | _TextChoiceEncoder":
     if isinstance(request, ChatCompletionRequest):
-        return _ChatChoiceEncoder(index, request.parallel_tool_calls)
+        return _ChatChoiceEncoder(index, allows_parallel_calls(arguments))
     return _TextChoiceEncoder(index, arguments.request.prompt, echo=request.echo or request.return_full_text)
 
 
@@ -113,8 +134,6 @@ class _ChatChoiceEncoder:
         self._sent_fields: dict[int, set[str]] = {}  # by the tool call's index
 
     def whole(self, choice: ChatChoice) -> Json:
-        if choice.message.tool_calls and not self._parallel_tool_calls:
-            del choice.message.tool_calls[1:]
         logprobs = choice.logprobs and dict(choice.logprobs)  # left as models, for `encode_in_slices`
         return choice.model_copy(update={"logprobs": None}).to_dict() | {"logprobs": logprobs}
 

@@ -54,11 +54,18 @@ class RequestModel(pydantic.BaseModel, strict=True, allow_inf_nan=False):
     """Accepted, and without effect on the answer."""
     unsupported_fields: ClassVar[Mapping[str, object]] = {}
     """Features that we lack, each with the one value that is accepted because it turns the feature off."""
+    alternatives: ClassVar[Mapping[str, str]] = {}
+    """The advice for those of them that cannot just be dropped."""
+    has_pictures: ClassVar[bool] = False
 
     @classmethod
     def from_body(cls, body: bytes) -> Self:
+        return cls.from_data(parse_body(body))
+
+    @classmethod
+    def from_data(cls, data: Json) -> Self:
         try:
-            return cls.model_validate(parse_body(body))
+            return cls.model_validate(data)
         except pydantic.ValidationError as error:
             raise invalid_field(error) from None
 
@@ -71,7 +78,8 @@ class RequestModel(pydantic.BaseModel, strict=True, allow_inf_nan=False):
         for name, value in fields.items():
             if name in cls.unsupported_fields:
                 if value != cls.unsupported_fields[name]:
-                    raise HTTPError(400, "unsupported", f"This server cannot honour {name}. Drop it.", name)
+                    hint = cls.alternatives.get(name, "Drop it.")
+                    raise HTTPError(400, "unsupported", f"This server cannot honour {name}. {hint}", name)
             elif name not in cls.model_fields and name not in cls.ignored_fields:
                 hint = advise(name[:64], cls._field_paths())
                 raise invalid_request(f"This server takes no field {name[:64]!r} here. {hint}", name[:64])
@@ -119,7 +127,7 @@ class SamplingFields(RequestModel):
         return params
 
 
-class _StreamOptions(RequestModel):
+class StreamOptions(RequestModel):
     """OpenAI's `stream_options`."""
 
     ignored_fields = ("include_obfuscation", "continuous_usage_stats")
@@ -155,7 +163,7 @@ class OpenAIRequest(SamplingFields):
     ignored_fields: ClassVar[tuple[str, ...]] = ("model", "user")
 
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     n: int | None = None
@@ -190,6 +198,7 @@ class OpenAIRequest(SamplingFields):
 class ChatCompletionRequest(OpenAIRequest):
     """The body of /v1/chat/completions."""
 
+    has_pictures = True
     ignored_fields = (
         *OpenAIRequest.ignored_fields,
         *("metadata", "store", "service_tier", "safety_identifier", "prediction"),
@@ -202,7 +211,7 @@ class ChatCompletionRequest(OpenAIRequest):
     top_logprobs: int = 0
     tools: FailFastList[Json] = []
     tool_choice: str | Json | None = None
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     reasoning_effort: _ReasoningEffort | None = None
     chat_template_kwargs: _ChatTemplateKwargs = _ChatTemplateKwargs()
     continue_final_message: bool = False
@@ -223,6 +232,7 @@ class ChatCompletionRequest(OpenAIRequest):
             "top_logprobs": self.top_logprobs or None,
             "tools": self.tools,
             "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
             "chat_template_kwargs": self._template_switches(),
             "reasoning_effort": self.reasoning_effort,
         }
@@ -237,8 +247,6 @@ class ChatCompletionRequest(OpenAIRequest):
 
     def _template_switches(self) -> Json:
         switches = self.chat_template_kwargs.model_dump(exclude_none=True, exclude={"continue_final_message"})
-        if self.reasoning_effort:
-            switches.setdefault("reasoning_effort", self.reasoning_effort)
         opens_turn = switches.pop("add_generation_prompt", True) and self.add_generation_prompt
         if self._continues and self.messages[-1]["role"] != "assistant":
             raise invalid_request("Only a last message of the assistant can be continued.", "messages")
@@ -310,6 +318,11 @@ class GenerateRequest(RequestModel):
         return _for_prompt(shared, self.inputs)
 
 
+def chat_call(fields: Json, defaults: Mapping[str, Any]) -> Arguments:
+    """For another API's request, which has been translated to the fields of /v1/chat/completions."""
+    return ChatCompletionRequest.from_data(fields).calls(defaults)[0]
+
+
 def _for_prompt(shared: Arguments, prompt: str) -> Arguments:
     return _for_input(shared, with_prompt(shared.request, plain_json("prompt", prompt)))
 
@@ -323,8 +336,7 @@ def _check_params(method: str, params: Json, defaults: Mapping[str, Any]) -> Arg
 
     Engines differ on where a reference may stand and how `$id` rebases it, so the whole schema is searched.
     """
-    keywords = {name: value for name, value in params.items() if name != "reasoning_effort"}
-    response_format = None
+    keywords, response_format = params, None
     if defaults:
         given = {
             name: value for name, value in keywords.items() if name == "grammar" or value not in ([], {})
@@ -333,8 +345,6 @@ def _check_params(method: str, params: Json, defaults: Mapping[str, Any]) -> Arg
         keywords = dict(merged)
     arguments = check_call(method, "", response_format, cast(Params, keywords))
     checked = dict(arguments.request.params)
-    if effort := params.get("reasoning_effort"):
-        checked["reasoning_effort"] = effort
     if "tools" in checked:
         checked["tools"] = [_declared_tool(tool["function"]) for tool in checked["tools"]]
     arguments = arguments._replace(request=dataclasses.replace(arguments.request, params=checked))

@@ -11,6 +11,7 @@ import uvicorn
 
 from hfclient.client.base import get_handle
 from hfclient.client.clients import AsyncClient
+from hfclient.client.handle import ClientHandle
 from hfclient.errors import UsageError
 from hfclient.server.app import create_app
 from hfclient.server.config import Config
@@ -22,23 +23,30 @@ _KEEP_ALIVE_SECONDS = 75
 _FLUSH_SECONDS = 2  # for the errors of cancelled generations to reach their clients
 
 
+class _UvicornConfig(uvicorn.Config):
+    """Leaves logging alone. The program around `hfclient.serve` may run a uvicorn of its own."""
+
+    def configure_logging(self) -> None:
+        pass
+
+
 class Server:
     """The HTTP server. It listens as soon as it is made, so a bad address fails before any model loads."""
 
-    def __init__(self, client: AsyncClient, config: Config) -> None:
+    def __init__(self, client: AsyncClient | ClientHandle, config: Config) -> None:
+        """A handle must wait on the event loop, as an `AsyncClient`'s does."""
+        handle = client if isinstance(client, ClientHandle) else get_handle(client)
         self._config = config
-        self._model = ServedModel(get_handle(client))
+        self._model = ServedModel(handle, is_lazy=config.is_embedded)
         self._in_flight: set[anyio.CancelScope] = set()
         self._socket = _listen(config)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._uvicorn = uvicorn.Server(
-            uvicorn.Config(
+            _UvicornConfig(
                 create_app(self._model, config, self._in_flight),
                 lifespan="off",
                 ws="none",
-                log_config=None,
-                access_log=False,
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,

@@ -25,7 +25,7 @@ _END_TOKEN = TGIToken(id=0, text="", logprob=None, special=True)
 async def info(model: ServedModel, config: Config, request: Request) -> Response:
     context_length = model.handle.info.context_length
     body = {
-        "model_id": model.name,
+        "model_id": await model.find_name(),
         "model_pipeline_tag": "text-generation",
         "max_concurrent_requests": config.max_requests,
         "max_best_of": 1,
@@ -119,7 +119,5 @@ def _finish_reason(stream: GenerationStream, parameters: GenerateParameters) -> 
         raise HTTPError(422, "output_truncated", message)
     if choice.finish_reason == "length":
         return "length"
-    entries = (choice.logprobs and choice.logprobs.content) or ()
-    text = b"".join(bytes(entry.bytes or ()) for entry in entries).decode(errors="replace")
-    is_reported = stream.result.meta.raw_finish_reason == "stop_sequence"
-    return "stop_sequence" if is_reported or any(stop in text for stop in parameters.stop) else "eos_token"
+    is_stopped, _ = stream.stop_string(parameters.stop)
+    return "stop_sequence" if is_stopped else "eos_token"

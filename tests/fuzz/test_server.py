@@ -1,5 +1,6 @@
 """Requests to every route of the server, over the local engine and as a gateway."""
 
+import base64
 import json
 import socket
 
@@ -10,7 +11,19 @@ from hypothesis import strategies as st
 
 from hfclient.testing import FakeEndpoint
 from tests.fuzz.mutations import mutated, texts_of
-from tests.server.helpers import BODIES, CHAT, COMPLETIONS, PET, TIME_LIMIT, events_of, http, message_of
+from tests.server.helpers import (
+    BODIES,
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    MORE_BODIES,
+    PET,
+    RESPONSES,
+    TIME_LIMIT,
+    events_of,
+    http,
+    message_of,
+)
 from tests.support.parts import random_model, save_small
 from tests.support.served import served
 
@@ -42,7 +55,36 @@ CONSTRAINTS = [
     {"grammar": GRAMMARS[0]},
 ]
 TGI = SAMPLING | {"details": True, "return_full_text": True, "top_n_tokens": 2, "best_of": 1}
+SHAPE = {"type": "json_schema", "schema": PET}
+STATE = "hfclient:" + base64.b64encode(b'{"message": {"thinking": "Hm"}, "calls": {"1": {}}}').decode()
+ITEMS = [
+    {"role": "developer", "content": [{"type": "input_text", "text": "<s>"}]},
+    {"role": "user", "content": "Hi"},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}], "encrypted_content": STATE},
+    {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]},
+    {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "Sunny"},
+]
+BLOCKS = [
+    {"type": "thinking", "thinking": "Hm", "signature": "s"},
+    {"type": "tool_use", "id": "1", "name": "g", "input": {"a": 1}},
+    {"type": "redacted_thinking", "data": STATE},
+]
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "Sunny"}]}
+EXCHANGE = [TURNS[1], {"role": "assistant", "content": BLOCKS}, {"role": "user", "content": [RESULT]}]
+SOURCE = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+FUNCTION = {"type": "function", "name": "f"}
+API_SAMPLES = [
+    (RESPONSES, {"input": ITEMS, "tools": [FUNCTION | {"parameters": PET}], "tool_choice": FUNCTION}),
+    (RESPONSES, {"input": "Hi", "instructions": "A", "text": {"format": SHAPE}, "include": ["a"]}),
+    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:"}]}]}),
+    (MESSAGES, {"messages": EXCHANGE, "tools": TOOLS[1:], "tool_choice": {"type": "tool", "name": "g"}}),
+    (MESSAGES, {"messages": TURNS[1:2], "system": "A", "output_config": {"format": SHAPE}}),
+    (MESSAGES, {"messages": [TURNS[1], {"role": "assistant", "content": "A"}], "stop_sequences": ["a"]}),
+    (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image", "source": SOURCE}]}]}),
+]
 SAMPLES = [
+    *API_SAMPLES,
     *((CHAT, BODIES[CHAT] | OPENAI | one) for one in CONSTRAINTS),
     *((COMPLETIONS, {"prompt": ["Hi", ""], "logprobs": 2} | OPENAI | one) for one in CONSTRAINTS[::3]),
     (COMPLETIONS, {"prompt": "Hi", "echo": True, "suffix": ""} | OPENAI),
@@ -87,7 +129,7 @@ def url(request, tmp_path_factory):
 def few_tokens(path, body):
     """Random weights would talk until the context is full."""
     if path.startswith("/v1"):
-        return body | {"max_tokens": 3}
+        return body | {"max_output_tokens" if path == RESPONSES else "max_tokens": 3}
     parameters = body.get("parameters") or {}
     return body | {"parameters": parameters | {"max_new_tokens": 3}} if isinstance(parameters, dict) else body
 
@@ -98,6 +140,7 @@ def check_reply(response):
     if response.headers["content-type"].startswith("text/event-stream"):
         last = events_of(response)[-1]
         if last != "[DONE]" and "error" in last:
+            assert "Its log says why" not in response.text
             message = message_of(last, path)
             assert "server_error" not in response.text, message
             assert last.get("error_type") in (None, "generation", "incomplete_generation"), message
@@ -114,6 +157,14 @@ def test_mutated_fields(url, data):
     path, sample = data.draw(SAMPLED)
     body = few_tokens(path, data.draw(mutated(sample | {"stream": data.draw(st.booleans())})))
     check_reply(http().post(url + path, json=body))
+
+
+@given(data=st.data())
+def test_mutated_requests_that_generate_nothing(url, data):
+    path = data.draw(st.sampled_from(sorted(MORE_BODIES.keys() - {RESPONSES, MESSAGES})))
+    response = http().post(url + path, json=data.draw(mutated(MORE_BODIES[path])))
+    if "upstream_not_found" not in response.text:  # a server that lacks the route
+        check_reply(response)
 
 
 @given(data=st.data())
@@ -157,7 +208,7 @@ def test_mutated_bytes(url, data):
 
 @given(
     method=st.sampled_from(["GET", "POST", "HEAD", "PUT"]),
-    path=st.sampled_from([*BODIES, "/health", "/info", "/v1/models"]),
+    path=st.sampled_from([*BODIES, "/health", "/info", "/v1/models", "/v1/models/org", "/v1/v1/messages"]),
     suffix=texts_of("/", "%", "%ff", "%00", "%0a", "?", "#", "..", "a"),
     headers=st.dictionaries(
         st.sampled_from(["Host", "Origin", "Authorization", "Content-Length", "Sec-Fetch-Site"]),

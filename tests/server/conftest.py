@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from hfclient import AsyncClient
+from hfclient import AsyncClient, serve
+from hfclient.testing import FakeEndpoint
 from tests.server.helpers import KEY
 from tests.support.fake import FakeServer, document
 from tests.support.parts import random_model, save_small
@@ -35,6 +36,25 @@ def shared_gateway():
         with served("org/m", base_url=upstream.url, api_key="hf_upstream/secret", max_retries=0) as url:
             yield url, upstream
         upstream.shutdown()
+
+
+@pytest.fixture(scope="session")
+def shared_embedded():
+    endpoint = FakeEndpoint(model="org/m", context_length=2000)
+    with endpoint.client("org/m", max_retries=0) as client, serve(client) as running:
+        yield running, endpoint
+
+
+@pytest.fixture
+def embedded(shared_embedded):
+    """`hfclient.serve`, over a sync client of `fake`."""
+    return shared_embedded[0]
+
+
+@pytest.fixture
+def fake(shared_embedded):
+    shared_embedded[1].requests.clear()
+    return shared_embedded[1].script()
 
 
 @pytest.fixture

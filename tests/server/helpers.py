@@ -17,10 +17,20 @@ KEY = "server-key"
 TIME_LIMIT = 120  # seconds; only a test that fails waits this long
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 BODIES = {
     CHAT: {"messages": HI},
     COMPLETIONS: {"prompt": "Hi"},
     **{path: {"inputs": "Hi"} for path in ("/generate", "/generate_stream", "/")},
+}
+
+MORE_BODIES = {
+    RESPONSES: {"input": "Hi"},
+    MESSAGES: {"messages": HI, "max_tokens": 100},
+    f"{MESSAGES}/count_tokens": {"messages": HI},
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/rerank": {"query": "Hi", "documents": ["a", "b"]},
+    "/tokenize": {"messages": HI},
 }
 
 
@@ -42,7 +52,7 @@ def http():
 
 
 def post(url, path, headers=None, **fields):
-    return http().post(url + path, json=BODIES[path] | fields, headers=headers)
+    return http().post(url + path, json=(BODIES | MORE_BODIES)[path] | fields, headers=headers)
 
 
 def schema_format(schema):
@@ -90,7 +100,10 @@ def check_tgi(value, schema):
 
 def message_of(error, path):
     """The text of an error, which must have the route's own shape."""
-    if path.startswith("/v1"):
+    if path.startswith(MESSAGES):
+        assert (error["type"], error["error"].keys()) == ("error", {"type", "message"})
+        return error["error"]["message"]
+    if path.startswith(("/v1", "/tokenize")):
         assert error["error"].keys() == {"message", "type", "param", "code"}
         assert isinstance(error["error"]["code"], str)
         return error["error"]["message"]

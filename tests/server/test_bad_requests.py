@@ -121,7 +121,7 @@ def test_an_oversized_body(url, path):
 
 
 def test_an_unknown_route(url):
-    for path in ("/v1/embeddings", "/embed"):
+    for path in ("/v1/moderations", "/embed"):
         assert CHAT in error_message(http().post(url + path), 404)
 
 

@@ -258,7 +258,7 @@ def test_other_servers_spellings_are_understood(url, upstream):
     assert post(url, CHAT, messages=[refused, *BODIES[CHAT]["messages"]], **fields).status_code == 200
     sent = upstream.posts[0].body
     assert not sent.keys() & {"seed", "stop"}
-    assert sent["chat_template_kwargs"] == {"reasoning_effort": "low"}
+    assert sent["chat_template_kwargs"]["reasoning_effort"] == "low"
     assert "No." in json.dumps(sent["messages"][0])
     assert "tame" in json.dumps(sent["response_format"])
 

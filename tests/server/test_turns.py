@@ -165,9 +165,9 @@ def test_an_engine_that_refuses_an_effort_still_gets_the_switch(server, gateway)
     server.script(document({"detail": [fault]}, 400), says("Hi"))
     assert post(url, CHAT, reasoning_effort="minimal").is_success
     sent = server.posts[-1].body
-    assert (sent.get("reasoning_effort"), sent["chat_template_kwargs"]) == (
+    assert (sent.get("reasoning_effort"), sent["chat_template_kwargs"]["reasoning_effort"]) == (
         None,
-        {"reasoning_effort": "minimal"},
+        "minimal",
     )
 
 
