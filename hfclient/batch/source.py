@@ -36,11 +36,12 @@ class BatchSource:
         self._prompts: _RowPrompts | None = None
         self.rereadable: Iterable[object] = ()
         """A second pass over the conversations, if that costs nothing."""
+        column = open_column(given)
         if (table := open_table(given)) is not None:
             self._open(table, functools.partial(self._table_rows, table, self._choose_columns(table)))
-        elif template is not None and (column := open_column(given)) is not None:
+        elif column is not None and template is not None:
             self._open(column, lambda: map(_RowPrompts(self._template).of_item, _values(column)))
-        elif is_a(given, "pyarrow", "Array", "ChunkedArray") and (column := open_column(given)) is not None:
+        elif column is not None and is_a(given, "pyarrow", "Array", "ChunkedArray"):  # they yield wrappers
             self._open(column, lambda: _values(column))
         else:
             self._open_iterable(given, may_await)

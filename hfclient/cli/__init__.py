@@ -12,6 +12,7 @@ _COMMANDS = {
     "chat": "Answer a message.",
     "generate": "Continue a prompt, with no chat template.",
     "batch": "Answer each row of a file, resumably.",
+    "embed": "Add a vector to each row of a file, resumably.",
     "wait": "Wake an endpoint, and wait until it is ready.",
     "serve": "Answer OpenAI's and TGI's routes over any backend.",
     "check": "Report what an endpoint really does.",

@@ -18,9 +18,9 @@ from hfclient.cli.options import examples_option, generation_options, number_opt
 from hfclient.cli.refusals import RefusalWatch
 from hfclient.cli.rows.accuracy import Accuracy
 from hfclient.cli.rows.examples import Examples
-from hfclient.cli.rows.output import OutputFile
+from hfclient.cli.rows.output import OutputFile, check_distinct
 from hfclient.cli.rows.pictures import RowPictures
-from hfclient.cli.rows.reader import FORMATS, read_rows, source_name
+from hfclient.cli.rows.reader import input_options, read_rows, source_name
 from hfclient.cli.rows.requests import Requests
 from hfclient.cli.rows.results import Results
 from hfclient.cli.rows.template import PromptTemplate
@@ -48,10 +48,8 @@ _RETRY_HINT = (
 @number_option("--concurrency", "N", "The most requests at once.  [default: 16, and more with --local]")
 @number_option("--validation-retries", "N", "Ask again after an invalid answer.")
 @click.option("--checkpoint", metavar="FILE", help="Where answers are stored.  [default: OUT.checkpoint]")
-@click.option("--input-format", type=click.Choice(FORMATS), help="[default: detected]")
-@click.option("--sheet", metavar="NAME", help="That of a workbook.  [default: the one with the columns]")
 @click.option("--keep-going", is_flag=True, help="Send every row, even if all get the same refusal.")
-@click.option("--encoding", metavar="NAME", help="That of IN.  [default: detected]")
+@input_options
 @generation_options
 @client_options
 @fallback_options
@@ -67,12 +65,13 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
           --template "Rate this: {review}" --schema rating.json
     """
     output, checkpoint = OutputFile(options["output"]), options["checkpoint"]
+    if (suffix := Path(output.name).suffix.lower()) in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip"):
+        raise CommandError(f"{suffix} files are not written. Name a .jsonl, .csv or .tsv file.")
     if checkpoint is None and output.path is not None:
         checkpoint = f"{output.name}.checkpoint"
     input_path = "/dev/stdin" if source == "-" else source
-    paths = {"output": output.path, "partial output": output.path and output.partial_name}
-    _check_distinct(input=input_path, schema=answer_format.path, **paths, checkpoint=checkpoint)
-    _check_distinct(**{"file of examples": options["examples"]}, **paths, checkpoint=checkpoint)
+    check_distinct(input=input_path, schema=answer_format.path, **output.paths, checkpoint=checkpoint)
+    check_distinct(**{"file of examples": options["examples"]}, **output.paths, checkpoint=checkpoint)
     if source == options["examples"] == "-":
         raise CommandError("Standard input cannot be both IN and --examples. Put one of them in a file.")
     template = PromptTemplate(options["template"], options["system"], RowPictures(options["image"]))
@@ -111,10 +110,9 @@ def batch(source: str, answer_format: AnswerFormat, params: Any, settings: Any, 
                         raise _SameRefusal(
                             f"{format_error(item.error)} {reason} {way_on}", exit_code_for(item.error)
                         )
-        target = OutputFile(output.partial_name) if results.are_worse_than(output) else output
+        target = results.choose_target(output)
         results.write(target)
-    kept = "" if target is output else f" {output.name} is left as it was, since this run did worse."
-    note(f"{results.summary(status.elapsed)} Wrote {target.name}.{kept}")
+    note(f"{results.summary(status.elapsed)} {output.describe_written(target)}")
     if results.truncated:
         hint = f"For more, raise --max-tokens{', with a new checkpoint' if checkpoint else ''}."
         note(f'{results.truncated:,} of the answers reached their token limit (see "finish_reason"). {hint}')
@@ -158,14 +156,3 @@ def _reporting_stop(results: Results, output: OutputFile, checkpoint: str | None
 def _probe(client: Client, request: Any, params: dict[str, Any]) -> HFClientError | None:
     (item,) = client.batch([request], progress=False, **params)
     return item.error
-
-
-def _check_distinct(**paths: str | Path | None) -> None:
-    """No file that is read may be written, even through a link or a redirection."""
-    roles: dict[object, str] = {}
-    for role, path in paths.items():
-        if path is not None:
-            stat = os.stat(path) if os.path.exists(path) else None
-            identity = (stat.st_dev, stat.st_ino) if stat else os.path.realpath(path)
-            if (other := roles.setdefault(identity, role)) != role:
-                raise CommandError(f"The {role} {path} is the {other} too. Name another file for it.")

@@ -11,13 +11,13 @@ from hfclient.types.request import Params
 REQUEST_FIELDS = ("custom_id", "method", "url", "body")
 _SOURCES = {"/chat/completions": "messages", "/completions": "prompt"}
 _CLIENT_ONLY = {"validation_retries", "extra_body", "grammar", "examples", "max_examples", "show_schema"}
-_KEYWORDS = {*Params.__annotations__, "response_format"} - _CLIENT_ONLY
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
-# OpenAI's fields that we have no keyword for, and that leave the shape of the answer as it is.
+# These leave the shape of the answer as it is. Some are keywords too, but checkpoints know them in this form.
 _SENT_AS_THEY_ARE = {
     *("reasoning_effort", "verbosity", "parallel_tool_calls", "prediction", "service_tier", "suffix"),
     *("user", "metadata", "store", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
 }
+_KEYWORDS = {*Params.__annotations__, "response_format"} - _CLIENT_ONLY - _SENT_AS_THEY_ARE
 _DEFAULTS = {"stream": False, "echo": False, "best_of": 1, "modalities": ["text"], "top_logprobs": 0}
 
 

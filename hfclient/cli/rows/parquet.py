@@ -16,15 +16,12 @@ _BUFFER_BYTES = 1 << 16  # without a buffer, pyarrow reads each column of a row 
 
 def read_parquet(file: IO[bytes], name: str, wanted: WantedColumns) -> Iterator[tuple[str, dict[str, Any]]]:
     try:
-        import pyarrow  # type: ignore[import-untyped]
         import pyarrow.parquet  # type: ignore[import-untyped]
     except ImportError:
         raise missing_extra(name, "pyarrow") from None
     number = 0
     try:
-        table = pyarrow.parquet.ParquetFile(
-            file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
+        table = open_parquet(file)
         names = unique_names(table.schema_arrow.names, name, wanted)
         if not wanted.matches(names):
             raise CommandError(f"{name} has {wanted.describe_mismatch(names, 'column')}")
@@ -40,6 +37,14 @@ def read_parquet(file: IO[bytes], name: str, wanted: WantedColumns) -> Iterator[
         raise CommandError(f"{name} cannot be read as Parquet{where}: {cause}. Is the file whole?") from None
     if number != table.metadata.num_rows:
         raise CommandError(f"{name} is damaged: it has {number:,} of its {table.metadata.num_rows:,} rows.")
+
+
+def open_parquet(file: IO[bytes]) -> Any:
+    import pyarrow.parquet
+
+    return pyarrow.parquet.ParquetFile(
+        file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
 
 
 class _ParquetColumn:

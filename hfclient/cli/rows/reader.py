@@ -8,9 +8,11 @@ import re
 import shutil
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
+
+import click
 
 from hfclient.batch.template import SYSTEM_FIELDS, normalize_name
 from hfclient.cli.errors import CommandError
@@ -44,6 +46,19 @@ class InputRow(NamedTuple):
     model: str | None
 
 
+def input_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options that say how IN is read."""
+    for option in (
+        click.option("--encoding", metavar="NAME", help="That of IN.  [default: detected]"),
+        click.option(
+            "--sheet", metavar="NAME", help="That of a workbook.  [default: the one with the columns]"
+        ),
+        click.option("--input-format", type=click.Choice(FORMATS), help="[default: detected]"),
+    ):
+        function = option(function)
+    return function
+
+
 def source_name(path: str) -> str:
     return "Standard input" if path == "-" else path
 
@@ -55,27 +70,36 @@ def read_rows(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Iterator[InputRow]:
-    name = source_name(path)
     with open_unpacked(path) as file:
-        input_format = stated_format(file, path, input_format)
-        if sheet is not None and input_format != "xlsx":
-            raise CommandError(f"{name} is not a workbook, so it has no sheets. Drop --sheet.")
-        if input_format == "parquet":
-            records = read_parquet(file, name, template)
-        elif input_format == "xlsx":
-            records = read_workbook(file, name, template, sheet)
-        else:
-            lines = LineReader(
-                file, name, encoding, "Save it as UTF-8, or name its encoding with --encoding."
-            )
-            input_format, records = _read_text(lines, template, input_format)
-        has_prompt, columns = False, dict[str, Any]()
-        for place, fields in records:
-            values = dict.fromkeys(_LINE_FIELDS, fields["prompt"]) if input_format == "text" else fields
-            row = InputRow(place, fields, *template.render(values, f"{name}, {place}"))
-            has_prompt = has_prompt or bool(row.messages)
-            columns |= fields
-            yield row
+        yield from read_open_rows(file, path, template, input_format, encoding, sheet)
+
+
+def read_open_rows(
+    file: IO[bytes],
+    path: str,
+    template: PromptTemplate,
+    input_format: str | None,
+    encoding: str | None,
+    sheet: str | None,
+) -> Iterator[InputRow]:
+    name = source_name(path)
+    input_format = stated_format(file, path, input_format)
+    if sheet is not None and input_format != "xlsx":
+        raise CommandError(f"{name} is not a workbook, so it has no sheets. Drop --sheet.")
+    if input_format == "parquet":
+        records = read_parquet(file, name, template)
+    elif input_format == "xlsx":
+        records = read_workbook(file, name, template, sheet)
+    else:
+        lines = LineReader(file, name, encoding, "Save it as UTF-8, or name its encoding with --encoding.")
+        input_format, records = _read_text(lines, template, input_format)
+    has_prompt, columns = False, dict[str, Any]()
+    for place, fields in records:
+        values = dict.fromkeys(_LINE_FIELDS, fields["prompt"]) if input_format == "text" else fields
+        row = InputRow(place, fields, *template.render(values, f"{name}, {place}"))
+        has_prompt = has_prompt or bool(row.messages)
+        columns |= fields
+        yield row
     if not has_prompt:
         raise CommandError(f"{name} has {'only empty prompts' if columns else 'no rows'}.")
     for column in columns:

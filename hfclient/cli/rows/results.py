@@ -72,14 +72,10 @@ class Results:
         cut = f", {self._cut:,} cut short" if self._cut else ""
         return f"{rows}, {self._failed:,} failed{cut}; {pluralize(self._tokens, 'token')} in {seconds:.1f} s."
 
-    def are_worse_than(self, output: OutputFile) -> bool:
-        """A run with failed rows replaces only an output that has as many failures, and no more answers."""
-        if not self._failed or output.path is None or not output.path.exists():
-            return False
-        if (earlier := count_outcomes(output.path, output.name)) is None:
-            return True
-        answered, failed = earlier
-        return answered > self.answered or (answered > 0 and failed < self._failed)
+    def choose_target(self, output: OutputFile) -> OutputFile:
+        return output.choose_target(
+            self.answered, self._failed, lambda path: count_outcomes(path, output.name)
+        )
 
     def write(self, output: OutputFile) -> None:
         pairs = (

@@ -60,9 +60,9 @@ def format_rows(
     has_parsed_column = not delimiter or (answer_format.schema is not None and not keys)
     parsed_columns = [f"parsed.{key}" if key in ("text", "error") else key for key in keys]
     output_columns = [*(["parsed"] if has_parsed_column else parsed_columns), "text", "error"]
-    names = _rename_clashes(columns, output_columns, "input")
+    names = rename_clashes(columns, output_columns, "input")
     # These come last and give way, so that every other column has one name and place in all runs.
-    extra_names = _rename_clashes(extras, [*names.values(), *output_columns], "output")
+    extra_names = rename_clashes(extras, [*names.values(), *output_columns], "output")
 
     def json_line(fields: dict[str, Any], result: RowResult) -> str:
         row = {names[column]: value for column, value in fields.items()}
@@ -105,7 +105,7 @@ def _escape_formulas(value: Any, delimiter: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 
 
-def _rename_clashes(columns: Collection[str], taken: Collection[str], side: str) -> dict[str, str]:
+def rename_clashes(columns: Collection[str], taken: Collection[str], side: str) -> dict[str, str]:
     names = {column: column for column in columns}
     for column in columns:
         if column in taken:
