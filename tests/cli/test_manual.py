@@ -6,6 +6,7 @@ Those of `serve` and `check` have tests of their own.
 import json
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -13,13 +14,26 @@ from hfclient.testing import FakeEndpoint
 from tests.cli.support import PERSON
 from tests.support.parts import ROOT
 
-EXAMPLE = re.compile(r"(?m)^(hfclient (?:chat|generate|wait|batch) .*)(?:\n# (.*))?")
+EXAMPLE = re.compile(r"(?m)^(hfclient (?:chat|generate|wait|batch|embed) .*)(?:\n# (.*))?")
 EXAMPLES = [
     (line, shown)
     for page in ("README.md", "docs/command-line.md")
     for line, shown in EXAMPLE.findall((ROOT / page).read_text("utf-8"))
     if "--local" in line or "$URL" in line
 ]
+
+
+@pytest.mark.usefixtures("reuse_smol")
+def test_the_tutorials_command(hfclient, tmp_path):
+    page = (ROOT / "docs/tutorial.md").read_text("utf-8").replace("\\\n", "")
+    ((line, shown),) = re.findall(r"(?m)^(hfclient .*)\n((?:# .*\n)+)", page)
+    shutil.copytree(ROOT / "examples/emails", tmp_path / "examples/emails")
+    result = hfclient(*shlex.split(line)[1:])
+    pattern = ".+".join(map(re.escape, re.sub("(?m)^# ", "", shown).split("...")))
+    assert result.exit_code == 1
+    assert re.fullmatch(pattern, result.stderr), result.stderr
+    schema = (ROOT / "examples/emails/ticket.py").read_text("utf-8")
+    assert schema[schema.index("class Ticket") :] in page
 
 
 def test_some_examples_show_their_output():
