@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hfclient.errors import BadRequest, Unsupported
+from hfclient.structured.effort import THINKING_SWITCHES, with_effort
 from hfclient.structured.instructions import with_schema
 from hfclient.structured.quotes.schema import tools_as_passages
 from hfclient.structured.streaming import reasoning
@@ -13,9 +14,9 @@ from hfclient.types.request import Request
 from hfclient.types.settings import LocalOptions
 from local_backend.chat import messages
 from local_backend.chat.conversation import ConversationRenderer
+from local_backend.chat.effort import EffortVariables
 from local_backend.chat.formats import AnswerWrapper
 from local_backend.chat.layout import ReplyLayout
-from local_backend.chat.learning.probe import THINKING_SWITCHES
 from local_backend.chat.learning.replies import learn_format
 from local_backend.chat.length import LengthCheck
 from local_backend.chat.template import CONTINUATION_FLAGS, ChatMessage, ChatTemplate
@@ -46,6 +47,7 @@ class PromptBuilder:
         self._adds_bos = tokenizer.encode("a")[:1] == [self._bos]
         self._template = template = ChatTemplate(tokenizer, vocabulary, options.chat_template)
         self.format = learn_format(template)
+        self._effort = EffortVariables(template)
         # Unconstrained replies of any model are searched for `<think>`, as a server's replies are.
         self._free_text_tags = list(self.format.thoughts)
         if all(tags.closing != THINK_TAGS.closing for tags in self.format.thoughts):
@@ -68,7 +70,9 @@ class PromptBuilder:
                 hint="Use text_generation(), or pass LocalOptions(chat_template=...).",
             )
         history = messages.normalise_messages(request.messages)
-        given = request.params.get("chat_template_kwargs", {})
+        given = asked = request.params.get("chat_template_kwargs", {})
+        if effort := request.params.get("reasoning_effort"):
+            given, asked = self._effort.add(given, effort), with_effort(given, effort)
         length.check_chat(history, tools.allowed, given)
         history = template.escape(history)
         continues = request.continues
@@ -98,7 +102,7 @@ class PromptBuilder:
         length.check_text(template.unescape(text))
 
         strict = constraint is not None or tools.must_call
-        is_off = any(variables.get(name) is False for name in THINKING_SWITCHES)
+        is_off = any(asked.get(name) is False for name in THINKING_SWITCHES)
         text, opened, possible, wrapper = self._beginning(
             text, history[-1] if continues else None, request, tools, is_off
         )
@@ -108,7 +112,7 @@ class PromptBuilder:
             syntax = replace(syntax, first=syntax.after_thought)
         names = tuple(tool["function"]["name"] for tool in tools.tools)
         syntax = syntax.with_followers(names)
-        if tools.choice == "named":
+        if tools.choice == "named" or not tools.is_parallel:
             syntax = replace(syntax, between="")
         is_free_text = constraint is None or isinstance(constraint, JsonSchema)  # whose strings are free
         mark = self.markers.to_symbols

@@ -151,6 +151,12 @@ class ChatTemplate:
             messages = list(map(_with_content_parts, messages))
         return self._render(messages, tools, variables)
 
+    def sample(self, variables: Mapping[str, Any]) -> str:
+        """The prompt for a short question, or nothing if the template raises."""
+        with contextlib.suppress(Exception):
+            return self.render([{"role": "user", "content": "a"}], [], variables)
+        return ""
+
     @functools.cached_property
     def reads_messages(self) -> bool:
         return self._needs_content_parts or self._shows({"role": "user", "content": self._sentinel})

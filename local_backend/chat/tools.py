@@ -9,17 +9,18 @@ from local_backend.chat.template import Tool
 
 
 class ToolOptions(NamedTuple):
-    """What a request's `tools` and `tool_choice` ask of the model."""
+    """What a request's `tools`, `tool_choice` and `parallel_tool_calls` ask of the model."""
 
     tools: list[Tool]
     choice: str
     """One of "auto", "none", "required", or "named", where `tools` holds only that one."""
+    is_parallel: bool = True
 
     @classmethod
     def from_params(cls, params: Mapping[str, Any]) -> Self:
         tools, choice = params.get("tools", []), params.get("tool_choice", "auto")
         if isinstance(choice, str):
-            return cls(tools, choice)
+            return cls(tools, choice, params.get("parallel_tool_calls", True))
         name = choice["function"]["name"]
         return cls([tool for tool in tools if tool["function"]["name"] == name], "named")
 

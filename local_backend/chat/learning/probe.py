@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from hfclient.structured.effort import THINKING_SWITCHES
 from local_backend.chat.formats import TAG
 from local_backend.chat.template import ChatMessage, ChatTemplate
 from local_backend.tokenizer.markers import any_of, common_prefix
@@ -12,7 +13,6 @@ QUESTION, ANSWER, THOUGHT = "probe_question", "probe_answer", "probe_thought"
 NAMES = ("probe_one", "probe_two", "probe_three")
 IDS = ("probeid01", "probeid02", "probeid03")
 KEY = "probe_key"
-THINKING_SWITCHES = ("enable_thinking", "thinking")
 THINKING_ON, THINKING_OFF = (dict.fromkeys(THINKING_SWITCHES, value) for value in (True, False))
 
 _PARAMETERS = {

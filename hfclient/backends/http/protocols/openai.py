@@ -60,6 +60,9 @@ def encode(request: Request, server: DetectedServer) -> PreparedRequest:
         constraints.fit_tools(prepared, server)
     if dialect.ignores_parallel_tool_calls:
         constraints.drop_parallel_tool_calls(prepared)
+    elif dialect.name == "llamacpp" and body.get("parallel_tool_calls") is False:
+        # Its grammar still repeats a JSON call that has tags of its own, such as Qwen's.
+        constraints.list_unenforced(prepared, ["parallel_tool_calls"])
     if dialect.adapt is not None:
         dialect.adapt(prepared, request, server)
     if request.constraint is not None:
