@@ -1,9 +1,8 @@
 """`hfclient chat` and `hfclient generate`."""
 
-import contextlib
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
@@ -11,6 +10,7 @@ import click
 from hfclient import ChatCompletion, ChatStream, HFClientError, Image, TextGeneration, TextStream
 from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.connection import client_options, connect, fallback_options
+from hfclient.cli.conversation import typed_messages
 from hfclient.cli.errors import BAD_ANSWER, CommandError, format_error
 from hfclient.cli.evidence import note_closed, note_confidence, show_quotes
 from hfclient.cli.files import naming
@@ -50,20 +50,27 @@ def chat(
     example_file = Examples(examples, answer_format)
     params |= example_file.params
     pictures = [Image(path) for path in image]
-    if not message and _stdin_is_tty():
-        turns: Iterable[str] = _interactive_turns()
+    instructions = [{"role": "system", "content": system}] if system else []
+    history: list[dict[str, Any]] = []
+    if is_conversation := not message and _stdin_is_tty():
+        turns: Iterable[str] = typed_messages(on_clear=history.clear)
     else:
         turns = [_read_prompt(message, may_be_empty=bool(pictures))]
-    history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     answered = False
     with example_file.naming_rows(), connect(settings) as (client, status):
         for turn in turns:
             content: object = turn
             if pictures and not answered:
                 content = [*pictures, turn] if turn else pictures
-            messages = [*history, {"role": "user", "content": content}]
+            asked = {"role": "user", "content": content}
+            messages = [*instructions, *history, asked]
             try:
                 result = _print_answer(client.chat_stream(messages, **params), answer_format, status)
+            except KeyboardInterrupt:
+                if not is_conversation:
+                    raise
+                note("")  # end the line on which the terminal echoed ^C
+                note("Stopped. That message and its answer are left out of the conversation.")
             except (HFClientError, CommandError) as error:
                 if not answered:
                     raise
@@ -71,7 +78,8 @@ def chat(
                 note(f"hfclient: {error if isinstance(error, CommandError) else format_error(error)}")
             else:
                 _show_evidence(result, turn, answer_format, params)
-                history, answered = [*messages, {"role": "assistant", "content": result.text}], True
+                history += [asked, {"role": "assistant", "content": result.text}]
+                answered = True
 
 
 @click.command()
@@ -91,18 +99,6 @@ def generate(
     with connect(settings) as (client, status):
         result = _print_answer(client.text_generation_stream(text, **params), answer_format, status)
     _show_evidence(result, text, answer_format, params)
-
-
-def _interactive_turns() -> Iterator[str]:
-    if sys.stdout.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - gives `input` editing and history
-    note("Type a message. Ctrl-D ends the conversation.")
-    with contextlib.suppress(EOFError):
-        while True:
-            if (line := input("> " if sys.stdout.isatty() else "")).strip():
-                yield line
-    note("")
 
 
 def _stdin_is_tty() -> bool:
@@ -160,7 +156,7 @@ def _print_answer(
                     status.draw("Thinking...")
             result: ChatCompletion[Any] | TextGeneration[Any] = stream.final()
     except KeyboardInterrupt:
-        line_end = ""  # `handle_errors` ends the line
+        line_end = ""  # whoever catches it ends the line
         raise
     finally:
         status.clear()

@@ -42,7 +42,7 @@ def test_a_conversation_begins_with_the_picture(at, server, tmp_path):
     server.script(streams("A cat."))
     with terminal("chat", *at, "--image", tmp_path / "a.png") as screen:
         for number, line in enumerate(("What?\n", "Sure?\n", "\x04"), 1):
-            screen.expect("> ", number)
+            screen.expect("\x1b[?2004h", number)  # each prompt switches bracketed paste on
             screen.type(line)
         assert screen.finish() == 0
     assert contents(server)[-1] == [["a.png", "What?"], "A cat.", "Sure?"]

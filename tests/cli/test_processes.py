@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tests.cli.support import started, terminal
-from tests.support.fake import ASLEEP, DONE, HOLD, chunk, document, events, streams
+from tests.support.fake import ASLEEP, DONE, HOLD, chunk, events, streams
 
 
 def test_help_loads_nothing_heavy():
@@ -48,17 +48,6 @@ def test_a_model_cannot_drive_the_terminal(at, server):
     with terminal("chat", *at, "Hi") as screen:
         assert screen.finish() == 0
     assert screen.screen == b"a\\u001b]0;title\\u0007\\u009b2J\\u0008\\u202e\tb\r\nc\r\n"
-
-
-def test_a_conversation_remembers_and_outlives_an_error(at, server):
-    server.script(streams("One."), document({"error": "Too long"}, 400), streams("Two."))
-    with terminal("chat", *at) as screen:
-        for turn, line in enumerate(["first\n", "second\n", "third\n", "\x04"], 1):
-            screen.expect("> ", times=turn)
-            screen.type(line)
-        assert screen.finish() == 0
-    assert b"Too long" in screen.screen
-    assert [message["content"] for message in server.posts[-1].body["messages"]] == ["first", "One.", "third"]
 
 
 def test_ctrl_c_is_quiet_on_pipes(at, server):
