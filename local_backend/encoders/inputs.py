@@ -15,6 +15,7 @@ from tokenizers import normalizers
 from hfclient.errors import BadRequest, ContextOverflow
 from hfclient.isolation import check_stop
 from local_backend.chat.length import PROMPT_CHARACTERS
+from local_backend.loading.kinds import COUNTED_TOKENS
 
 _COUNTED_CHARACTERS = 200_000  # up to this, an error gives the exact number of tokens
 _CHARACTERS_PER_TOKEN = 6  # a first guess
@@ -91,14 +92,11 @@ class InputBuilder:
 
     def count(self, text: str) -> list[int]:
         """All of a text's tokens, whether or not they fit."""
-        ids: list[int] = self._single.fill(*self._encode([self._prompt + text])).ids.tolist()
-        return ids
-
-    def has_more_than(self, text: str, tokens: int) -> bool:
-        """For a text that may be too long to count."""
         _check_text(text, "The text")
-        bare = self._read(text, tokens, "The text", min(len(text), tokens))
-        return len(bare.ids) > tokens
+        bare = self._read(self._prompt + text, COUNTED_TOKENS.maximum, "The text", COUNTED_TOKENS.maximum)
+        COUNTED_TOKENS.check(len(bare.ids) + self._single.size, "The text")
+        ids: list[int] = self._single.fill(bare.ids).ids.tolist()
+        return ids
 
     def texts(self, texts: Sequence[str], *, truncate: bool) -> list[EncoderInput]:
         room, inputs = self._context_length - self._single.size, []
@@ -149,8 +147,9 @@ class InputBuilder:
             (ids,) = self._encode([self._cut(text, window)])
             if len(text) <= window or len(ids) > needed + _MARGIN:
                 return _Bare(ids, len(text) <= window)
+            if window >= _COUNTED_CHARACTERS:  # so few tokens that all of it may have to be read
+                PROMPT_CHARACTERS.check(len(text), subject)
             window *= 4
-            PROMPT_CHARACTERS.check(min(window, len(text)), subject)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         check_stop()
@@ -166,7 +165,7 @@ class InputBuilder:
         if not bare.is_whole and len(text) <= _COUNTED_CHARACTERS:
             bare = _Bare(self._encode([text])[0], True)
         tokens = others + len(bare.ids)
-        amount = tokens if is_exact and bare.is_whole else f"more than {tokens}"
+        amount = tokens if is_exact and bare.is_whole else f"at least {tokens}"
         error = ContextOverflow(
             f"{subject} {amount} tokens, and the model takes {self._context_length}.",
             hint="Shorten or split it, or pass truncate=True to drop what does not fit.",

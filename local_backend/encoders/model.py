@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from hfclient.errors import BadRequest, UsageError
@@ -17,7 +18,7 @@ from local_backend.kernels.cpu import threads
 from local_backend.loading import encoder_loader, memory
 from local_backend.loading.failures import reading
 from local_backend.loading.hub import ModelFiles
-from local_backend.loading.kinds import COUNTED_TOKENS, ModelKind
+from local_backend.loading.kinds import ModelKind
 from local_backend.loading.mapped_files import Mappings
 from local_backend.loading.sentence_modules import Pipeline, refusal
 
@@ -102,8 +103,6 @@ class LoadedEncoder:
                 pass
             case _:
                 raise self._kind.refusal("conversation")
-        if self._inputs.has_more_than(text, COUNTED_TOKENS.maximum):
-            raise COUNTED_TOKENS.error("The text")
         return self._inputs.count(text)
 
     def _build(self, query: str, texts: tuple[str, ...], truncate: bool) -> list[EncoderInput]:
@@ -113,8 +112,12 @@ class LoadedEncoder:
 
     def _samples(self) -> list[EncoderInput]:
         """Some of one length and some a little shorter, so that the self-check sees batches and padding."""
-        texts = _SAMPLE, _SAMPLE.replace("6", "7"), _SAMPLE.removesuffix(" empty."), "Lemons are sour."
-        return sorted(self._build("What was on board?", texts, True), key=lambda one: -len(one.ids))
+        texts = _SAMPLE, _SAMPLE.replace("6", "7"), "Lemons are sour."
+        samples = self._build("What was on board?", texts, True)
+        ids, types = samples[0]
+        if len(ids) > 1:  # by its tokens, since a small context cuts every long text to the same length
+            samples.append(EncoderInput(np.delete(ids, -2), None if types is None else np.delete(types, -2)))
+        return sorted(samples, key=lambda one: -len(one.ids))
 
     def _scores(self, rows: torch.Tensor) -> list[Any]:
         # In float32, logits above 17 would all tie at 1.

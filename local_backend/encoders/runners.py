@@ -1,7 +1,8 @@
 """Forward passes of an encoder, and the self-check that chooses among them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ _LEAST_FILLED = 0.8  # of a padded row
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # of the largest output
 
 
-class StockRunner(NamedTuple):
+@dataclass(frozen=True)
+class StockRunner:
     """transformers' own forward pass: on each input alone, or with `pad_id` on batches of like length."""
 
     model: Any
@@ -69,5 +71,5 @@ def choose_runner(plain: StockRunner, pad_id: int, samples: Sequence[EncoderInpu
         with fast_path("packed batches"):
             return verified(packed_bert.PackedBert(model, plain.pooling))
     with fast_path("padded batches"):
-        return verified(plain._replace(pad_id=pad_id))
+        return verified(replace(plain, pad_id=pad_id))
     return plain

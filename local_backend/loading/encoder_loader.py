@@ -73,7 +73,8 @@ def _auto_class(pipeline: Pipeline, kind: ModelKind, config: Any) -> Any:
                 "rerank"
             )
         return transformers.AutoModelForSequenceClassification
-    if not config.is_encoder_decoder:
+    # A T5 that was saved without its decoder no longer says that it is an encoder-decoder.
+    if not (config.is_encoder_decoder or type(config).is_encoder_decoder):
         return transformers.AutoModel
     if type(config) not in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
         raise refusal(files, f"is the encoder of a {config.model_type} model")

@@ -57,11 +57,15 @@ class ModelKind(NamedTuple):
 
 
 def identify(files: ModelFiles) -> ModelKind | None:
-    """`None` if there is no config, which the loader explains."""
+    """`None` if the config is missing or damaged, which the loader explains."""
     with reading(files, "config"):
         if files.get(MODULES) is not None:
             return _sentence_transformer(files)
-        if config := files.read_json("config.json"):
+        try:
+            config = files.read_json("config.json")
+        except ValueError:
+            return None
+        if config:
             return _transformer(files.name, config)
         if files.get(ADAPTER_CONFIG) is not None:
             return ModelKind(files.name, "generation", f"a peft adapter without {MODULES}", is_guess=True)
@@ -93,4 +97,6 @@ def _transformer(name: str, config: Json) -> ModelKind:
         return ModelKind(name, None, description)
     if architecture.endswith(_GENERATORS) and not config.get("is_encoder_decoder"):
         return ModelKind(name, "generation", "a model that generates text")
-    return ModelKind(name, "generation", f"a {family} model with no pooling or score", is_guess=True)
+    return ModelKind(
+        name, "generation", f"a model of the type {family!r} with no pooling or score", is_guess=True
+    )

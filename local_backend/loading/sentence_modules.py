@@ -5,7 +5,7 @@ A setting that changes the result and is not run here is refused by name.
 
 from collections.abc import Iterable
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers.modeling_utils import load_state_dict
@@ -166,7 +166,8 @@ def _read_layer(name: str, files: ModelFiles) -> torch.nn.Module:
         layer.add_module("norm", torch.nn.LayerNorm(config["dimension"]))
     if (path := files.get("model.safetensors") or files.get("pytorch_model.bin")) is None:
         raise FileNotFoundError(f"its {name} module has no weights.")
-    layer.load_state_dict(load_state_dict(str(path), weights_only=True))
+    # Another thread that is building a model may have changed torch's default type.
+    layer.float().load_state_dict(load_state_dict(str(path), weights_only=True))
     return layer.eval()
 
 
@@ -175,5 +176,5 @@ def _activation(files: ModelFiles, path: str) -> torch.nn.Module:
     name = path.rpartition(".")[2]
     if not (path.startswith("torch.nn.") and name in ("Identity", *torch.nn.modules.activation.__all__)):
         raise refusal(files, f"has the activation {path}")
-    activation: Any = getattr(torch.nn, name)
-    return activation()  # type: ignore[no-any-return]
+    activation: torch.nn.Module = getattr(torch.nn, name)()
+    return activation

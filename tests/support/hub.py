@@ -66,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
             return 401, "RepoNotFound", b""
         if revision not in ("", "main", COMMIT):
             return 404, "RevisionNotFound", b""
-        files = sorted(entry.name for entry in folder.iterdir())
+        files = sorted(entry.relative_to(folder).as_posix() for entry in folder.rglob("*") if entry.is_file())
         if verb in ("", "revision"):
             siblings = [{"rfilename": file} for file in files]
             return (
