@@ -1,5 +1,6 @@
 """A batch's input, as one conversation for each row. A row that has none comes as its `UsageError`."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -15,6 +16,8 @@ from collections.abc import (
     Sequence,
 )
 from typing import Any
+
+import pydantic
 
 from hfclient.batch.cells import is_a, plain_value
 from hfclient.batch.tables import SLICE_ROWS, StoredPicture, Table, open_column, open_table
@@ -199,9 +202,15 @@ def _values(column: Table) -> Iterator[object]:
 
 
 def _as_fields(row: Any) -> dict[str, Any] | None:
-    """A dict, a named tuple or a database's row, by name."""
+    """A dict, a record or a database's row, by name."""
     if hasattr(row, "_asdict"):
         row = row._asdict()
+    elif isinstance(row, pydantic.BaseModel):
+        row = dict(row)
+    elif dataclasses.is_dataclass(row):
+        row = {field.name: getattr(row, field.name) for field in dataclasses.fields(row)}
+    elif is_a(row, "numpy", "void") and row.dtype.names:
+        row = {name: row[name] for name in row.dtype.names}
     if not hasattr(row, "keys") or _picture_sources(row):
         return None
     return {str(key): row[key] for key in list(row.keys())}  # iterating a `sqlite3.Row` gives its values

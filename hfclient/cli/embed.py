@@ -61,7 +61,7 @@ def embed(source: str, settings: Any, **options: Any) -> None:
         with connect(settings) as (client, status):
             identity = [_identify(client), options["dimensions"]]
             with open_store(checkpoint, identity, options["truncate"]) as store:
-                run = _Run(client, store, rows, options["dimensions"], options["truncate"])
+                run = _EmbeddingRun(client, store, rows, options["dimensions"], options["truncate"])
                 try:
                     run.embed_all(status)
                 except HFClientError as error:
@@ -79,7 +79,7 @@ def embed(source: str, settings: Any, **options: Any) -> None:
         os.remove(checkpoint)  # it is as large as the output, and holds nothing more
 
 
-class _Run:
+class _EmbeddingRun:
     """Asks for the vectors that the store lacks. A row that is empty or too long fails alone."""
 
     def __init__(

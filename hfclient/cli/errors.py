@@ -35,6 +35,8 @@ _KEYWORD_OF = {
     "unsupported_quantization": "Use an unquantised copy, or run",  # others name a package to install
     "endpoint_paused": "resume_paused",
     "context_overflow": "max_tokens",
+    "unsupported_module": "base_url",
+    "wrong_task": "()",
 }
 # By error code, replacements for the hints that name Python keywords or methods.
 HINTS = {
@@ -50,6 +52,7 @@ HINTS = {
     "deadline_while_loading": "Raise --deadline, or run `hfclient wait` first.",
     "deadline_while_queued": "Raise --deadline, or the rate limit.",
     "endpoint_paused": "Resume it in its settings, or pass --resume-paused, which starts its billing.",
+    "fallback_other_model": "If it is the same model, give --model and --fallback-model the same name.",
     "image_is_url": "Download it, and pass the file.",
     "invalid_endpoint": "Pass a URL as --base-url.",
     "invalid_environment": "Check SSL_CERT_FILE and the *_PROXY variables (SOCKS needs httpx[socks]).",
@@ -66,6 +69,7 @@ HINTS = {
     "needs_model": "Name one as --model.",
     "needs_text_generation": "Use `hfclient generate`.",
     "no_chat_template": "Use `hfclient generate`.",
+    "no_provider": "Use another model, a dedicated endpoint, or --local.",
     "not_found": "Check the model's name and --base-url.",
     "nothing_to_quote": "Make it optional or, for a date in another language, pass --locale.",
     "old_server": "Upgrade it, or use --local.",
@@ -79,7 +83,10 @@ HINTS = {
     "unauthorized": "Pass a valid {key_flag}. For Hugging Face's hosts, setting HF_TOKEN also works.",
     "unsupported_constraint": "Use a schema, name another server with --dialect, or use --local.",
     "unsupported_grammar": "Use --schema or --regex, or --local.",
+    "unsupported_module": "Use another model, or run this one on a server (--base-url).",
     "unsupported_quantization": "Use an unquantised copy, or run it on a server such as vLLM (--base-url).",
+    "wrong_size": "Drop --dimensions: this server or model cannot give that size.",
+    "wrong_task": "Use a model or a server that is made for this command. `hfclient embed` makes vectors.",
 }
 
 

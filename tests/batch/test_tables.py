@@ -1,6 +1,7 @@
 """`batch` over tables, columns and dicts, with `template=` and `system=`."""
 
 import collections
+import dataclasses
 import datetime
 import io
 import json
@@ -10,6 +11,7 @@ import subprocess
 import sys
 from decimal import Decimal
 
+import pydantic
 import pytest
 from click.testing import CliRunner
 
@@ -206,12 +208,17 @@ def test_a_column_fills_a_template_of_one_name(client):
 
 
 def test_rows_of_fields(client, server):
+    import numpy
+
     database = sqlite3.connect(":memory:")
     database.row_factory = sqlite3.Row
     rows = [
         {"other": 1},
         {"text": {"b", "a"}},
         collections.namedtuple("Row", "text")("tuple"),
+        dataclasses.make_dataclass("Row", ["text"])("dataclass"),
+        pydantic.create_model("Row", text=str)(text="model"),
+        numpy.array([(1, "record")], [("id", int), ("text", "U9")])[0],
         database.execute("select 7 as text").fetchone(),
         {"text": Decimal("NaN")},
         {"text": b"\xff"},
@@ -222,7 +229,7 @@ def test_rows_of_fields(client, server):
     items = run(client, rows, template="{text}")
     outcomes = [item.error.code if item.error else said([item])[0] for item in items]
     assert outcomes == [
-        *("missing_column", '["a", "b"]', "tuple", "7"),
+        *("missing_column", '["a", "b"]', "tuple", "dataclass", "model", "record", "7"),
         *("empty_row", "invalid_cell", "invalid_cell", "invalid_row"),
     ]
     asked(server)

@@ -22,7 +22,7 @@ PYTHON_ONLY_FILES = (
     "hfclient/backends/http/transport/",
 )
 PYTHON_ONLY_CODES = {
-    *("batch_cancelled", "invalid_row", "invalid_tool", "needs_fallback"),
+    *("already_serving", "batch_cancelled", "cannot_count", "invalid_row", "invalid_tool", "needs_fallback"),
     *("needs_format", "needs_repair", "tool_called"),
 }
 # These have no code of their own. The second is about the script that trained an adapter.
