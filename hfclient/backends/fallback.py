@@ -90,11 +90,13 @@ class FallbackBackend(WrapperBackend):
 
 def _with_own_defaults(request: Request, own: Settings, first: Settings) -> Request:
     """Fill in what the call left unset from a fallback's defaults. The first client's are in it already."""
-    if not own.defaults or own.defaults is first.defaults:
+    if not own.defaults or own.defaults is first.defaults or not request.generates:
         return request
     params = {
         name: own.defaults[name] for name in SAMPLING_KEYS if own.defaults.get(name) not in (None, [], {})
     }
+    if request.task == "chat" and "reasoning_effort" in own.defaults:
+        params["reasoning_effort"] = own.defaults["reasoning_effort"]
     params |= request.params
     switches: Mapping[str, Any] = own.defaults.get("chat_template_kwargs", {})
     if switches and request.task == "chat":

@@ -17,7 +17,7 @@ _HELP = [
     ("/clear", "Forget the conversation. The system message stays."),
     ("/exit", "Leave. So does Ctrl-D."),
     ("/help", "Show this. To send a message that looks like a command, put a space before it."),
-    ("Ctrl-C", "Stop the answer, or clear the line."),
+    ("Ctrl-C", "Stop the answer, or clear the line. On an empty line, leave."),
 ]
 _EDITOR_HELP = [("Alt-Enter", "Begin a new line. So does Esc and then Enter."), ("Up", "An earlier message.")]
 
@@ -30,10 +30,6 @@ def typed_messages(on_clear: Callable[[], None]) -> Iterator[str]:
     while True:
         try:
             text = read()
-        except KeyboardInterrupt:
-            if editor is None:
-                note("")
-            continue
         except EOFError:
             if editor is None:
                 note("")
@@ -64,6 +60,7 @@ def _editor() -> Callable[[], str] | None:
     """Reads a message of any number of lines. Its history is kept in memory."""
     try:
         from prompt_toolkit import PromptSession
+        from prompt_toolkit.filters import Condition
         from prompt_toolkit.key_binding import KeyBindings
         from prompt_toolkit.output import create_output
         from prompt_toolkit.output.vt100 import Vt100_Output
@@ -72,6 +69,8 @@ def _editor() -> Callable[[], str] | None:
         return None
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    has_text = Condition(lambda: bool(session.default_buffer.text))
+    keys.add("c-c", filter=has_text)(lambda event: event.app.exit(result=""))
     output = create_output()
     # Only menus need the cursor's position, and a terminal that does not report it would delay each message.
     if isinstance(output, Vt100_Output):

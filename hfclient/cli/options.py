@@ -8,13 +8,14 @@ from typing import Any
 import click
 
 from hfclient.cli.answer_format import load_format
+from hfclient.structured.effort import LEVELS
 from hfclient.types.settings import check_range
 
 Command = Callable[..., Any]
 
 _GENERATION_PARAMS = (
     *("max_tokens", "temperature", "top_p", "repetition_penalty", "seed", "stop"),
-    *("on_limit", "locale"),
+    *("on_limit", "locale", "reasoning_effort"),
 )
 
 examples_option = click.option(
@@ -59,6 +60,9 @@ def generation_options(function: Command) -> Command:
     @number_option("--top-p", "X", "Sample from this much of the probability.")
     @number_option("--repetition-penalty", "X", "Above 1, discourages repeats.")
     @number_option("--seed", "N", "Makes sampling repeatable.")
+    @click.option(
+        "--reasoning-effort", type=click.Choice(LEVELS), help="How much a chat's model reasons first."
+    )
     @click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. May be repeated.")
     @functools.wraps(function)
     def wrapper(schema: str | None, regex: str | None, choice: tuple[str, ...], **options: Any) -> Any:

@@ -169,6 +169,16 @@ def test_a_fallback_gets_its_own_spelling(connect, server):
     assert spelling(spare.requests[-1].body) == (None, variables("none"))
 
 
+def test_a_fallback_has_its_own_default_effort(connect, server):
+    spare = FakeEndpoint()
+    fallback = spare.client("m", defaults={"reasoning_effort": "low"})
+    client = connect("m", base_url=server.url, max_retries=0, fallbacks=[fallback])
+    client.chat("Hi")
+    client.chat("Hi", reasoning_effort="high")
+    client.text_generation("Hi")
+    assert [one.body.get("reasoning_effort") for one in spare.requests] == ["low", "high", None]
+
+
 @pytest.mark.parametrize("setting", [{"reasoning_effort": "low"}, {"parallel_tool_calls": False}])
 def test_a_checkpoint_knows_the_setting(client, server, tmp_path, setting):
     server.script("Hi")

@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 import hfclient as hf
+from hfclient.testing import Failure, FakeEndpoint
 from tests.support.fake import CUT, Answer, chunk, completion, document, events, says
 
 KEY = "hf_veryveryverysecret"
@@ -225,3 +226,9 @@ class TestTokenLookUp:
     def test_it_goes_only_to_hugging_face(self, monkeypatch, url, trusted):
         monkeypatch.setenv("HF_TOKEN", KEY)
         assert self.sent(base_url=url) == (f"Bearer {KEY}" if trusted else None)
+
+
+def test_a_wait_that_is_never_retried_does_not_advise_more_retries():
+    endpoint = FakeEndpoint().script(Failure(429, retry_after=601))
+    with pytest.raises(hf.RateLimited, match="too long to retry"):
+        endpoint.client("m").chat("Hi")

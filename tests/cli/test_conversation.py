@@ -107,6 +107,18 @@ def test_a_conversation_outlives_an_error_and_ctrl_c(chat, server):
     assert sent(server)[-1] == ["first", "One.", "fourth"]
 
 
+def test_ctrl_c_on_an_empty_line_leaves(chat):
+    with chat() as user:
+        user.type(CTRL_C)
+        assert user.screen.finish() == 130
+
+
+def test_the_effort_has_a_flag(hfclient, at, server):
+    server.script(streams("Yes."))
+    hfclient("chat", *at, "--reasoning-effort", "low", "Hi")
+    assert server.posts[-1].body["reasoning_effort"] == "low"
+
+
 def test_ctrl_c_ends_a_single_answer(chat, server):
     server.script(unfinished(chunk("Endless")))
     with chat("Hi") as user:

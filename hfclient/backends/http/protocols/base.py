@@ -119,7 +119,7 @@ def refuse_settings(server: str, params: Json, codes: Mapping[str, str]) -> None
     for name, code in codes.items():
         if name in params and params.pop(name) != NO_EFFECT.get(name):
             raise Unsupported(
-                f"This route of a {server} server cannot honour {name}.",
+                f"This route of the {server} server cannot honour {name}.",
                 code=code,
                 hint=f"Drop it, or {_WAYS_OUT[code]}.",
             )
@@ -129,7 +129,7 @@ def warn_ignored(server: str, params: Json, names: Iterable[str]) -> None:
     """Remove settings that the server ignores and that an answer can be right without."""
     for name in names:
         if name in params and params.pop(name) != NO_EFFECT.get(name):
-            warnings.warn(f"A {server} server ignores {name}, so it has no effect.", stacklevel=1)
+            warnings.warn(f"This {server} server ignores {name}, so it has no effect.", stacklevel=1)
 
 
 def validate(model: type[_Model], payload: object, *, repair: bool = True) -> _Model:

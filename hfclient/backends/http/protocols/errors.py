@@ -12,6 +12,7 @@ from hfclient import errors
 from hfclient.backends.base import AnswerRejected
 from hfclient.backends.http.protocols import overflow, tgi
 from hfclient.backends.http.protocols.error_body import ErrorBody, parse_error_body
+from hfclient.backends.retry import MAX_RETRY_AFTER
 from hfclient.types.json import Json
 
 # Groq's, and that of `hfclient serve`.
@@ -126,6 +127,8 @@ def decode_error(
         code, hint = "gateway_timeout", _GATEWAY_HINT
     elif kind is errors.ServerError and constrained and status not in (502, 503, *_GATEWAY_TIMEOUTS):
         code, hint = "constraint_failed", _CONSTRAINT_HINT
+    elif kind is errors.RateLimited and (retry_after or 0) > MAX_RETRY_AFTER:
+        hint = "That is too long to retry. Call again after it, or raise the account's quota."
     elif kind is errors.BadRequest and _NEEDS_TLS.search(text[:4000]):
         hint = "This port speaks TLS, so write https:// in its URL."
     elif kind is errors.ContextOverflow or status == 413:

@@ -18,7 +18,7 @@ def plain_request(request: Request, server: str, *, has_raw_logprobs: bool) -> R
     """The request in terms that the server has."""
     if request.closes:
         raise Unsupported(
-            f'A {server} server cannot end a loop or finish an answer, as on_limit="close" asks.',
+            f'This {server} server cannot end a loop or finish an answer, as on_limit="close" asks.',
             code="cannot_close",
             hint='Drop it, or use backend="local" or `hfclient serve --local`.',
         )

@@ -99,7 +99,7 @@ class DetectedServer(NamedTuple):
     def gbnf(self, grammar: Grammar) -> str:
         if grammar.is_lark:
             raise Unsupported(
-                f"A {self.dialect.name} server takes GBNF and not Lark.",
+                f"This {self.dialect.name} server takes GBNF and not Lark.",
                 code="unsupported_grammar",
                 hint='Rewrite it, or use backend="local".',
             )

@@ -15,7 +15,7 @@ def check_gbnf(source: str, dialect: str) -> None:
     for token in outline.tokens:
         if dialect != "llamacpp":
             raise Unsupported(
-                f"A {dialect} server's GBNF cannot refer to a token, such as {token[:100]}.",
+                f"This {dialect} server's GBNF cannot refer to a token, such as {token[:100]}.",
                 code="unsupported_grammar",
                 hint="Write its text in quotes, or use llama.cpp or the local backend.",
             )
