@@ -39,16 +39,17 @@ PUBLIC = {
     "hfclient": """
         APIError AsyncChatStream AsyncClient AsyncTextStream AuthError BadRequest BatchItem ChatCompletion
         ChatCompletionChunk ChatStream Choice Client ColdStartTimeout ConnectionFailed ContextOverflow
-        EndpointFailed EndpointPaused Evidence
+        EndpointFailed EndpointPaused Evidence ChatChoice Embeddings Message Meta Ranking ToolCall Usage
         Generate Grammar Guide HFClientError Image LocalOptions ModelLoading NotFound
         OutputError OutputInvalid OutputTruncated PaymentRequired ProtocolError Quoted RateLimited Regex
         RequestTimeout SchemaReport ServerError ServerInfo Status StreamInterrupted TextGeneration
-        TextStream Token Unsupported UsageError Write check_schema map_dataset
+        TextStream Token Unsupported UsageError Write check_schema map_dataset serve
     """,
     "hfclient.testing": "CheckResult ContractReport Failure FakeEndpoint RecordedRequest Reply run_contract",
 }
 METHODS = """
     batch chat chat_stream from_env text_generation text_generation_stream wait_until_ready with_options
+    count_tokens embed rerank
 """
 
 
@@ -103,7 +104,7 @@ assert not hfclient.ChatCompletion.__pydantic_complete__  # building validators 
 hfclient.Client("org/m")
 assert "asyncio" not in sys.modules
 hfclient.AsyncClient("org/m"), hfclient.Client("org/m", backend="local")
-heavy = {"torch", "transformers", "jsonschema", "starlette", "ray", "opentelemetry", "PIL"}
+heavy = {"torch", "transformers", "jsonschema", "starlette", "ray", "opentelemetry", "PIL", "pandas"}
 assert not heavy & set(sys.modules)
 assert threading.active_count() == 1
 """
@@ -112,8 +113,17 @@ assert threading.active_count() == 1
 
 def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(Unsupported, match=r"llguidance.*hfclient\[local\]"):
+    with pytest.raises(Unsupported, match=r"llguidance.*clone.*\.\[local\]"):
         Client("org/m", backend="local")
+
+
+def test_no_install_command_names_the_bare_package():
+    """That name on PyPI is not ours."""
+    paths = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
+    paths += [*ROOT.glob("hfclient/**/*.py"), *ROOT.glob("local_backend/**/*.py")]
+    bare = re.compile(r"""install( -\S+)* \\?["']?hfclient(?!(\[[\w,]+\])? @ git)""")
+    assert bare.search('pip install -U "hfclient[local]"')
+    assert [path.name for path in paths if bare.search(path.read_text(encoding="utf-8"))] == []
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from hfclient import ChatCompletion, ChatStream, HFClientError, Image, TextGeneration, TextStream
+from hfclient.batch.cells import dump_json
 from hfclient.cli.answer_format import AnswerFormat
 from hfclient.cli.connection import client_options, connect, fallback_options
 from hfclient.cli.conversation import typed_messages
@@ -17,7 +18,7 @@ from hfclient.cli.files import naming
 from hfclient.cli.options import examples_option, generation_options
 from hfclient.cli.rows.examples import Examples
 from hfclient.cli.terminal import StatusLine, escape_controls, note
-from hfclient.cli.text import decode, dump_json
+from hfclient.cli.text import decode
 
 _MAX_PROMPT_SIZE = 64 << 20
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from hfclient.batch.cells import ExactFloat
-from hfclient.batch.cells import dump_json as dump_json
 from hfclient.cli.errors import CommandError
 from hfclient.cli.terminal import note
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from hfclient import errors
 from hfclient.backends.base import CallContext, WholeReply
 from hfclient.backends.http.exchange import send
-from hfclient.backends.http.protocols.base import Answer, JsonReply
+from hfclient.backends.http.protocols.base import JsonReply, WholeAnswer
 from hfclient.backends.http.protocols.errors import request_id
 from hfclient.backends.http.reply import parse_payload, redacted
 from hfclient.backends.http.servers.base import DetectedServer
@@ -76,7 +76,7 @@ class WholeTasks:
             )
         raise failure
 
-    async def _answer(self, request: Request, server: DetectedServer, asker: "_Asker") -> Answer:
+    async def _answer(self, request: Request, server: DetectedServer, asker: "_Asker") -> WholeAnswer:
         """Asks again for fewer texts while the server says that there are too many."""
         dialect = server.dialect
         run = {"embedding": dialect.embed, "rerank": dialect.rerank, "count": dialect.count}[request.task]

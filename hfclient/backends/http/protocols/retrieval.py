@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Generic, TypeVar
 
 from pydantic import Field
 
-from hfclient.backends.http.protocols.base import Answer, Ask, validate
+from hfclient.backends.http.protocols.base import Ask, WholeAnswer, validate
 from hfclient.errors import ProtocolError
 from hfclient.types.json import Json
 from hfclient.types.request import Request
@@ -62,7 +62,7 @@ class _Score(WireModel):
     score: _Number
 
 
-class _Results(WireModel, Generic[_Item]):
+class _Ranked(WireModel, Generic[_Item]):
     """A reranker's entries."""
 
     results: list[_Item]
@@ -76,25 +76,27 @@ async def embed_openai(
     path: str = "embeddings",
     truncation: Json | None = None,
     inputs: Sequence[str | list[int]] = (),
-) -> Answer:
+) -> WholeAnswer:
     """`truncation` is a server's own fields for that. `inputs` stand in for the texts."""
     body = _given(model=server.model, input=list(inputs or request.texts), dimensions=request.dimensions)
     payload = (await ask(path, _truncating(body, request, truncation))).payload
     entries = validate(_OpenAIEmbeddings, payload).data
     indexes = [at if entry.index is None else entry.index for at, entry in enumerate(entries)]
     vectors = _in_order(indexes, [entry.embedding for entry in entries], request)
-    return Answer(_usage(payload), _model(payload), vectors=_checked(vectors, request))
+    return WholeAnswer(_usage(payload), _model(payload), vectors=_checked(vectors, request))
 
 
-async def embed_ollama(request: Request, server: DetectedServer, ask: Ask) -> Answer:
+async def embed_ollama(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
     """Its /v1/embeddings truncates in silence, and cannot be told not to."""
     body = _given(model=server.model, input=list(request.texts), dimensions=request.dimensions)
     payload = (await ask("/api/embed", body | {"truncate": request.truncate})).payload
     vectors = _checked(validate(_Vectors, payload).embeddings, request)
-    return Answer(_count(payload.get("prompt_eval_count")), _model(payload), vectors=vectors)
+    return WholeAnswer(_count(payload.get("prompt_eval_count")), _model(payload), vectors=vectors)
 
 
-async def embed_tei(request: Request, server: DetectedServer, ask: Ask, *, path: str = "/embed") -> Answer:
+async def embed_tei(
+    request: Request, server: DetectedServer, ask: Ask, *, path: str = "/embed"
+) -> WholeAnswer:
     """Its /v1/embeddings truncates in silence, and cannot be told not to."""
     request = _within_tei_batch(request, server)
     body = _given(inputs=list(request.texts), dimensions=request.dimensions, truncate=request.truncate)
@@ -106,12 +108,12 @@ async def embed_tei(request: Request, server: DetectedServer, ask: Ask, *, path:
             hint="Use a sentence embedding model, which pools its tokens.",
         )
     vectors = _checked(validate(_Vectors, {"embeddings": payload}).embeddings, request)
-    return Answer(_count(headers.get("x-compute-tokens")), vectors=vectors)
+    return WholeAnswer(_count(headers.get("x-compute-tokens")), vectors=vectors)
 
 
 async def rerank(
     request: Request, server: DetectedServer, ask: Ask, *, truncation: Json | None = None
-) -> Answer:
+) -> WholeAnswer:
     """The format of Cohere, Jina, vLLM and llama.cpp.
 
     Every score is asked for, since the best of all pieces may lie in any. `top_n` is always sent, because
@@ -123,27 +125,27 @@ async def rerank(
     if isinstance(payload, list):  # SGLang
         scores, payload = _bare_scores(payload, request), {}
     else:
-        results = validate(_Results[_Relevance], payload).results
+        results = validate(_Ranked[_Relevance], payload).results
         scores = _in_order([one.index for one in results], [one.relevance_score for one in results], request)
     # vLLM and SGLang give logits for some models, and do not say so.
     if not all(0 <= score <= 1 for score in scores):
         ask.learnt["logits"] = True
-    return Answer(_usage(payload), _model(payload), scores=scores, are_logits="logits" in ask.learnt)
+    return WholeAnswer(_usage(payload), _model(payload), scores=scores, are_logits="logits" in ask.learnt)
 
 
 async def rerank_tei(
     request: Request, server: DetectedServer, ask: Ask, *, path: str | None = None
-) -> Answer:
+) -> WholeAnswer:
     """With `path`, it is the router's pipeline, which nests the same fields and has no `truncate`."""
     request = _within_tei_batch(request, server)
     pairs = {"query": request.prompt, "texts": list(request.texts)}
     body: Json = {"inputs": pairs} if path else pairs | {"truncate": request.truncate}
     payload, headers = await ask(path or "/rerank", body)
-    return Answer(_count(headers.get("x-compute-tokens")), scores=_bare_scores(payload, request))
+    return WholeAnswer(_count(headers.get("x-compute-tokens")), scores=_bare_scores(payload, request))
 
 
 def _bare_scores(payload: object, request: Request) -> list[float]:
-    results = validate(_Results[_Score], {"results": payload}).results
+    results = validate(_Ranked[_Score], {"results": payload}).results
     return _in_order([one.index for one in results], [one.score for one in results], request)
 
 

@@ -10,7 +10,7 @@ import httpx
 
 from hfclient import errors
 from hfclient.backends.http.protocols import retrieval
-from hfclient.backends.http.protocols.base import Answer, Ask
+from hfclient.backends.http.protocols.base import Ask, WholeAnswer
 from hfclient.limits import abridge
 from hfclient.types.json import objects_in
 from hfclient.types.request import Request
@@ -31,7 +31,7 @@ _EMBEDDING_TASKS = ("feature-extraction", "sentence-similarity")
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-async def embed(request: Request, server: DetectedServer, ask: Ask) -> Answer:
+async def embed(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
     if ask.endpoint.prefix != "/v1":  # base_url names a provider's own routes
         return await retrieval.embed_openai(request, server, ask)
     model, wanted = _split(server)
@@ -43,7 +43,7 @@ async def embed(request: Request, server: DetectedServer, ask: Ask) -> Answer:
     )
 
 
-async def rerank(request: Request, server: DetectedServer, ask: Ask) -> Answer:
+async def rerank(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
     model, wanted = _split(server)
     refusal = errors.Unsupported(
         f"The router has no reranking for {server.model}: only {_OWN} offers it, and only for some models.",
