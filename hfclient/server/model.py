@@ -17,6 +17,7 @@ from hfclient.client.validation import validate_result
 from hfclient.limits import Limit
 from hfclient.server.errors import PERMANENT_ERRORS, logger, model_loading, to_http_error
 from hfclient.server.metrics import ServerMetrics
+from hfclient.types.constraints import JsonSchema
 from hfclient.types.results import ChatCompletion, Meta, Result, Status
 
 # Each takes some 600 bytes until the answer ends. `max_tokens` is too loose a bound to refuse by in advance.
@@ -165,6 +166,7 @@ class GenerationStream:
 
     def __init__(self, call: Call, model: ServedModel) -> None:
         self._call = call
+        self.is_json = isinstance(call.arguments.request.constraint, JsonSchema)
         self._model = model
         self._num_logprobs = 0
         self.truncated = False

@@ -96,6 +96,22 @@ def test_an_invalid_call_never_ends(send, fake, path):
     assert "not what was asked" in error_message(send(path, tools=TOOLS[path]), 422)
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_json_comes_without_the_fence_that_validation_allows(send, fake, streams):
+    pieces = ["```json\n", json.dumps(CAT), "\n```"]
+    calls = [call_delta(0, "", id="a"), *(call_delta(0, piece) for piece in pieces)]
+    fake.script(upstream_stream(*calls), upstream_stream(*({"content": p} for p in pieces), reason="stop"))
+    shape = {"type": "json_schema", "name": "Pet", "schema": PET}
+    called = send(MESSAGES, tools=TOOLS[MESSAGES], stream=streams)
+    written = send(RESPONSES, text={"format": shape}, stream=streams)
+    if streams:
+        assert json.loads(named_events(called)[2]["delta"]["partial_json"]) == CAT
+        assert json.loads("".join(event.get("delta", "") for event in named_events(written))) == CAT
+    else:
+        assert called.json()["content"][0]["input"] == CAT
+        assert json.loads(written.json()["output"][0]["content"][0]["text"]) == CAT
+
+
 def test_a_cut_call_does_not_look_whole(send, fake):
     fake.script(lambda request: upstream_stream(call_delta(0, "", id="a"), reason="length"), repeat=True)
     response = send(RESPONSES, tools=TOOLS[RESPONSES]).json()

@@ -13,7 +13,7 @@ from hfclient.client.counting import count_prompt
 from hfclient.client.parameters import Arguments
 from hfclient.errors import ContextOverflow
 from hfclient.server.apis.anthropic_request import MessagesRequest
-from hfclient.server.apis.blocks import Block, BlockWriter, respond
+from hfclient.server.apis.blocks import AnswerBlock, BlockWriter, respond
 from hfclient.server.model import GenerationStream, ServedModel
 from hfclient.server.protocol import chat_call
 from hfclient.server.responses import json_response
@@ -71,10 +71,10 @@ class _MessageWriter(BlockWriter):
     def begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._message()}
 
-    def open(self, block: Block) -> Iterator[Json]:
+    def open(self, block: AnswerBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "")}
 
-    def add(self, block: Block, text: str) -> Iterator[Json]:
+    def add(self, block: AnswerBlock, text: str) -> Iterator[Json]:
         if block.kind == "call":
             yield _block_delta(block, type="input_json_delta", partial_json=text)
         elif block.kind == "reasoning":
@@ -82,7 +82,7 @@ class _MessageWriter(BlockWriter):
         else:
             yield _block_delta(block, type="text_delta", text=text)
 
-    def close(self, block: Block) -> Iterator[Json]:
+    def close(self, block: AnswerBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield _block_delta(block, type="signature_delta", signature=_SIGNATURE)
         yield {"type": "content_block_stop", "index": block.index}
@@ -119,7 +119,7 @@ class _MessageWriter(BlockWriter):
         return {"stop_reason": "stop_sequence" if is_stopped else "end_turn", "stop_sequence": stop}
 
 
-def _content(block: Block, text: str) -> Json:
+def _content(block: AnswerBlock, text: str) -> Json:
     if block.kind == "call":
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _tool_input(text)}
     if block.kind == "reasoning":
@@ -133,7 +133,7 @@ def _tool_input(arguments: str) -> object:
     return json.loads(arguments) if arguments else {}
 
 
-def _block_delta(block: Block, **delta: str) -> Json:
+def _block_delta(block: AnswerBlock, **delta: str) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 

@@ -1,7 +1,8 @@
 """Run a chat for the Responses and Messages routes, whose answers are blocks that follow one another.
 
 Clients run a tool as soon as its block ends. So the first call stays open until the answer has been
-validated, and whatever came after its start is sent then.
+validated, and whatever came after its start is sent then. So is JSON that does not begin as JSON:
+validation allows a Markdown fence round it, and clients do not.
 """
 
 import itertools
@@ -19,6 +20,7 @@ from hfclient.server.apis.turns import pack_state
 from hfclient.server.model import GenerationStream
 from hfclient.server.openai_routes import findings
 from hfclient.server.responses import EventStreamResponse, json_response
+from hfclient.structured.streaming.json_text import extract_json
 from hfclient.types.json import Json
 from hfclient.types.wire import ChatChoice, Delta, ToolCall
 
@@ -28,7 +30,7 @@ _TEXT_KINDS: tuple[_TextKind, ...] = ("reasoning", "content", "refusal")
 
 
 @dataclass
-class Block:
+class AnswerBlock:
     """A run of one kind of text, a tool call, or the provider's fields from `pack_state`."""
 
     kind: _TextKind | Literal["call", "state"]
@@ -53,22 +55,22 @@ class BlockWriter(ABC):
     def __init__(self, stream: GenerationStream) -> None:
         self.stream = stream
         self.key = uuid.uuid4().hex
-        self.blocks: list[Block] = []
+        self.blocks: list[AnswerBlock] = []
         self._sent = dict.fromkeys(_TEXT_KINDS, 0)
-        self._first_call: Block | None = None
-        self._is_holding = False
+        self._first_call: AnswerBlock | None = None
+        self._is_holding = self._holds_arguments = False
 
     @abstractmethod
     def begin(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def open(self, block: Block) -> Iterator[Json]: ...
+    def open(self, block: AnswerBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def add(self, block: Block, text: str) -> Iterator[Json]: ...
+    def add(self, block: AnswerBlock, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def close(self, block: Block) -> Iterator[Json]: ...
+    def close(self, block: AnswerBlock) -> Iterator[Json]: ...
 
     @abstractmethod
     def end(self, extras: Json) -> Iterator[Json]: ...
@@ -79,16 +81,20 @@ class BlockWriter(ABC):
 
     def feed(self, delta: Delta) -> Iterator[Json]:
         for kind in _TEXT_KINDS:
+            if kind == "content" and self.stream.is_json and not self._sent[kind]:
+                self._is_holding |= _is_wrapped(delta.content)
             if not self._is_holding:
                 yield from self._write_text(kind, getattr(delta, kind))
         for part in delta.tool_calls or ():
             name, arguments = (part.function.name, part.function.arguments) if part.function else ("", "")
             if not self._is_holding and part.index == 0 and part.id and name:
-                yield from self._start(Block("call", len(self.blocks), part.id, name))
+                yield from self._start(AnswerBlock("call", len(self.blocks), part.id, name))
                 self._first_call = self.blocks[-1]
             self._is_holding = True
             if self._first_call is not None and part.index == 0:
-                yield from self._write(arguments)
+                self._holds_arguments |= not self._first_call.pieces and _is_wrapped(arguments)
+                if not self._holds_arguments:
+                    yield from self._write(arguments)
 
     def finish(self, choice: ChatChoice) -> Iterator[Json]:
         """All of the validated answer that `feed` has not written."""
@@ -97,27 +103,31 @@ class BlockWriter(ABC):
         if self._first_call is not None:
             yield from self._finish_call(self._first_call, calls.pop(0), is_cut)
         for kind in _TEXT_KINDS:
-            yield from self._write_text(kind, (getattr(message, kind) or "")[self._sent[kind] :])
+            text = (getattr(message, kind) or "")[self._sent[kind] :]
+            if kind == "content" and self.stream.is_json and not (self._sent[kind] or message.tool_calls):
+                text = extract_json(text)
+            yield from self._write_text(kind, text)
         for call in calls if self.keeps_cut_calls or not is_cut else ():
-            yield from self._start(Block("call", len(self.blocks), call.id, call.function.name))
+            yield from self._start(AnswerBlock("call", len(self.blocks), call.id, call.function.name))
             yield from self._finish_call(self.blocks[-1], call, is_cut)
         if not self.blocks:
-            yield from self._start(Block("content", 0))
+            yield from self._start(AnswerBlock("content", 0))
         if not is_cut and (state := pack_state(message)):
-            yield from self._start(Block("state", len(self.blocks), pieces=[state]))
+            yield from self._start(AnswerBlock("state", len(self.blocks), pieces=[state]))
         self.blocks[-1].is_cut = is_cut
         yield from self.close(self.blocks[-1])
 
-    def _finish_call(self, block: Block, call: ToolCall, is_cut: bool) -> Iterator[Json]:
+    def _finish_call(self, block: AnswerBlock, call: ToolCall, is_cut: bool) -> Iterator[Json]:
         """No call of a cut answer has been validated, and the client fills empty arguments in as `{}`."""
         block.is_cut = is_cut
-        if not (is_cut and call.function.arguments == "{}"):
-            yield from self._write(call.function.arguments[len(block.text) :])
+        arguments = call.function.arguments
+        if not (is_cut and arguments == "{}"):
+            yield from self._write(arguments[len(block.text) :] if block.pieces else extract_json(arguments))
 
     def _write_text(self, kind: _TextKind, text: str | None) -> Iterator[Json]:
         if text:
             if not self.blocks or self.blocks[-1].kind != kind:
-                yield from self._start(Block(kind, len(self.blocks)))
+                yield from self._start(AnswerBlock(kind, len(self.blocks)))
             self._sent[kind] += len(text)
             yield from self._write(text)
 
@@ -126,11 +136,15 @@ class BlockWriter(ABC):
             self.blocks[-1].pieces.append(text)
             yield from self.add(self.blocks[-1], text)
 
-    def _start(self, block: Block) -> Iterator[Json]:
+    def _start(self, block: AnswerBlock) -> Iterator[Json]:
         if self.blocks:
             yield from self.close(self.blocks[-1])
         self.blocks.append(block)
         yield from self.open(block)
+
+
+def _is_wrapped(first_piece: str | None) -> bool:
+    return bool(first_piece and not first_piece.lstrip().startswith(("{", "[")))
 
 
 async def respond(

@@ -6,7 +6,7 @@ from functools import partial
 
 from starlette.types import ASGIApp
 
-from hfclient.server.apis.blocks import Block, BlockWriter, respond
+from hfclient.server.apis.blocks import AnswerBlock, BlockWriter, respond
 from hfclient.server.apis.responses_request import ResponsesRequest
 from hfclient.server.model import GenerationStream, ServedModel
 from hfclient.server.protocol import chat_call
@@ -37,15 +37,15 @@ class _ResponseWriter(BlockWriter):
         yield self._event("created", response=self._response("in_progress"))
         yield self._event("in_progress", response=self._response("in_progress"))
 
-    def open(self, block: Block) -> Iterator[Json]:
+    def open(self, block: AnswerBlock) -> Iterator[Json]:
         yield self._event("output_item.added", output_index=block.index, item=self._item(block, is_new=True))
         if block.kind not in ("call", "state"):
             yield self._part_event(block, "added", "")
 
-    def add(self, block: Block, text: str) -> Iterator[Json]:
+    def add(self, block: AnswerBlock, text: str) -> Iterator[Json]:
         yield self._text_event(block, "delta", delta=text)
 
-    def close(self, block: Block) -> Iterator[Json]:
+    def close(self, block: AnswerBlock) -> Iterator[Json]:
         if block.kind == "call":
             yield self._text_event(block, "done", name=block.name, arguments=block.text)
         elif block.kind != "state":
@@ -88,7 +88,7 @@ class _ResponseWriter(BlockWriter):
             "reasoning": {"effort": request.reasoning.effort, "summary": request.reasoning.summary},
         }
 
-    def _item(self, block: Block, *, is_new: bool = False) -> Json:
+    def _item(self, block: AnswerBlock, *, is_new: bool = False) -> Json:
         status = "in_progress" if is_new else "incomplete" if block.is_cut else "completed"
         item: Json = {"id": _item_id(block)}
         if block.kind == "call":
@@ -103,21 +103,21 @@ class _ResponseWriter(BlockWriter):
             return item | {"type": "reasoning", "summary": parts}
         return item | {"type": "reasoning", "summary": [], "content": parts}
 
-    def _part(self, block: Block, text: str) -> Json:
+    def _part(self, block: AnswerBlock, text: str) -> Json:
         if block.kind == "content":
             return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
         if block.kind == "refusal":
             return {"type": "refusal", "refusal": text}
         return {"type": "summary_text" if self._summarises else "reasoning_text", "text": text}
 
-    def _is_summary(self, block: Block) -> bool:
+    def _is_summary(self, block: AnswerBlock) -> bool:
         return block.kind == "reasoning" and self._summarises
 
-    def _part_event(self, block: Block, step: str, text: str) -> Json:
+    def _part_event(self, block: AnswerBlock, step: str, text: str) -> Json:
         name = "reasoning_summary_part" if self._is_summary(block) else "content_part"
         return self._event(f"{name}.{step}", **self._place(block), part=self._part(block, text))
 
-    def _text_event(self, block: Block, step: str, **fields: object) -> Json:
+    def _text_event(self, block: AnswerBlock, step: str, **fields: object) -> Json:
         if block.kind == "call":
             name = "function_call_arguments"
         elif self._is_summary(block):
@@ -128,7 +128,7 @@ class _ResponseWriter(BlockWriter):
             fields["logprobs"] = []
         return self._event(f"{name}.{step}", **self._place(block), **fields)
 
-    def _place(self, block: Block) -> Json:
+    def _place(self, block: AnswerBlock) -> Json:
         place: Json = {"item_id": _item_id(block), "output_index": block.index}
         if block.kind != "call":
             place["summary_index" if self._is_summary(block) else "content_index"] = 0
@@ -139,11 +139,11 @@ class _ResponseWriter(BlockWriter):
         return {"type": f"response.{name}", "sequence_number": self._count - 1, **fields}
 
 
-def _text_field(block: Block) -> str:
+def _text_field(block: AnswerBlock) -> str:
     return "refusal" if block.kind == "refusal" else "text"
 
 
-def _item_id(block: Block) -> str:
+def _item_id(block: AnswerBlock) -> str:
     """Clients tell OpenAI's kinds of item by these prefixes."""
     prefix = {"call": "fc", "reasoning": "rs", "state": "rs"}.get(block.kind, "msg")
     return f"{prefix}_{block.key}"
