@@ -21,6 +21,7 @@ from hfclient.server.advice import advise
 from hfclient.server.body import invalid_field, parse_body
 from hfclient.server.errors import HTTPError, invalid_request
 from hfclient.server.messages import FailFastList, read_messages
+from hfclient.structured.effort import LEVELS
 from hfclient.types.constraints import Choice, Grammar, JsonSchema, Regex
 from hfclient.types.json import Json
 from hfclient.types.request import PREFIX_KEYS, Params, Request
@@ -336,7 +337,10 @@ def _check_params(method: str, params: Json, defaults: Mapping[str, Any]) -> Arg
 
     Engines differ on where a reference may stand and how `$id` rebases it, so the whole schema is searched.
     """
-    keywords, response_format = params, None
+    # A provider may have levels of its own, such as Groq's "default", which a client would take for a typo.
+    effort = params.get("reasoning_effort")
+    own_level = {} if effort in (None, *LEVELS) else {"reasoning_effort": effort}
+    keywords, response_format = params | dict.fromkeys(own_level), None
     if defaults:
         given = {
             name: value for name, value in keywords.items() if name == "grammar" or value not in ([], {})
@@ -344,7 +348,7 @@ def _check_params(method: str, params: Json, defaults: Mapping[str, Any]) -> Arg
         response_format, merged = with_defaults(defaults, method, None, cast(Params, given))
         keywords = dict(merged)
     arguments = check_call(method, "", response_format, cast(Params, keywords))
-    checked = dict(arguments.request.params)
+    checked = {**arguments.request.params, **own_level}
     if "tools" in checked:
         checked["tools"] = [_declared_tool(tool["function"]) for tool in checked["tools"]]
     arguments = arguments._replace(request=dataclasses.replace(arguments.request, params=checked))

@@ -159,6 +159,13 @@ def test_an_unknown_upstream_gets_the_effort_in_openais_field_alone(server, gate
     assert (sent["reasoning_effort"], sent.get("chat_template_kwargs")) == ("low", None)
 
 
+def test_a_providers_own_effort_is_passed_on(server, gateway):
+    url = gateway()
+    server.script(says("Hi"))
+    assert post(url, CHAT, reasoning_effort="default").is_success
+    assert server.posts[-1].body["reasoning_effort"] == "default"
+
+
 def test_an_engine_that_refuses_an_effort_still_gets_the_switch(server, gateway):
     fault = {"loc": ["body", "reasoning_effort"], "msg": "Input should be 'low', 'medium' or 'high'"}
     url = gateway(dialect="vllm")

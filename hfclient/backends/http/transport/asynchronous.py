@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import math
 import threading
+from collections.abc import Callable
 from typing import Any, cast
 
 import anyio
@@ -49,6 +50,20 @@ class AsyncTransport:
             if self._closed:
                 pools.retire()
             return pools
+
+    def open_guest_pools(
+        self, copy_client: Callable[[httpx.AsyncClient], httpx.AsyncClient]
+    ) -> ClientPools[httpx.AsyncClient]:
+        """Pools for the running loop, on a copy of the user's client. Their caller closes them."""
+        loop = EventLoop()
+        pools = ClientPools(httpx.AsyncClient, self._user_client and copy_client(self._user_client))
+        with self._lock:
+            self._by_loop[loop.native] = loop, pools
+        return pools
+
+    def forget_loop(self) -> None:
+        with self._lock:
+            self._by_loop.pop(EventLoop().native, None)
 
     def build(self, method: str, url: httpx.URL, headers: httpx.Headers, json: object) -> httpx.Request:
         return self._pools(EventLoop()).build_request(method, url, headers, json)

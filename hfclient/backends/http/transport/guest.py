@@ -12,9 +12,8 @@ from httpcore._backends.auto import AutoBackend
 
 from hfclient.backends.base import Backend, WrapperBackend
 from hfclient.backends.http.transport.asynchronous import AsyncTransport
-from hfclient.backends.http.transport.inherited import _pool, _renew_pools, _senders
+from hfclient.backends.http.transport.inherited import pool_of, renew_pools, senders_of
 from hfclient.backends.http.transport.pools import ClientPools
-from hfclient.backends.runtimes import EventLoop
 
 
 class GuestConnections:
@@ -31,17 +30,12 @@ class GuestConnections:
             innermost = innermost.inner
         transport = getattr(innermost, "_transport", None)
         if isinstance(transport, AsyncTransport) and transport not in self._pools:
-            loop, user_client = EventLoop(), transport._user_client
-            pools = ClientPools(httpx.AsyncClient, user_client and self._with_empty_pools(user_client))
-            self._pools[transport] = pools
-            with transport._lock:
-                transport._by_loop[loop.native] = loop, pools
+            self._pools[transport] = transport.open_guest_pools(self._with_empty_pools)
         return backend
 
     async def close(self) -> None:
         for transport, pools in self._pools.items():
-            with transport._lock:
-                transport._by_loop.pop(EventLoop().native, None)
+            transport.forget_loop()
             for client in pools.retire():
                 await client.aclose()
         for pool in self._copied_pools:
@@ -49,15 +43,15 @@ class GuestConnections:
 
     def _with_empty_pools(self, client: httpx.AsyncClient) -> httpx.AsyncClient:
         """Only what leads to a pool is copied. Hooks, auth and transports without sockets are shared."""
-        copies = {id(one): copy.copy(one) for one in _senders(client) if any(map(_pool, _senders(one)))}
+        copies = {id(one): copy.copy(one) for one in senders_of(client) if any(map(pool_of, senders_of(one)))}
         if not copies:
             return client
         for sender in copies.values():
             vars(sender).update({name: _replaced(value, copies) for name, value in vars(sender).items()})
         other: httpx.AsyncClient = copies[id(client)]
         other.cookies = client.cookies  # a jar of its own, since its lock is about to be replaced
-        _renew_pools(other)
-        for pool in filter(None, map(_pool, copies.values())):
+        renew_pools(other)
+        for pool in filter(None, map(pool_of, copies.values())):
             if isinstance(pool._network_backend, AutoBackend):  # which remembers the first loop's kind
                 pool._network_backend = AutoBackend()
             self._copied_pools.append(pool)

@@ -46,13 +46,13 @@ def claim_user_client(client: _AnyClient) -> None:
         user = _used_in.get(client)
         if user is process:
             return
-        if user is not None and (unknown := next(filter(_is_unknown, _senders(client)), None)):
+        if user is not None and (unknown := next(filter(_is_unknown, senders_of(client)), None)):
             raise inherited_error(
                 f"What http_client's {type(unknown).__name__} has open",
                 "Make the http_client and its Client after the fork.",
             )
         if process.is_fork:  # the parent may have used it without us
-            _renew_pools(client)
+            renew_pools(client)
         _used_in[client] = process
         leave_behind_at_fork(client)
 
@@ -63,7 +63,7 @@ def leave_behind_at_fork(client: _AnyClient) -> None:
 
 
 def _leave_behind(client: _AnyClient) -> None:
-    for pool in filter(None, map(_pool, _senders(client))):
+    for pool in filter(None, map(pool_of, senders_of(client))):
         keep_forever(pool)
         for connection in pool._connections:
             while hasattr(connection, "_connection"):  # a proxy's connection wraps another
@@ -74,21 +74,21 @@ def _leave_behind(client: _AnyClient) -> None:
                 # uvloop's stand-in keeps its number after it closes, when that may be another file's.
                 if socket is not None and "uvloop" not in type(socket).__module__:
                     disown(socket)
-    _renew_pools(client)
+    renew_pools(client)
 
 
-def _renew_pools(client: _AnyClient) -> None:
-    for sender in _senders(client):
+def renew_pools(client: _AnyClient) -> None:
+    for sender in senders_of(client):
         if isinstance(sender, _AnyClient):
             sender.cookies.jar._cookies_lock = threading.RLock()  # type: ignore[attr-defined]
-        elif (old := _pool(sender)) is not None:
+        elif (old := pool_of(sender)) is not None:
             new = copy.copy(old)
             new._connections, new._requests = [], []
             new._optional_thread_lock = type(old._optional_thread_lock)()
             sender._pool = new
 
 
-def _senders(client: _AnyClient) -> list[Any]:
+def senders_of(client: _AnyClient) -> list[Any]:
     """The client and its transports: mounted ones too, and those inside a wrapper that retries, say."""
     found: list[Any] = [client]
     for sender in found:
@@ -107,11 +107,11 @@ def _inner_senders(sender: object) -> Iterator[object]:
                 yield item
 
 
-def _pool(sender: object) -> Any:
+def pool_of(sender: object) -> Any:
     pool = vars(sender).get("_pool")
     return pool if all(hasattr(pool, name) for name in _POOL_STATE) else None
 
 
 def _is_unknown(sender: object) -> bool:
     """Whether it may hold connections that we cannot find."""
-    return not (isinstance(sender, _WITHOUT_SOCKETS) or _pool(sender) or any(_inner_senders(sender)))
+    return not (isinstance(sender, _WITHOUT_SOCKETS) or pool_of(sender) or any(_inner_senders(sender)))
