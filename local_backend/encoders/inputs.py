@@ -38,7 +38,7 @@ class _Bare(NamedTuple):
     is_whole: bool
 
 
-class _Frame:
+class _SpecialTokens:
     """The special tokens round one text or two, as the tokenizer puts them round a sample."""
 
     def __init__(self, tokenizer: Any, *sample: str) -> None:
@@ -74,8 +74,8 @@ class InputBuilder:
         if lowers_case:
             steps = [normalizers.Lowercase(), backend.normalizer]
             backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-        self._single = _Frame(tokenizer, "a")
-        self._pair = _Frame(tokenizer, "a", "a") if takes_pairs else self._single
+        self._single = _SpecialTokens(tokenizer, "a")
+        self._pair = _SpecialTokens(tokenizer, "a", "a") if takes_pairs else self._single
         if context_length <= self._pair.size:
             raise ValueError(f"a context of {context_length} tokens leaves no room for text.")
         self._keeps_end = tokenizer.truncation_side == "left"

@@ -42,7 +42,7 @@ _NATIVE_CALLERS = ("torch", "transformers", "local_backend", "importlib", "_froz
 _ENGINE_THREADS: weakref.WeakSet[EngineThread] = weakref.WeakSet()
 
 
-class _Engine(Protocol):
+class _SteppedEngine(Protocol):
     """What the thread needs of the engine that generates, and of the one for encoders."""
 
     @property
@@ -161,7 +161,7 @@ class EngineThread:
             model.engine.backlog.wake = self._wakeup.set
             return model
 
-    def _run_steps(self, engine: _Engine) -> None:
+    def _run_steps(self, engine: _SteppedEngine) -> None:
         while True:
             if engine.is_stalled:
                 self._wakeup.wait(_STALLED_SECONDS)
