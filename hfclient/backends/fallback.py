@@ -13,7 +13,7 @@ from hfclient.types.request import SAMPLING_KEYS, Request
 from hfclient.types.settings import Settings
 
 # A bad request or key is not here: it is the caller's to mend, and a fallback would hide it.
-UNAVAILABLE = (
+_UNAVAILABLE = (
     errors.ModelLoading,
     errors.EndpointPaused,
     errors.EndpointFailed,
@@ -68,7 +68,7 @@ class FallbackBackend(WrapperBackend):
         # That one fallback lacks a feature says nothing of the next.
         is_lacking = bool(self._failures) and isinstance(error, errors.Unsupported)
         is_too_small = bool(self._skipped) and isinstance(error, errors.ContextOverflow)
-        return is_lacking or is_too_small or isinstance(error, UNAVAILABLE)
+        return is_lacking or is_too_small or isinstance(error, _UNAVAILABLE)
 
     def _advance(self, error: errors.HFClientError, context: CallContext, *, was_asked: bool) -> None:
         self._failures.append(f"{self.info.name} failed with {type(error).__name__}: {error}")

@@ -98,6 +98,17 @@ def is_a(value: object, module: str, *names: str) -> bool:
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in names))
 
 
+def without_progress_bar(value: Any) -> Any:
+    return value.iterable if is_a(value, "tqdm", "tqdm") else value
+
+
+def is_record(value: object) -> bool:
+    """Whether it is an object with attributes of its own, such as an ORM's row, and not one value."""
+    scalars = str | bytes | int | float | decimal.Decimal | datetime.date | datetime.time | datetime.timedelta
+    is_picture = isinstance(value, Image) or is_pillow_image(value)
+    return hasattr(plain := _builtin(value), "__dict__") and not (is_picture or isinstance(plain, scalars))
+
+
 def _maps_as_dicts(value: Any) -> Any:
     """pyarrow gives a map as a list of pairs, and nothing else as a tuple."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):

@@ -19,8 +19,16 @@ from typing import Any
 
 import pydantic
 
-from hfclient.batch.cells import is_a, plain_value
-from hfclient.batch.tables import SLICE_ROWS, StoredPicture, Table, open_column, open_table
+from hfclient.batch.cells import is_a, is_record, plain_value, without_progress_bar
+from hfclient.batch.tables import (
+    SLICE_ROWS,
+    Columns,
+    StoredPicture,
+    Table,
+    open_column,
+    open_table,
+    refuse_chunk,
+)
 from hfclient.batch.template import RowTemplate, find_column
 from hfclient.errors import UsageError
 from hfclient.limits import abridge
@@ -40,7 +48,7 @@ class BatchSource:
         self.rereadable: Iterable[object] = ()
         """A second pass over the conversations, if that costs nothing."""
         column = open_column(given)
-        if (table := open_table(given)) is not None:
+        if (table := open_table(without_progress_bar(given))) is not None:
             self._open(table, functools.partial(self._table_rows, table, self._choose_columns(table)))
         elif column is not None and template is not None:
             self._open(column, lambda: map(_RowPrompts(self._template).of_item, _values(column)))
@@ -88,7 +96,9 @@ class BatchSource:
         if not _is_collection(rows):
             return False
         first = None
-        for fields in filter(None, map(_as_fields, itertools.islice(rows, SLICE_ROWS))):
+        for fields in filter(
+            None, (_as_fields(row, self._template) for row in itertools.islice(rows, SLICE_ROWS))
+        ):
             if self._template.matches(fields):
                 return True
             first = first or fields
@@ -111,7 +121,7 @@ class BatchSource:
         names = [table.names[at] for at in positions]
         prompts = _RowPrompts(self._template)
         prompts.picture_columns |= table.picture_columns
-        for columns in table.read(positions):
+        for columns in _slices(table, positions):
             for name, cells in zip(names, columns, strict=True):
                 if any(map(_picture_sources, cells)):
                     prompts.picture_columns.add(name)
@@ -130,8 +140,9 @@ class _RowPrompts:
     def of_item(self, row: object) -> object:
         """Of a dict or the like, or of a lone value for a template that names one column."""
         names = self._template.names
-        if (fields := _as_fields(row)) is None:
-            if len(names) > 1 or (isinstance(row, list | tuple) and not _picture_sources(row)):
+        if (fields := _as_fields(row, self._template)) is None:
+            is_sequence = isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0
+            if len(names) > 1 or (is_sequence and not _picture_sources(row)):
                 problem = f"template= needs a dict with {', '.join(names)}, and the row is {abridge(row)}."
                 return UsageError(problem, code="invalid_row", hint="Pass a table, or a dict for each row.")
             return self.of_fields({names[0]: row}, drop_nulls=False)
@@ -197,12 +208,27 @@ def _missing_column(template: RowTemplate, columns: Collection[str], subject: st
     return UsageError(f"{subject} has {problem}", code="missing_column", hint=hint)
 
 
+def _slices(table: Table, positions: list[int]) -> Iterator[Columns]:
+    done = 0
+    try:
+        for columns in table.read(positions):
+            yield columns
+            done += len(columns[0])
+    except (OverflowError, ValueError) as error:
+        raise UsageError(
+            f"One of the table's rows {done} to {done + SLICE_ROWS - 1} cannot be read: {error}.",
+            code="invalid_cell",
+            hint="If it holds a date past the year 9999, convert that column to strings.",
+        ) from error
+
+
 def _values(column: Table) -> Iterator[object]:
-    return (cell for (cells,) in column.read([0]) for cell in cells)
+    return (cell for (cells,) in _slices(column, [0]) for cell in cells)
 
 
-def _as_fields(row: Any) -> dict[str, Any] | None:
+def _as_fields(row: Any, template: RowTemplate) -> dict[str, Any] | None:
     """A dict, a record or a database's row, by name."""
+    refuse_chunk(row)
     if hasattr(row, "_asdict"):
         row = row._asdict()
     elif isinstance(row, pydantic.BaseModel):
@@ -211,6 +237,11 @@ def _as_fields(row: Any) -> dict[str, Any] | None:
         row = {field.name: getattr(row, field.name) for field in dataclasses.fields(row)}
     elif is_a(row, "numpy", "void") and row.dtype.names:
         row = {name: row[name] for name in row.dtype.names}
+    elif not hasattr(row, "keys") and is_record(row):
+        names = [
+            name for name in (*vars(row), *template.read_names) if hasattr(row, name) and name[:1] != "_"
+        ]
+        row = {name: getattr(row, name) for name in names}
     if not hasattr(row, "keys") or _picture_sources(row):
         return None
     return {str(key): row[key] for key in list(row.keys())}  # iterating a `sqlite3.Row` gives its values

@@ -77,6 +77,17 @@ def open_column(source: Any) -> Table | None:
     return None
 
 
+def refuse_chunk(row: object) -> None:
+    """A chunked reader yields tables, and each would become one prompt."""
+    kinds = ("DataFrame", "Table", "RecordBatch", "Dataset")
+    if any(is_a(row, library, *kinds) for library in ("pandas", "polars", "pyarrow", "datasets")):
+        raise UsageError(
+            f"The input yields a whole {type(row).__name__} in place of each row.",
+            code="unsupported_table",
+            hint="Call batch() for each one, or pass a RecordBatchReader, a LazyFrame or the whole table.",
+        )
+
+
 def _refuse_other_table(source: Any) -> None:
     """Iterating one of these would give the names of its columns or splits."""
     if is_a(source, "datasets", "DatasetDict", "IterableDatasetDict"):

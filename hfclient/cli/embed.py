@@ -21,8 +21,8 @@ from hfclient.cli.vectors.texts import TextTemplate
 from hfclient.cli.vectors.writer import RowVector, VectorWriter
 from hfclient.client.base import get_handle
 
-# For one call, which is the most that is in memory, or that a crash loses.
-_CALL_ROWS, _CALL_CHARACTERS = 256, 1_000_000
+# For one call: the most that is in memory, or that a crash loses. With its probes, it is one request.
+_CALL_ROWS, _CALL_CHARACTERS = 254, 1_000_000
 _EMPTY = "UsageError: The row's text is empty, so it was not sent."
 
 
@@ -97,6 +97,9 @@ class _EmbeddingRun:
         )
         self._too_long = f"ContextOverflow: The row's text is too long for the model. {advice}."
         self._tokens = 0
+        self._answered_by: str | None = None
+        self._probes = store.probes()
+        """Sent along once the source is in doubt: on resuming, or when another server answers."""
         self.embedded = self.failed = 0
         self.first_failure: str | None = None
 
@@ -123,13 +126,23 @@ class _EmbeddingRun:
 
     def _embed(self, texts: list[str]) -> None:
         try:
-            embeddings = self._client.embed(texts, dimensions=self._dimensions, truncate=self._truncate)
+            embeddings = self._client.embed(
+                [*texts, *self._probes], dimensions=self._dimensions, truncate=self._truncate
+            )
         except ContextOverflow:
             if half := len(texts) // 2:  # a server does not say which text it means
                 self._embed(texts[:half])
                 self._embed(texts[half:])
             return
-        self._store.add(texts, embeddings)
+        answered_by, vectors = embeddings.meta.answered_by, embeddings.vectors
+        if self._answered_by not in (None, answered_by) and not self._probes:
+            self._probes = self._store.probes()
+            self._embed(texts)
+            return
+        self._answered_by = answered_by
+        for text, vector in zip(self._probes, vectors[len(texts) :], strict=True):
+            self._store.check_probe(text, vector, answered_by)
+        self._store.add(texts, vectors[: len(texts)])
         self._tokens += embeddings.usage.prompt_tokens if embeddings.usage else 0
 
     def _result(self, row: InputRow) -> RowVector:

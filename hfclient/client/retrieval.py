@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from hfclient import errors
-from hfclient.backends.base import Backend, BackendInfo, CallContext, Event, read_whole
-from hfclient.backends.fallback import UNAVAILABLE
+from hfclient.backends.base import Backend, CallContext, Event, Runtime, read_whole
+from hfclient.backends.fallback import Route
+from hfclient.backends.same_model import SameModelBackend, is_same_model
+from hfclient.batch.cells import without_progress_bar
 from hfclient.client.handle import ClientHandle
 from hfclient.client.parameters import check_flag
 from hfclient.client.plain_json import plain_json
 from hfclient.limits import CHARACTERS, Limit, abridge
 from hfclient.types.request import Request
 from hfclient.types.results import Meta
-from hfclient.types.retrieval import Embeddings, RankedDocument, Ranking
+from hfclient.types.retrieval import SCORE_ROUNDING, Embeddings, RankedDocument, Ranking
 from hfclient.types.settings import check_range
 from hfclient.types.wire import Usage
 
@@ -26,6 +28,7 @@ TEXTS = Limit(1_000_000, "texts", "Send them in several calls, or use `hfclient 
 # The most for one request to a server. It is under OpenAI's limit on tokens and TEI's on a body,
 # and brief enough for a server on a CPU to answer within the timeout.
 PIECE_TEXTS, PIECE_CHARACTERS = 256, 64_000
+_TEXTS_PER_TURN = 2048  # are checked before the event loop's other tasks get a turn
 
 _Result = TypeVar("_Result", Embeddings, Ranking)
 
@@ -33,21 +36,14 @@ _Result = TypeVar("_Result", Embeddings, Ranking)
 async def embed(handle: ClientHandle, texts: object, *, dimensions: object, truncate: object) -> Embeddings:
     request = Request(
         "embedding",
-        texts=_check_texts("texts", [texts] if isinstance(texts, str) else texts),
+        texts=await _check_texts("texts", [texts] if isinstance(texts, str) else texts, handle.runtime),
         dimensions=None if dimensions is None else check_range("dimensions", dimensions),
         truncate=check_flag("truncate", truncate),
     )
-    routes = {
-        route.backend.info.name: _may_stand_in(route.backend.info, handle.info) for route in handle.fallbacks
-    }
-    usable = tuple(route for route in handle.fallbacks if routes[route.backend.info.name])
-    try:
-        return await _run(handle.replace(fallbacks=usable), request, _embeddings)
-    except UNAVAILABLE as error:
-        if refused := [name for name, is_usable in routes.items() if not is_usable]:
-            failure = f"{handle.info.name} failed with {type(error).__name__}: {errors.summary(error)} "
-            raise _other_model(refused[0], handle.info, failure) from error
-        raise
+    guarded = tuple(
+        Route(SameModelBackend(other, handle.info), settings) for other, settings in handle.fallbacks
+    )
+    return await _run(handle.replace(fallbacks=guarded), request, _embeddings)
 
 
 async def rerank(
@@ -58,19 +54,21 @@ async def rerank(
     request = Request(
         "rerank",
         prompt=plain_json("query", query),
-        texts=_check_texts("documents", documents),
+        texts=await _check_texts("documents", documents, handle.runtime),
         truncate=check_flag("truncate", truncate),
     )
     kept = None if top_n is None else check_range("top_n", top_n)
     return await _run(handle, request, lambda answers: _ranking(answers, kept))
 
 
-def _check_texts(name: str, given: object) -> tuple[str, ...]:
+async def _check_texts(name: str, given: object, runtime: Runtime) -> tuple[str, ...]:
+    """Read on the caller's own thread, which a database cursor may need."""
     # A table would give its columns' names, and a set has no order for the results to follow.
-    is_table = hasattr(given, "columns") or hasattr(given, "column_names")
+    kind = type(without_progress_bar(given))
+    is_table = hasattr(kind, "columns") or hasattr(kind, "column_names")
     if is_table or isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
         raise errors.UsageError(
-            f"{name} must be a list of strings, not a {type(given).__name__}.",
+            f"{name} must be a list of strings, not a {kind.__name__}.",
             hint="Pass one of its columns." if is_table else None,
         )
     texts: list[str] = []
@@ -83,6 +81,8 @@ def _check_texts(name: str, given: object) -> tuple[str, ...]:
         TEXTS.check(len(texts) + 1, name)
         CHARACTERS.check(characters, name)
         texts.append(text if type(text) is str and text.isascii() else plain_json(label, text))
+        if len(texts) % _TEXTS_PER_TURN == 0:
+            await runtime.sleep(0)
     return tuple(texts)
 
 
@@ -101,9 +101,18 @@ class _Answers:
         return len(self.vectors) + len(self.scores)
 
     def add(self, event: Event, meta: Meta) -> None:
-        self.meta, self.model, usage = meta, event.chunk.model, event.chunk.usage
+        model, usage = event.chunk.model, event.chunk.usage
+        if len(self) and not is_same_model(model, self.model):
+            raise errors.ProtocolError(
+                f"Some texts were answered by {self.model[:200]}, and others by {model[:200]}.",
+                code="mixed_models",
+                hint="Give all replicas the same model, under the same name.",
+            )
+        self.meta, self.model = meta, model
         self.tokens = None if self.tokens is None or usage is None else self.tokens + usage.prompt_tokens
-        self.vectors += event.vectors or ()
+        for vector in event.vectors or ():
+            self.vectors.append(vector)
+            _check_vector(vector, len(self.vectors) - 1, len(self.vectors[0]))
         self.scores += event.scores or ()
         self.are_logits |= event.are_logits
 
@@ -135,8 +144,8 @@ async def _run(handle: ClientHandle, request: Request, finish: Callable[[_Answer
 
 async def _ask_all(chain: Backend, request: Request, context: CallContext) -> _Answers:
     """One backend answers for all: two may scale their numbers differently, even for the same model."""
-    own, texts, most = chain.info, request.texts, PIECE_TEXTS
-    answers, stats, switches = _Answers(Meta(own.name)), context.stats, 0
+    texts, most = request.texts, PIECE_TEXTS
+    answers, stats, switches = _Answers(Meta(chain.info.name)), context.stats, 0
     while (start := len(answers)) < len(texts):
         piece = texts[start:] if chain.info.is_local else _piece(texts, start, most)
         try:
@@ -145,17 +154,16 @@ async def _ask_all(chain: Backend, request: Request, context: CallContext) -> _A
             if chain.info.is_local and start == 0:  # which names the text itself
                 raise
             raise _too_long(error, request, start, piece) from error
-        if stats.is_fallback and request.task == "embedding" and chain.info.model is None:
-            _check_stands_in(event.chunk.model, chain.info, own)
+        except errors.BadRequest as error:
+            error.add_note(f"The request held {_name(request)}[{start}:{start + len(piece)}].")
+            raise
         if stats.switches != switches:
             answers, switches, most = _Answers(meta), stats.switches, PIECE_TEXTS
             if start:
                 continue
         answers.add(event, meta)
-        if len(answers) - start < len(
-            piece
-        ):  # so that a rate limit is not charged for texts that stay behind
-            most = len(answers) - start
+        if (taken := len(answers) - start) < len(piece):
+            most = taken  # so that a rate limit is not charged for texts that stay behind
     answers.meta = dataclasses.replace(
         answers.meta, attempts=stats.attempts, waited=stats.waited, validated=True
     )
@@ -171,11 +179,15 @@ def _piece(texts: tuple[str, ...], start: int, most: int) -> tuple[str, ...]:
     return piece
 
 
+def _name(request: Request) -> str:
+    return "texts" if request.task == "embedding" else "documents"
+
+
 def _too_long(
     error: errors.ContextOverflow, request: Request, start: int, piece: tuple[str, ...]
 ) -> errors.ContextOverflow:
     """A server does not say which text it means."""
-    name = "texts" if request.task == "embedding" else "documents"
+    name = _name(request)
     longest = start + max(range(len(piece)), key=lambda index: len(piece[index]))
     which = f"{name}[{start}] is too long."
     if len(piece) > 1:
@@ -188,18 +200,19 @@ def _too_long(
     return named
 
 
+def _check_vector(vector: list[float], index: int, size: int) -> None:
+    if len(vector) != size:
+        raise errors.ProtocolError(
+            f"The vector of texts[{index}] has {len(vector):,} dimensions, and the first has {size:,}.",
+            code="wrong_size",
+        )
+    if not math.isfinite(sum(vector)):
+        raise errors.ProtocolError(
+            f"The vector of texts[{index}] holds NaN or infinity.", hint="Run the model in 32 bits."
+        )
+
+
 def _embeddings(answers: _Answers) -> Embeddings:
-    size = len(answers.vectors[0]) if answers.vectors else 0
-    for index, vector in enumerate(answers.vectors):
-        if len(vector) != size:
-            raise errors.ProtocolError(
-                f"The vector of texts[{index}] has {len(vector):,} dimensions, and the first has {size:,}.",
-                code="wrong_size",
-            )
-        if not math.isfinite(sum(vector)):
-            raise errors.ProtocolError(
-                f"The vector of texts[{index}] holds NaN or infinity.", hint="Run the model in 32 bits."
-            )
     return Embeddings(answers.vectors, answers.usage, answers.meta)
 
 
@@ -207,38 +220,14 @@ def _ranking(answers: _Answers, top_n: int | None) -> Ranking:
     raw = answers.scores
     scores = list(map(_sigmoid, raw)) if answers.are_logits else raw
     for index, score in enumerate(scores):
-        if not 0 <= score <= 1:
+        if not -SCORE_ROUNDING <= score <= 1 + SCORE_ROUNDING:
             raise errors.ProtocolError(f"The score of documents[{index}] is {score}, and not from 0 to 1.")
     # By the raw scores, since a sigmoid rounds large logits to the same number.
     order = sorted(range(len(raw)), key=lambda index: -raw[index])[:top_n]
-    return Ranking([RankedDocument(index, scores[index]) for index in order], answers.usage, answers.meta)
+    results = [RankedDocument(index, min(max(scores[index], 0.0), 1.0)) for index in order]
+    return Ranking(results, answers.usage, answers.meta)
 
 
 def _sigmoid(logit: float) -> float:
     """Written so that neither sign overflows."""
     return math.exp(min(logit, 0.0)) / (1 + math.exp(-abs(logit)))
-
-
-def _may_stand_in(fallback: BackendInfo, own: BackendInfo) -> bool:
-    """A fallback that names no model is asked, and judged by the name in its reply."""
-    return own.model is not None and (fallback.model is None or _bare_name(fallback) == _bare_name(own))
-
-
-def _check_stands_in(answered: str, fallback: BackendInfo, own: BackendInfo) -> None:
-    if answered != _bare_name(own):
-        raise _other_model(f"{answered or 'an unnamed model'} at {fallback.name}", own)
-
-
-def _bare_name(info: BackendInfo) -> str:
-    """Without the router's ":provider". Elsewhere a suffix may be a version, as in Ollama's tags."""
-    name = info.model or ""
-    return name.partition(":")[0] if info.provider == "huggingface" else name
-
-
-def _other_model(fallback: str, own: BackendInfo, failure: str = "") -> errors.Unsupported:
-    return errors.Unsupported(
-        f"{failure}The fallback, {fallback}, is not known to be {own.model or 'the same model'}, and one "
-        "model's vectors cannot be compared with another's.",
-        code="fallback_other_model",
-        hint="If it is the same model, give both clients the same model=.",
-    )

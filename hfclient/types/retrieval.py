@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from hfclient.types.results import Meta, unpickles_with_defaults
 from hfclient.types.wire import Usage
 
+SCORE_ROUNDING = 1e-3
+"""How far outside 0 to 1 a server's arithmetic may put a score."""
+
 
 @unpickles_with_defaults
 @dataclass(slots=True)

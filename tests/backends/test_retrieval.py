@@ -69,6 +69,15 @@ def test_a_limit_that_a_server_does_not_publish_is_found(client, server, too_man
     assert sum(len(post.body["input"]) > 10 for post in server.posts) == 4
 
 
+def test_a_refusal_that_halving_does_not_cure_leaves_no_limit(client, server):
+    server.script(refusal(400, "batch size is invalid"))
+    with pytest.raises(hf.BadRequest):
+        client.embed(numbered(8))
+    server.script(openai_embeddings).seen.clear()
+    client.embed(numbered(8))
+    assert len(server.posts) == 1
+
+
 def test_any_other_refusal_is_sent_once(client, server):
     server.script(refusal(400, "dimensions is not supported"))
     with pytest.raises(hf.BadRequest, match="dimensions is not"):
@@ -118,6 +127,12 @@ def test_a_wrong_count_size_or_number_raises(client, server, reply, code):
 def test_pieces_must_agree_in_size(client, server):
     server.script(openai_embeddings, openai_reply([[1.0, 2.0, 3.0]]))
     with pytest.raises(hf.ProtocolError, match=r"texts\[256\] has 3 dimensions"):
+        client.embed(numbered(257))
+
+
+def test_pieces_must_name_one_model(client, server):
+    server.script(openai_embeddings, openai_reply(vectors(1), model="other"))
+    with pytest.raises(hf.ProtocolError, match="by m, and others by other"):
         client.embed(numbered(257))
 
 
@@ -272,6 +287,25 @@ def test_a_failed_detection_does_not_lead_to_a_route_that_truncates(client, serv
     with pytest.raises(hf.ServerError):
         client.embed(numbered(1))
     assert server.posts == []
+
+
+def test_a_tei_that_was_probed_too_early_is_asked_again(client, server):
+    info = play_tei(server).pages.pop("/info")
+
+    def too_early(request):
+        server.pages["/info"] = info
+        play_tei(server)
+        return openai_reply([[0.0, 1.0]])  # of the truncated text
+
+    server.script(too_early)
+    with pytest.raises(hf.ContextOverflow):
+        client.embed([LONG])
+    assert [post.path for post in server.posts] == ["/v1/embeddings", "/embed"]
+
+
+def test_a_rounding_error_is_no_logit(client, server):
+    server.script(scores(1.0000001, 0.02))
+    assert [one.score for one in client.rerank("q", ["a", "b"]).results] == [1, 0.02]
 
 
 def test_logits_become_scores_and_keep_their_order(client, server):
@@ -444,22 +478,32 @@ def test_a_fallback_with_the_same_model_answers_for_all_texts():
 @pytest.mark.parametrize(("own", "other"), [("m", "other"), ("m:v1", "m:v2"), (None, "m"), (None, None)])
 def test_a_fallback_with_another_model_is_refused(own, other):
     spare = FakeEndpoint()
-    with pytest.raises(hf.Unsupported, match=r"oops.*cannot be compared") as caught:
+    with pytest.raises(hf.Unsupported, match="cannot be compared") as caught:
         down(model=own, fallbacks=[spare.client(other)]).embed("a")
-    assert (caught.value.code, type(caught.value.__cause__)) == ("fallback_other_model", hf.ServerError)
+    assert caught.value.code == "fallback_other_model"
+    assert "oops" in caught.value.__notes__[0]
     assert spare.requests == []
 
 
 def test_an_unnamed_fallback_is_judged_by_its_reply():
     assert down(model="m", fallbacks=[FakeEndpoint(model="m").client()]).embed("a").vectors
-    with pytest.raises(hf.Unsupported, match="other at"):
+    with pytest.raises(hf.Unsupported, match="which has other"):
         down(model="m", fallbacks=[FakeEndpoint(model="other").client()]).embed("a")
 
 
 def test_the_fallback_that_fits_is_found_behind_one_that_does_not():
     same = FakeEndpoint()
-    down(model="m", fallbacks=[FakeEndpoint().client("other"), same.client("m")]).embed("a")
+    down(
+        model="m",
+        fallbacks=[FakeEndpoint().client("other"), FakeEndpoint(model="other").client(), same.client("m")],
+    ).embed("a")
     assert len(same.requests) == 1
+
+
+def test_a_fallback_that_answers_to_any_name_is_judged_by_its_own(server):
+    fallback = hf.Client("org/other", base_url=play_tei(server).url)
+    with fallback, pytest.raises(hf.Unsupported, match="which has org/m"):
+        down(model="org/other", fallbacks=[fallback]).embed("text 1")
 
 
 def test_a_cold_start_is_waited_out_if_no_fallback_fits():

@@ -345,3 +345,36 @@ import pandas
 assert next(endpoint.client().batch(pandas.DataFrame({"a": ["b"]}), template="{a}")).result
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def prompts(server):
+    return [post.body["messages"][-1]["content"] for post in server.posts]
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "record-batch"])
+def test_chunks_are_refused_and_a_progress_bar_is_seen_through(client, server, kind):
+    from tqdm import tqdm
+
+    table = make(kind, {"text": ["a"]})
+    with pytest.raises(UsageError, match="in place of each row"):
+        list(client.batch(iter([table]), template="Rate {text}"))
+    list(client.batch(tqdm(table, disable=True), template="Rate {text}"))
+    assert prompts(server) == ["Rate a"]
+
+
+def test_an_object_gives_its_attribute_and_never_its_repr(client, server):
+    import types
+
+    import numpy
+
+    rows = [types.SimpleNamespace(text="a", label="secret"), types.SimpleNamespace(label="secret")]
+    items = list(client.batch([*rows, numpy.array(["b", "secret"])], template="Rate {text}"))
+    assert [item.error and item.error.code for item in items] == [None, "missing_column", "invalid_row"]
+    assert prompts(server) == ["Rate a"]
+
+
+def test_a_date_that_python_cannot_hold_is_named(client):
+    import pyarrow
+
+    with pytest.raises(UsageError, match="rows 0 to 127 cannot be read"):
+        list(client.batch(pyarrow.table({"day": pyarrow.array([2**30], "date32")}), template="{day}"))

@@ -12,7 +12,7 @@ import pytest
 from hfclient.cli import embed as command
 from hfclient.testing import FakeEndpoint
 from tests.cli.support import only_line
-from tests.support.fake import document
+from tests.support.fake import FakeServer, document
 
 TOO_LONG = "This model's maximum context length is 8 tokens. However, you requested 9 tokens in the input."
 
@@ -27,6 +27,13 @@ def answer(seen):
         return document({"error": {"message": TOO_LONG}}, 400)
     data = [{"index": index, "embedding": vector(text)} for index, text in enumerate(texts)]
     return document({"model": "m", "data": data, "usage": {"prompt_tokens": 1, "total_tokens": 1}})
+
+
+def other_model(seen):
+    data = [
+        {"index": index, "embedding": vector(text)[::-1]} for index, text in enumerate(seen.body["input"])
+    ]
+    return document({"model": "m", "data": data})
 
 
 @pytest.fixture
@@ -114,7 +121,7 @@ def test_an_empty_or_long_row_fails_alone_and_is_named(embed, server, name):
 
     sent(server)
     assert "line 4: UsageError: The row's text is empty" in embed("in.csv", "-o", name, "--truncate").stderr
-    assert sent(server) == ["too long"]
+    assert sent(server) == ["too long", "a"]
     assert outcomes(name) == [1, 8, "UsageError", 2]
 
     # The cut text's vector is not used without the flag, and the worse run does not replace the better.
@@ -131,16 +138,28 @@ def test_a_run_that_stops_keeps_the_output_and_resumes(embed, server, monkeypatc
     assert "Run the same command again" in only_line(embed("in.txt", "-o", "out.jsonl"), 3)
     assert Path("out.jsonl").read_text() == "earlier"
 
-    other_size = document({"data": [{"index": index, "embedding": [1.0]} for index in (0, 1)]})
-    server.script(other_size)
+    server.script(other_model)
     assert "must not mix" in only_line(embed("in.txt", "-o", "out.jsonl"), 3)
 
     server.script(answer)
     sent(server)
     assert embed("in.txt", "-o", "out.jsonl").exit_code == 0
-    assert sent(server) == ["c", "d", "e"]
+    assert sent(server) == ["c", "d", "a", "e", "a"]  # the stored "a" shows that the model is the same
     assert [row["prompt"] for row in rows()] == list("abcde")
     assert files() == ["in.txt", "out.jsonl"]
+
+
+def test_replicas_share_a_file_if_their_vectors_agree(hfclient, server, monkeypatch):
+    monkeypatch.setattr(command, "_CALL_ROWS", 2)
+    Path("in.txt").write_text("\n".join("abcdefgh"))
+    with FakeServer() as second:
+        options = ["in.txt", "-o", "out.jsonl", "-m", "m", "--base-url", f"{server.url},{second.url}"]
+        server.script(answer), second.script(answer)
+        assert hfclient("embed", *options).exit_code == 0
+        assert len(rows()) == 8
+        assert second.posts
+        second.script(other_model)
+        assert "must not mix" in only_line(hfclient("embed", *options), 3)
 
 
 def test_a_named_checkpoint_is_kept_and_serves_only_its_own_settings(embed, hfclient, server):

@@ -103,7 +103,7 @@ class HttpBackend(Backend):
         """Sends the request, and again while a refusal names something that it can do without."""
         server = await self._detector.server_for(request, context)
         if not request.generates:
-            return await self._whole.run(request, server, self._transport, context)
+            return await self._run_whole(request, server, context)
         if request.has_pictures:
             await self._detector.check_vision(server, context)
         recalled = concessions = self._memory.recall(request)
@@ -131,6 +131,15 @@ class HttpBackend(Backend):
         if concessions != recalled:
             self._memory.keep(request, concessions)
             self._log(concessions, recalled, context)
+        return reply
+
+    async def _run_whole(
+        self, request: Request, server: DetectedServer, context: CallContext
+    ) -> BackendReply:
+        reply = await self._whole.run(request, server, self._transport, context)
+        # A TEI or Ollama that was taken for an unknown server may have truncated the texts.
+        if (confirmed := await self._detector.confirm(server, context)).dialect is not server.dialect:
+            reply = await self._whole.run(request, confirmed, self._transport, context)
         return reply
 
     def _log(self, concessions: Concessions, recalled: Concessions, context: CallContext) -> None:

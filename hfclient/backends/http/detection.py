@@ -39,7 +39,7 @@ class ServerDetector:
         self._probing: Future[errors.ModelLoading | None] | None = None
         self._asleep: errors.ModelLoading | None = None
         self._key_refused = False
-        self._learnt_nothing = False
+        self._learnt_nothing = self._has_probed_twice = False
         self._cached: DetectedServer | None = None
         self._vision_models: set[str | None] = set()
 
@@ -61,6 +61,13 @@ class ServerDetector:
             if not (context.is_last_retry and request.generates):
                 raise
             return assumed  # the route that generates may work all the same
+
+    async def confirm(self, server: DetectedServer, context: CallContext) -> DetectedServer:
+        """Call once the server has answered. A probe that learnt nothing may have come before it was up."""
+        if self._named is None and self._learnt_nothing and not self._has_probed_twice:
+            await self._identify(context, awake=True)
+            self._has_probed_twice = True
+        return self._cached or server
 
     async def check_vision(self, server: DetectedServer, context: CallContext) -> None:
         """Raise if the server says that its model reads only text."""

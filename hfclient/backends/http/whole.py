@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from hfclient import errors
 from hfclient.backends.base import CallContext, WholeReply
 from hfclient.backends.http.exchange import send
-from hfclient.backends.http.protocols.base import JsonReply, WholeAnswer
+from hfclient.backends.http.protocols.base import JsonReply, TaskAnswer
 from hfclient.backends.http.protocols.errors import request_id
 from hfclient.backends.http.reply import parse_payload, redacted
 from hfclient.backends.http.servers.base import DetectedServer
@@ -67,7 +67,7 @@ class WholeTasks:
             meta = Meta(self._name, request_id(asker.headers), asker.headers)
             return WholeReply(
                 meta,
-                answer.model or server.model,
+                asker.redact(answer.model or server.model or ""),
                 answer.tokens,
                 vectors=answer.vectors,
                 scores=answer.scores,
@@ -76,16 +76,16 @@ class WholeTasks:
             )
         raise failure
 
-    async def _answer(self, request: Request, server: DetectedServer, asker: "_Asker") -> WholeAnswer:
+    async def _answer(self, request: Request, server: DetectedServer, asker: "_Asker") -> TaskAnswer:
         """Asks again for fewer texts while the server says that there are too many."""
         dialect = server.dialect
         run = {"embedding": dialect.embed, "rerank": dialect.rerank, "count": dialect.count}[request.task]
         if run is None:
             raise _lacks(request, server)
-        texts = request.texts[: self._max_texts]
+        texts, is_limit_on_count = request.texts[: self._max_texts], False
         while True:
             try:
-                return await run(dataclasses.replace(request, texts=texts), server, asker)
+                answer = await run(dataclasses.replace(request, texts=texts), server, asker)
             except errors.BadRequest as error:
                 message = error.message[:1000]
                 is_too_many = error.status == 413 or _TOO_MANY.search(message)
@@ -93,8 +93,12 @@ class WholeTasks:
                     raise
                 stated = _STATED_BATCH.search(message)
                 texts = texts[: int(stated[1]) if stated and int(stated[1]) < len(texts) else len(texts) // 2]
-                if stated or error.status != 413:  # a limit on bytes says nothing of other texts
+                # A limit on bytes or tokens says nothing of other texts.
+                is_limit_on_count = bool(stated) or not (error.status == 413 or "tokens" in message)
+            else:
+                if is_limit_on_count:
                     self._max_texts = len(texts)
+                return answer
 
 
 class _Asker:
@@ -108,7 +112,7 @@ class _Asker:
         self.endpoint = endpoint
         self.learnt = learnt
         self.headers: Mapping[str, str] = {}
-        self.redact = lambda text: text
+        self.redact: Callable[[str], str] = str
 
     async def __call__(self, path: str, body: Json | None, *, at: Endpoint | None = None) -> JsonReply:
         exchange = await send(self._transport, at or self.endpoint, self._context, path, body)

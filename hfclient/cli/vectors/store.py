@@ -2,19 +2,21 @@
 
 import array
 import contextlib
+import math
 import os
 import sqlite3
 from collections.abc import Iterator
 
-from hfclient import Embeddings
 from hfclient.batch.fingerprint import digest
 from hfclient.cli.errors import FAILED, UNAVAILABLE, CommandError
 
+_MAX_DRIFT = 0.05  # of a vector's length: more than other hardware or 16 bits change, less than a model
 _APPLICATION_ID = int.from_bytes(b"hfcv")
 _SCHEMA = f"""
     BEGIN EXCLUSIVE;
     PRAGMA application_id = {_APPLICATION_ID};
-    CREATE TABLE IF NOT EXISTS runs (settings TEXT PRIMARY KEY, answered_by TEXT, size INTEGER);
+    CREATE TABLE IF NOT EXISTS probes
+        (settings TEXT, truncate INTEGER, text TEXT, UNIQUE (settings, truncate));
     CREATE TABLE IF NOT EXISTS vectors (key TEXT PRIMARY KEY, truncate INTEGER, vector BLOB);
     COMMIT;
 """
@@ -33,31 +35,31 @@ class VectorStore:
         found = self._database.execute(query, (self._key(text), self._truncate)).fetchone()
         return None if found is None else array.array("d", found[0]).tolist()
 
-    def add(self, texts: list[str], embeddings: Embeddings) -> None:
-        pairs = zip(texts, embeddings.vectors, strict=True)
+    def add(self, texts: list[str], vectors: list[list[float]]) -> None:
+        pairs = zip(texts, vectors, strict=True)
         rows = [(self._key(text), self._truncate, array.array("d", one).tobytes()) for text, one in pairs]
         with self._database:
-            self._check_source(embeddings.meta.answered_by, len(embeddings.vectors[0]))
             self._database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?)", rows)
+            probe = (self._settings, self._truncate, min(texts, key=len))
+            self._database.execute("INSERT OR IGNORE INTO probes VALUES (?, ?, ?)", probe)
+
+    def probes(self) -> list[str]:
+        """Stored texts to embed again. No name shows that a server still has the same model."""
+        query = "SELECT DISTINCT text FROM probes WHERE settings = ? AND truncate <= ?"
+        return [text for (text,) in self._database.execute(query, (self._settings, self._truncate))]
+
+    def check_probe(self, text: str, vector: list[float], answered_by: str) -> None:
+        stored = self.get(text) or []
+        if len(stored) != len(vector) or math.dist(stored, vector) > _MAX_DRIFT * math.hypot(*stored):
+            afresh = f", or delete {self._name} to start afresh" if self._name else ""
+            raise CommandError(
+                f"{answered_by} gives another vector for a text that has one already. "
+                f"One file must not mix two models' vectors. Run again with the first{afresh}.",
+                UNAVAILABLE,
+            )
 
     def _key(self, text: str) -> str:
         return digest([self._settings, text])
-
-    def _check_source(self, answered_by: str, size: int) -> None:
-        """Two backends may scale their vectors differently, even for the same model."""
-        self._database.execute(
-            "INSERT OR IGNORE INTO runs VALUES (?, ?, ?)", (self._settings, answered_by, size)
-        )
-        query = "SELECT answered_by, size FROM runs WHERE settings = ?"
-        first, first_size = self._database.execute(query, (self._settings,)).fetchone()
-        if (first, first_size) != (answered_by, size):
-            afresh = f", or delete {self._name} to start afresh" if self._name else ""
-            raise CommandError(
-                f"The vectors so far are from {first}, with {first_size:,} dimensions, and the next from "
-                f"{answered_by}, with {size:,}. One file must not mix them. "
-                f"Run again with the first{afresh}.",
-                UNAVAILABLE,
-            )
 
 
 @contextlib.contextmanager

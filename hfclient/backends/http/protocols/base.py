@@ -103,7 +103,7 @@ class Ask(Protocol):
         """POST `body`, or GET without one."""
 
 
-class WholeAnswer(NamedTuple):
+class TaskAnswer(NamedTuple):
     """What such a task found."""
 
     tokens: int | None = None

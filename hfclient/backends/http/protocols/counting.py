@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from hfclient.backends.http.protocols.base import Ask, WholeAnswer, validate
+from hfclient.backends.http.protocols.base import Ask, TaskAnswer, validate
 from hfclient.errors import Unsupported
 from hfclient.types.json import Json
 from hfclient.types.request import Request, Task
@@ -53,26 +53,26 @@ def _request_body(request: Request, server: DetectedServer) -> Json:
     return {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
 
 
-async def count_vllm(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
+async def count_vllm(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
     """SGLang and `hfclient serve` have the same route."""
     body = _request_body(request, server)
     if server.dialect.name == "vllm" and (effort := body.get("reasoning_effort")):  # as its chat route does
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         body["chat_template_kwargs"] = variables | body.get("chat_template_kwargs", {})
     counted = validate(_Count, (await ask("/tokenize", body)).payload)
-    return WholeAnswer(counted.count, token_ids=counted.tokens)
+    return TaskAnswer(counted.count, token_ids=counted.tokens)
 
 
-async def count_tgi(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
+async def count_tgi(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
     if request.messages is None:
         payload = {"tokenize_response": (await ask("/tokenize", {"inputs": request.prompt})).payload}
     else:
         payload = (await ask("/chat_tokenize", _request_body(request, server))).payload
     ids = [token.id for token in validate(_TGITokens, payload).tokenize_response]
-    return WholeAnswer(len(ids), token_ids=ids)
+    return TaskAnswer(len(ids), token_ids=ids)
 
 
-async def count_llamacpp(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
+async def count_llamacpp(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
     if request.has_pictures:
         raise Unsupported(
             "llama.cpp's /tokenize does not count a picture's tokens.",
@@ -84,7 +84,7 @@ async def count_llamacpp(request: Request, server: DetectedServer, ask: Ask) -> 
         rendered = await ask("/apply-template", _request_body(request, server))
         prompt = validate(_Prompt, rendered.payload).prompt
     ids = await tokenize_llamacpp(prompt, ask)
-    return WholeAnswer(len(ids), token_ids=ids)
+    return TaskAnswer(len(ids), token_ids=ids)
 
 
 async def tokenize_llamacpp(text: str, ask: Ask) -> list[int]:

@@ -15,7 +15,7 @@ _SIGNS = (
     r"(prompt|input) (is |was )?too long|prompt exceeds max|too many (input )?tokens[:.]",
     r"(prompt|input) (token count|length|tokens)\b.{0,30} exceeds?\b|exceeded model token limit",
     r"`inputs` (tokens \+|must have less than)",  # TGI
-    r"tokens\) is too large to process",  # llama.cpp, of an embedding's text, with a 500
+    r"is too large to process",  # llama.cpp, of an embedding's text, with a 500
     r"the model takes at most \d",  # transformers serve
     r"supports at most \d+ completion tokens\.",  # SGLang. OpenAI goes on after a comma, and means the output
     r"reduce the length of the messages",  # Groq, Cerebras

@@ -7,15 +7,17 @@ many as that server takes at once.
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Generic, TypeVar
 
 from pydantic import Field
 
-from hfclient.backends.http.protocols.base import Ask, WholeAnswer, validate
+from hfclient.backends.http.protocols.base import Ask, TaskAnswer, validate
 from hfclient.errors import ProtocolError
 from hfclient.types.json import Json
 from hfclient.types.request import Request
+from hfclient.types.retrieval import SCORE_ROUNDING
 from hfclient.types.wire import WireModel
 
 if TYPE_CHECKING:
@@ -76,27 +78,27 @@ async def embed_openai(
     path: str = "embeddings",
     truncation: Json | None = None,
     inputs: Sequence[str | list[int]] = (),
-) -> WholeAnswer:
+) -> TaskAnswer:
     """`truncation` is a server's own fields for that. `inputs` stand in for the texts."""
     body = _given(model=server.model, input=list(inputs or request.texts), dimensions=request.dimensions)
     payload = (await ask(path, _truncating(body, request, truncation))).payload
     entries = validate(_OpenAIEmbeddings, payload).data
     indexes = [at if entry.index is None else entry.index for at, entry in enumerate(entries)]
     vectors = _in_order(indexes, [entry.embedding for entry in entries], request)
-    return WholeAnswer(_usage(payload), _model(payload), vectors=_checked(vectors, request))
+    return TaskAnswer(_usage(payload), _model(payload), vectors=_checked(vectors, request))
 
 
-async def embed_ollama(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
+async def embed_ollama(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
     """Its /v1/embeddings truncates in silence, and cannot be told not to."""
     body = _given(model=server.model, input=list(request.texts), dimensions=request.dimensions)
     payload = (await ask("/api/embed", body | {"truncate": request.truncate})).payload
     vectors = _checked(validate(_Vectors, payload).embeddings, request)
-    return WholeAnswer(_count(payload.get("prompt_eval_count")), _model(payload), vectors=vectors)
+    return TaskAnswer(_count(payload.get("prompt_eval_count")), _model(payload), vectors=vectors)
 
 
 async def embed_tei(
     request: Request, server: DetectedServer, ask: Ask, *, path: str = "/embed"
-) -> WholeAnswer:
+) -> TaskAnswer:
     """Its /v1/embeddings truncates in silence, and cannot be told not to."""
     request = _within_tei_batch(request, server)
     body = _given(inputs=list(request.texts), dimensions=request.dimensions, truncate=request.truncate)
@@ -108,12 +110,12 @@ async def embed_tei(
             hint="Use a sentence embedding model, which pools its tokens.",
         )
     vectors = _checked(validate(_Vectors, {"embeddings": payload}).embeddings, request)
-    return WholeAnswer(_count(headers.get("x-compute-tokens")), vectors=vectors)
+    return TaskAnswer(_count(headers.get("x-compute-tokens")), _tei_model(server), vectors=vectors)
 
 
 async def rerank(
     request: Request, server: DetectedServer, ask: Ask, *, truncation: Json | None = None
-) -> WholeAnswer:
+) -> TaskAnswer:
     """The format of Cohere, Jina, vLLM and llama.cpp.
 
     Every score is asked for, since the best of all pieces may lie in any. `top_n` is always sent, because
@@ -128,20 +130,29 @@ async def rerank(
         results = validate(_Ranked[_Relevance], payload).results
         scores = _in_order([one.index for one in results], [one.relevance_score for one in results], request)
     # vLLM and SGLang give logits for some models, and do not say so.
-    if not all(0 <= score <= 1 for score in scores):
+    if "logits" not in ask.learnt and not all(
+        -SCORE_ROUNDING <= score <= 1 + SCORE_ROUNDING for score in scores
+    ):
         ask.learnt["logits"] = True
-    return WholeAnswer(_usage(payload), _model(payload), scores=scores, are_logits="logits" in ask.learnt)
+        logging.getLogger("hfclient").info("%s scores in logits, so a sigmoid is applied.", ask.endpoint)
+    return TaskAnswer(_usage(payload), _model(payload), scores=scores, are_logits="logits" in ask.learnt)
 
 
 async def rerank_tei(
     request: Request, server: DetectedServer, ask: Ask, *, path: str | None = None
-) -> WholeAnswer:
+) -> TaskAnswer:
     """With `path`, it is the router's pipeline, which nests the same fields and has no `truncate`."""
     request = _within_tei_batch(request, server)
     pairs = {"query": request.prompt, "texts": list(request.texts)}
     body: Json = {"inputs": pairs} if path else pairs | {"truncate": request.truncate}
     payload, headers = await ask(path or "/rerank", body)
-    return WholeAnswer(_count(headers.get("x-compute-tokens")), scores=_bare_scores(payload, request))
+    scores = _bare_scores(payload, request)
+    return TaskAnswer(_count(headers.get("x-compute-tokens")), _tei_model(server), scores=scores)
+
+
+def _tei_model(server: DetectedServer) -> str | None:
+    """It answers to any name, so only its own account tells its model."""
+    return model if isinstance(model := server.about.get("model_id"), str) else None
 
 
 def _bare_scores(payload: object, request: Request) -> list[float]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hfclient.backends.http.protocols import constraints, effort, openai, retrieval
-from hfclient.backends.http.protocols.base import Ask, PreparedRequest, WholeAnswer
+from hfclient.backends.http.protocols.base import Ask, PreparedRequest, TaskAnswer
 from hfclient.backends.http.servers.answers import plain_request, read_findings
 from hfclient.backends.http.servers.grammars import check_gbnf, without_unsafe_stops
 from hfclient.errors import Unsupported
@@ -18,7 +18,7 @@ from hfclient.types.request import Request, Task
 
 _Encoder = Callable[[Request, "DetectedServer"], PreparedRequest]
 _Hook = Callable[[PreparedRequest, Request, "DetectedServer"], None]
-_WholeTask = Callable[[Request, "DetectedServer", Ask], Awaitable[WholeAnswer]]
+_WholeTask = Callable[[Request, "DetectedServer", Ask], Awaitable[TaskAnswer]]
 
 _OPENAI_SCHEMAS = SchemaSupport(
     lacks=BEYOND_GRAMMARS,

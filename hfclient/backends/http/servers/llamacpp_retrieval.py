@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from hfclient import errors
 from hfclient.backends.http.protocols import retrieval
-from hfclient.backends.http.protocols.base import Ask, WholeAnswer
+from hfclient.backends.http.protocols.base import Ask, TaskAnswer
 from hfclient.backends.http.protocols.counting import tokenize_llamacpp
 from hfclient.types.request import Request
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _QWEN_END_TOKENS = ("<|im_end|>", "<|endoftext|>")
 
 
-async def embed(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
+async def embed(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
     whole = dataclasses.replace(request, dimensions=None)
     try:
         answer = await retrieval.embed_openai(whole, server, ask)
@@ -69,7 +69,7 @@ async def _refuse_reranker(ask: Ask) -> None:
             ) from None
 
 
-async def rerank(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
+async def rerank(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
     answer = await retrieval.rerank(request, server, ask)
     if answer.are_logits:
         return answer

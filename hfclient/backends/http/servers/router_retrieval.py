@@ -10,7 +10,7 @@ import httpx
 
 from hfclient import errors
 from hfclient.backends.http.protocols import retrieval
-from hfclient.backends.http.protocols.base import Ask, WholeAnswer
+from hfclient.backends.http.protocols.base import Ask, TaskAnswer
 from hfclient.limits import abridge
 from hfclient.types.json import objects_in
 from hfclient.types.request import Request
@@ -31,19 +31,20 @@ _EMBEDDING_TASKS = ("feature-extraction", "sentence-similarity")
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-async def embed(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
+async def embed(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
     if ask.endpoint.prefix != "/v1":  # base_url names a provider's own routes
         return await retrieval.embed_openai(request, server, ask)
     model, wanted = _split(server)
     provider, name = (_OWN, model) if wanted == _OWN else await _choose(model, wanted, ask)
     if provider == _OWN:
         return await retrieval.embed_tei(request, server, ask, path=_pipeline(model, "feature-extraction"))
-    return await retrieval.embed_openai(
+    answer = await retrieval.embed_openai(
         request, server._replace(model=name), ask, path=_OPENAI_ROUTES[provider]
     )
+    return answer._replace(model=model)
 
 
-async def rerank(request: Request, server: DetectedServer, ask: Ask) -> WholeAnswer:
+async def rerank(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
     model, wanted = _split(server)
     refusal = errors.Unsupported(
         f"The router has no reranking for {server.model}: only {_OWN} offers it, and only for some models.",
@@ -81,9 +82,8 @@ async def _choose(model: str, wanted: str | None, ask: Ask) -> tuple[str, str]:
         if provider in offers and wanted in (None, provider):
             ask.learnt["providers"] = offers
             return provider, offers[provider]
-    others = f" The Hub lists {', '.join(offers)}." if offers else ""
     raise errors.Unsupported(
-        f"hfclient knows no live provider of embeddings for {model}{f':{wanted}' if wanted else ''}.{others}",
+        f"hfclient knows no live provider of embeddings for {model}{f':{wanted}' if wanted else ''}.",
         code="no_provider",
         hint='Use another model, a dedicated endpoint, or backend="local".',
     )
@@ -93,7 +93,16 @@ async def _read_offers(model: str, ask: Ask) -> dict[str, str]:
     # A stand-in for the router is asked itself, so that its key goes nowhere else.
     url = httpx.URL(_HUB) if ask.endpoint.is_hosted else ask.endpoint.url
     hub = dataclasses.replace(ask.endpoint, url=url.copy_add_param("expand[]", "inferenceProviderMapping"))
-    payload = (await ask(f"/api/models/{model}", None, at=hub)).payload
+    try:
+        payload = (await ask(f"/api/models/{model}", None, at=hub)).payload
+    except errors.APIError as error:
+        if error.code != "redirect":
+            raise
+        raise errors.NotFound(
+            f"The Hub knows {model} under another name.",
+            hint="Use the id that the model's page shows, in the same letter case.",
+            **errors.facts_of(error),
+        ) from None
     mapping = payload.get("inferenceProviderMapping") if isinstance(payload, dict) else None
     if isinstance(mapping, dict):  # the Hub gives it by name, or as a list
         mapping = [entry | {"provider": name} for name, entry in mapping.items() if isinstance(entry, dict)]
