@@ -1,6 +1,8 @@
 """What a model is for, as its config files tell, so that a call that it cannot answer downloads nothing."""
 
-from typing import Literal, NamedTuple
+import threading
+from dataclasses import dataclass
+from typing import Literal
 
 from hfclient import errors
 from hfclient.limits import Limit
@@ -30,7 +32,8 @@ _NEEDS = {
 }
 
 
-class ModelKind(NamedTuple):
+@dataclass
+class ModelKind:
     """`purpose` is `None` for a model that no method fits."""
 
     name: str
@@ -56,17 +59,36 @@ class ModelKind(NamedTuple):
         )
 
 
+class _PooledGenerator(ModelKind):
+    """A causal model with a pooling, such as GritLM. It loads one way, which the first call chooses."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, None, "")
+        self._lock = threading.Lock()
+
+    def check(self, task: Task | None) -> None:
+        with self._lock:
+            if self.purpose is None:
+                self.purpose = "generation" if task in ("chat", "completion") else "embedding"
+                self.description = f"loaded for {self.purpose}, which this client's first call chose"
+        super().check(task)
+
+
 def identify(files: ModelFiles) -> ModelKind | None:
     """`None` if the config is missing or damaged, which the loader explains."""
     with reading(files, "config"):
-        if files.get(MODULES) is not None:
-            return _sentence_transformer(files)
+        has_modules = files.get(MODULES) is not None
         try:
             config = files.read_json("config.json")
         except ValueError:
-            return None
-        if config:
-            return _transformer(files.name, config)
+            return _sentence_transformer(files) if has_modules else None
+        kind = _transformer(files.name, config) if config else None
+        if has_modules and (kind is None or kind.is_guess or kind.purpose != "generation"):
+            return _sentence_transformer(files)
+        if any(str(module.get("type")).endswith(".Pooling") for module in files.read_modules()):
+            return _PooledGenerator(files.name)
+        if kind is not None:
+            return kind
         if files.get(ADAPTER_CONFIG) is not None:
             return ModelKind(files.name, "generation", f"a peft adapter without {MODULES}", is_guess=True)
     return None

@@ -291,6 +291,22 @@ def test_the_wrong_kind_of_model_is_not_downloaded(tmp_path, hub, save, calls, m
     assert not any("safetensors" in path for path in hub.paths)
 
 
+@pytest.mark.parametrize("second", ["LogitScore", "Pooling"])
+def test_a_causal_model_with_modules_still_generates(tmp_path, second):
+    save_small(tmp_path)
+    list_modules(tmp_path, "Transformer", second)
+    if second == "Pooling":
+        write_json(tmp_path / "1_Pooling/config.json", {"pooling_mode": "lasttoken"})
+        with local(tmp_path) as client:
+            assert client.embed("Hi").vectors[0]
+            with pytest.raises(hf.Unsupported, match="first call"):
+                client.chat("Hi")
+    else:
+        write_json(tmp_path / "config_sentence_transformers.json", {"model_type": "CrossEncoder"})
+    with local(tmp_path) as client:
+        assert client.chat("Hi", max_tokens=1).usage.completion_tokens == 1
+
+
 @pytest.mark.parametrize("subfolder", ["", "0_Transformer"])
 def test_an_embedder_from_the_hub_and_then_from_the_cache(tmp_path, hub, subfolder):
     hub.repositories["own/model"] = save_embedder(tmp_path / "repository", subfolder=subfolder)
