@@ -32,7 +32,7 @@ PERMANENT_ERRORS: dict[type[Exception], tuple[str, str]] = {
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {
     **_OPENAI_TYPES,
-    **dict.fromkeys((400, 405, 408), "invalid_request_error"),
+    **dict.fromkeys((400, 405, 408, 422), "invalid_request_error"),
     404: "not_found_error",
     413: "request_too_large",
     503: "overloaded_error",
@@ -60,6 +60,8 @@ class HTTPError(Exception):
     headers: dict[str, str] | None = None
     failed_generation: str = ""
     """The answer that was found invalid, so that a client can show it to the model and ask again."""
+    details: Json | None = None
+    """Anthropic's `error.details`."""
 
     def render(self, scope: Scope) -> tuple[int, Json]:
         """The status and the body, in the format of the request's API."""
@@ -67,7 +69,9 @@ class HTTPError(Exception):
         if is_anthropic(scope):
             if self.code == "context_length_exceeded":
                 message = f"prompt is too long. {message}"  # Anthropic's words, which its clients match on
-            detail = {"type": _ANTHROPIC_TYPES.get(self.status, "api_error"), "message": message}
+            detail: Json = {"type": _ANTHROPIC_TYPES.get(self.status, "api_error"), "message": message}
+            if self.details:
+                detail["details"] = self.details
             return self.status, {"type": "error", "error": detail}
         if scope["path"].startswith(("/v1", "/tokenize")):
             default = "invalid_request_error" if self.status < 500 else "server_error"
@@ -130,6 +134,10 @@ def to_http_error(error: Exception) -> HTTPError:
         if isinstance(error, error_class):
             return HTTPError(500, code, message, headers={"X-Should-Retry": "false"})
     match error:
+        case errors.Unsupported(code="wrong_task"):
+            return HTTPError(400, "wrong_task", str(error))
+        case errors.BadRequest(code="wrong_task"):
+            return HTTPError(400, "wrong_task", error.message)
         case errors.Unsupported():
             return HTTPError(400, "unsupported", str(error))
         case errors.UsageError(code="limit_exceeded" | "nothing_to_quote" | "limit_too_small" as code):

@@ -19,9 +19,12 @@ from hfclient.server.errors import PERMANENT_ERRORS, logger, model_loading, to_h
 from hfclient.server.metrics import ServerMetrics
 from hfclient.types.constraints import JsonSchema
 from hfclient.types.results import ChatCompletion, Meta, Result, Status
+from hfclient.types.wire import ChatChoice
 
 # Each takes some 600 bytes until the answer ends. `max_tokens` is too loose a bound to refuse by in advance.
 ANSWER_LOGPROBS = Limit(2_000_000, "log-probabilities", "Lower n, max_tokens or top_logprobs.")
+CUT_ARGUMENTS = "{"
+"""For a call that was cut before its arguments. Clients read none as `{}`, and run the tool's defaults."""
 
 _T = TypeVar("_T")
 _MAX_RETRY_DELAY = 30.0
@@ -157,6 +160,20 @@ def allows_parallel_calls(arguments: Arguments) -> bool:
     return arguments.request.params.get("parallel_tool_calls") is not False
 
 
+def is_cut(choice: ChatChoice) -> bool:
+    return choice.finish_reason in ("length", "content_filter")
+
+
+def _mark_cut_calls(choice: ChatChoice) -> None:
+    """No call of a cut or refused answer is validated, so none may pass for whole."""
+    calls = choice.message.tool_calls or ()
+    if calls and choice.message.refusal and not is_cut(choice):
+        choice.finish_reason = "content_filter"
+    for call in calls if is_cut(choice) else ():
+        if call.function.arguments in ("", "{}"):  # the client fills in `{}` for none
+            call.function.arguments = CUT_ARGUMENTS
+
+
 class GenerationStream:
     """One answer's events. When they end without an error, `result` holds the validated answer."""
 
@@ -195,7 +212,7 @@ class GenerationStream:
             if isinstance(error.__cause__, AnswerRejected):  # by the upstream, whatever we would make of it
                 raise
             self.truncated = isinstance(error, errors.OutputTruncated)
-            self.result = self._call.accumulator.build(error.result.meta)
+            self.result = self._build(error.result.meta)
         if not allows_parallel_calls(self._call.arguments):  # an upstream may not heed it
             for choice in self.result.choices:
                 del (choice.message.tool_calls or [])[1:]
@@ -212,8 +229,14 @@ class GenerationStream:
         is_reported = self.result.meta.raw_finish_reason == "stop_sequence"
         return is_reported, stops[0] if is_reported and len(stops) == 1 else None
 
+    def _build(self, meta: Meta) -> ChatCompletion[Any]:
+        chat = self._call.accumulator.build(meta)
+        for choice in chat.choices:
+            _mark_cut_calls(choice)
+        return chat
+
     def _as_chat(self, validated: Result) -> ChatCompletion[Any]:
-        chat = self._call.accumulator.build(validated.meta)
+        chat = self._build(validated.meta)
         for choice in chat.choices:
             choice._evidence = validated.choices[choice.index]._evidence
         return chat
@@ -230,5 +253,5 @@ class GenerationStream:
         Any other invalid choice is an error, and the client has validated only up to the first that failed.
         """
         for choice in self.result.choices:
-            if choice.finish_reason not in ("length", "content_filter") and not choice.message.refusal:
+            if not (is_cut(choice) or choice.message.refusal):
                 validate_result(self._call.arguments, self.result.model_copy(update={"choices": [choice]}))

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 from hfclient.client.accumulator import total_usage
 from hfclient.client.parameters import Arguments
 from hfclient.server.errors import HTTPError, is_anthropic
-from hfclient.server.model import ServedModel, allows_parallel_calls
+from hfclient.server.model import CUT_ARGUMENTS, ServedModel, allows_parallel_calls, is_cut
 from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest
 from hfclient.server.responses import EventStreamResponse, encode_in_slices, encode_json, json_response
 from hfclient.types.evidence import Findings
@@ -156,8 +156,9 @@ class _ChatChoiceEncoder:
         if unsent := {name: value for name, value in fields.items() if name not in self._sent_reasoning}:
             yield self._choice(unsent)
         for index, sent in self._sent_fields.items():
-            if "arguments" not in sent and choice.finish_reason != "length":
-                yield self._choice({"tool_calls": [{"index": index, "function": {"arguments": "{}"}}]})
+            if "arguments" not in sent:
+                function = {"arguments": CUT_ARGUMENTS if is_cut(choice) else "{}"}
+                yield self._choice({"tool_calls": [{"index": index, "function": function}]})
         yield self._choice({}) | {"finish_reason": choice.finish_reason}
 
     def _choice(self, delta: Json, logprobs: Json | None = None) -> Json:

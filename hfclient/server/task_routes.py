@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 from hfclient.client import counting, retrieval
 from hfclient.client.parameters import Arguments
 from hfclient.errors import ContextOverflow
+from hfclient.limits import Limit
 from hfclient.server.body import parse_body
 from hfclient.server.errors import HTTPError, overflow_error
 from hfclient.server.messages import FailFastList
@@ -21,6 +22,10 @@ from hfclient.server.protocol import ChatCompletionRequest, CompletionRequest, R
 from hfclient.server.responses import encode_in_slices, json_response
 from hfclient.types.json import Json
 from hfclient.types.retrieval import Embeddings, Ranking
+
+# A text of 3 bytes has a vector of many kilobytes, but a score of a few bytes.
+EMBEDDED_TEXTS = Limit(2_048, "texts", "Send them in several requests.")
+RANKED_DOCUMENTS = Limit(10_000, "documents", "Send them in several requests.")
 
 
 def _as_texts(value: Any) -> Any:
@@ -102,6 +107,7 @@ class TokenizeRequest(RequestModel):
 
 
 async def embed(model: ServedModel, request: EmbeddingRequest) -> ASGIApp:
+    EMBEDDED_TEXTS.check(len(request.input), "input")
     with _advising_truncate():
         result = await retrieval.embed(
             model.observed_handle, request.input, dimensions=request.dimensions, truncate=request.truncate
@@ -113,6 +119,7 @@ async def embed(model: ServedModel, request: EmbeddingRequest) -> ASGIApp:
 
 
 async def rerank(model: ServedModel, request: RerankRequest) -> ASGIApp:
+    RANKED_DOCUMENTS.check(len(request.documents), "documents")
     documents, top_n = request.documents, request.top_n or None
     with _advising_truncate():
         result = await retrieval.rerank(

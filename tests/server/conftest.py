@@ -39,22 +39,21 @@ def shared_gateway():
 
 
 @pytest.fixture(scope="session")
-def shared_embedded():
-    endpoint = FakeEndpoint(model="org/m", context_length=2000)
-    with endpoint.client("org/m", max_retries=0) as client, serve(client) as running:
-        yield running, endpoint
+def shared_fake():
+    return FakeEndpoint(model="org/m", context_length=2000)
 
 
-@pytest.fixture
-def embedded(shared_embedded):
+@pytest.fixture(scope="session")
+def embedded(shared_fake):
     """`hfclient.serve`, over a sync client of `fake`."""
-    return shared_embedded[0]
+    with shared_fake.client("org/m", max_retries=0) as client, serve(client) as running:
+        yield running
 
 
 @pytest.fixture
-def fake(shared_embedded):
-    shared_embedded[1].requests.clear()
-    return shared_embedded[1].script()
+def fake(shared_fake):
+    shared_fake.requests.clear()
+    return shared_fake.script()
 
 
 @pytest.fixture

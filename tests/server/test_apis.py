@@ -112,13 +112,40 @@ def test_json_comes_without_the_fence_that_validation_allows(send, fake, streams
         assert json.loads(written.json()["output"][0]["content"][0]["text"]) == CAT
 
 
-def test_a_cut_call_does_not_look_whole(send, fake):
-    fake.script(lambda request: upstream_stream(call_delta(0, "", id="a"), reason="length"), repeat=True)
+@pytest.mark.parametrize(
+    ("more", "reason", "stop"),
+    [
+        ({}, "length", "max_tokens"),
+        ({}, "content_filter", "refusal"),
+        ({"refusal": "No."}, "stop", "refusal"),
+    ],
+)
+def test_a_cut_call_does_not_look_whole(send, fake, more, reason, stop):
+    fake.script(lambda request: upstream_stream(call_delta(0, "", id="a"), more, reason=reason), repeat=True)
     response = send(RESPONSES, tools=TOOLS[RESPONSES]).json()
-    assert (response["status"], response["output"][0]["status"]) == ("incomplete", "incomplete")
-    assert response["output"][0]["arguments"] == ""
+    assert (response["status"], response["output"][-1]["status"]) == ("incomplete", "incomplete")
+    assert response["output"][-1]["arguments"] == "{"
     message = send(MESSAGES, tools=TOOLS[MESSAGES]).json()
-    assert (message["stop_reason"], message["content"]) == ("max_tokens", [{"type": "text", "text": ""}])
+    assert (message["stop_reason"], [block["type"] for block in message["content"]]) == (stop, ["text"])
+    choice = send(CHAT, tools=TOOLS[CHAT]).json()["choices"][0]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == "{"
+    assert choice["finish_reason"] in ("length", "content_filter")
+    for path, field in ((CHAT, "arguments"), (RESPONSES, "delta"), (MESSAGES, "partial_json")):
+        assert send(path, tools=TOOLS[path], stream=True).text.count(f'"{field}":"{{"') == 1
+
+
+def test_neighbouring_answers_are_kept_apart(send, fake):
+    parts = [{"type": "text", "text": text} for text in ("3", "4 items")]
+    turns = [*HI, *({"role": "assistant", "content": one} for one in ("Total: 12", "", parts)), *HI]
+    for path, field in ((RESPONSES, "input"), (MESSAGES, "messages")):
+        assert send(path, **{field: turns}).is_success
+        assert fake.requests[-1].body["messages"][1]["content"] == "Total: 12\n\n34 items"
+
+
+def test_thinking_over_an_upstream_that_has_no_switch():
+    with served(FakeEndpoint("tgi").async_client()) as url:
+        assert post(url, MESSAGES, thinking={"type": "disabled"}).is_success
+        assert "thinking" in error_message(post(url, MESSAGES, thinking={"type": "enabled"}), 400)
 
 
 def test_a_refusal_and_a_filter_are_marked(send, fake):
@@ -225,6 +252,14 @@ def test_a_picture_arrives_and_has_room_beyond_the_body_limit(path):
         (RESPONSES, in_turn(RESPONSES, {"type": "input_image", "image_url": "cat.png"}), "fetches no URL"),
         (RESPONSES, {"input": [{"type": "reasoning", "encrypted_content": "hfclient:e30="}]}, "changed"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search_20250305"),
+        (RESPONSES, {"input": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "tool_calls"),
+        (RESPONSES, {"input": [{"role": "assistant", "content": "A", "prefix": True}]}, "prefix"),
+        (RESPONSES, {"text": {"format": {"type": "text", "schema": PET}}}, "'schema'"),
+        (RESPONSES, {"text": {"format": {}}}, "text.format needs a type"),
+        (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
+        (RESPONSES, {"tools": TOOLS[CHAT]}, "Flatten"),
+        (MESSAGES, {"tool_choice": {"type": "any", "name": "zz"}}, "takes none"),
+        (MESSAGES, {"tool_choice": {"type": "tool"}}, "needs a name"),
         (MESSAGES, {"mcp_servers": [{}]}, "mcp_servers"),
         (MESSAGES, {"container": "c"}, "container"),
         (MESSAGES, {"stop": ["a"]}, "stop_sequences"),

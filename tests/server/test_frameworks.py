@@ -5,7 +5,7 @@ import json
 import pytest
 
 from hfclient import serve
-from hfclient.testing import Failure, Reply
+from hfclient.testing import Failure, FakeEndpoint, Reply
 from tests.server.helpers import HI, PET, Pet
 
 CAT = Pet(kind="cat", tame=True)
@@ -31,18 +31,18 @@ def keywords(server):
 
 
 @pytest.fixture(scope="module")
-def oai(shared_embedded):
+def oai(embedded):
     import openai
 
-    with openai.OpenAI(**keywords(shared_embedded[0])) as sdk:
+    with openai.OpenAI(**keywords(embedded)) as sdk:
         yield sdk
 
 
 @pytest.fixture(scope="module")
-def claude(shared_embedded):
+def claude(embedded):
     import anthropic
 
-    with anthropic.Anthropic(**keywords(shared_embedded[0])) as sdk:
+    with anthropic.Anthropic(**keywords(embedded)) as sdk:
         yield sdk
 
 
@@ -114,6 +114,29 @@ class TestSDKs:
         assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
         message = create(claude, streams, max_tokens=2)
         assert (message.stop_reason, message.content[0].text) == ("max_tokens", cut.output_text)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_anthropics_tool_runner(claude, fake, streams):
+    from anthropic import beta_tool
+
+    fake.script(Reply(tool_calls=CALLS), "Sunny.")
+    fields = {"model": "any", "max_tokens": 100, "messages": HI, "stream": streams}
+    last = claude.beta.messages.tool_runner(tools=[beta_tool(weather)], **fields).until_done()
+    assert last.content[0].text == "Sunny."
+    check_loop(fake)
+
+
+def test_validation_retries_mend_wrong_arguments():
+    import openai
+
+    fake = FakeEndpoint().script(Reply(tool_calls=[("weather", {"city": 1})]), Reply(tool_calls=CALLS))
+    tools = [{"type": "function", "name": "weather", "parameters": CITY}]
+    with (
+        serve(fake.client(defaults={"validation_retries": 2})) as server,
+        openai.OpenAI(**keywords(server)) as sdk,
+    ):
+        assert len(sdk.responses.create(model="any", input="Hi", tools=tools).output) == 2
 
 
 def test_openai_raises_its_own_errors(oai, fake):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hfclient import AsyncClient, Client, ContextOverflow, serve
+from hfclient import AsyncClient, Client, ContextOverflow, Unsupported, serve
 from hfclient.testing import Failure, FakeEndpoint
 from tests.server.helpers import CHAT, COMPLETIONS, HI, KEY, PET, error_message, http, post
 from tests.support.served import served
@@ -45,6 +45,14 @@ def test_a_reply_names_the_fallback_that_ranked():
     assert (reply["model"], len(reply["results"])) == ("two", 2)
 
 
+@pytest.mark.parametrize(
+    ("path", "field", "most"), [(EMBEDDINGS, "input", 2048), (RERANK, "documents", 10_000)]
+)
+def test_too_many_texts_are_refused(url, upstream, path, field, most):
+    assert f"limit of {most:,}" in error_message(post(url, path, **{field: [""] * (most + 1)}), 400)
+    assert upstream.seen == []
+
+
 def test_a_local_embedding_model():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     with Client(name, backend="local") as local, serve(local) as server, Client(**keywords(server)) as client:
@@ -55,6 +63,9 @@ def test_a_local_embedding_model():
             client.embed(LONG)
         assert caught.value.context_length == 256
         assert len(client.embed(LONG, truncate=True).vectors[0]) == 384
+        with pytest.raises(Unsupported, match="embedding model") as refused:
+            client.rerank("Hi", TEXTS)
+        assert refused.value.code == "wrong_task"
 
 
 def test_a_local_reranker():
@@ -71,7 +82,9 @@ def test_a_local_reranker():
         assert post(url, RERANK, documents=[LONG]).json()["error"]["code"] == "context_length_exceeded"
         assert post(url, RERANK, documents=[LONG], truncate=True).is_success
         assert http().get(f"{url}/v1/models/{name}").json()["id"] == name
-        assert error_message(post(url, CHAT), 400)
+        assert post(url, CHAT).json()["error"]["code"] == "wrong_task"
+        with Client(base_url=url) as client, pytest.raises(Unsupported, match="reranker"):
+            client.embed("Hi")
 
 
 def test_a_count_is_that_of_the_request(local_url):

@@ -11,9 +11,10 @@ from starlette.types import ASGIApp
 from hfclient.backends.http.protocols.overflow import smaller_limit
 from hfclient.client.counting import count_prompt
 from hfclient.client.parameters import Arguments
-from hfclient.errors import ContextOverflow
+from hfclient.errors import ContextOverflow, Unsupported
 from hfclient.server.apis.anthropic_request import MessagesRequest
 from hfclient.server.apis.blocks import AnswerBlock, BlockWriter, respond
+from hfclient.server.errors import HTTPError
 from hfclient.server.model import GenerationStream, ServedModel
 from hfclient.server.protocol import chat_call
 from hfclient.server.responses import json_response
@@ -51,11 +52,30 @@ async def _generate_in_context(model: ServedModel, arguments: Arguments) -> Asyn
                     raise
                 request = dataclasses.replace(request, params={**request.params, "max_tokens": limit})
                 arguments = arguments._replace(request=request)
+            except Unsupported as error:
+                arguments = _without_effort(arguments, error)
         yield stream
 
 
+def _without_effort(arguments: Arguments, refusal: Unsupported) -> Arguments:
+    """Clients turn thinking off as a matter of course, also where an upstream such as TGI has no switch."""
+    params = dict(arguments.request.params)
+    effort = params.pop("reasoning_effort", None)
+    if effort is None or refusal.code != "needs_local":
+        raise refusal
+    if effort != "none":
+        message = f"{refusal} On this route, thinking and output_config.effort set reasoning_effort."
+        raise HTTPError(400, "unsupported", message)
+    return arguments._replace(request=dataclasses.replace(arguments.request, params=params))
+
+
 async def count_message_tokens(model: ServedModel, request: MessagesRequest) -> ASGIApp:
-    count = await count_prompt(model.observed_handle, lambda: chat_call(request.as_chat(), model.defaults))
+    arguments = await model.offload(lambda: chat_call(request.as_chat(), model.defaults))
+    try:
+        count = await count_prompt(model.observed_handle, lambda: arguments)
+    except Unsupported as error:
+        plainer = _without_effort(arguments, error)
+        count = await count_prompt(model.observed_handle, lambda: plainer)
     return json_response({"input_tokens": count})
 
 
@@ -112,7 +132,7 @@ class _MessageWriter(BlockWriter):
 
     def _stop(self) -> Json:
         choice = self.stream.result.choices[0]
-        reason = _STOP_REASONS.get(choice.finish_reason, "refusal" if choice.message.refusal else None)
+        reason = "refusal" if choice.message.refusal else _STOP_REASONS.get(choice.finish_reason)
         if reason is not None:
             return {"stop_reason": reason, "stop_sequence": None}
         is_stopped, stop = self.stream.stop_string(self._stops)

@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hfclient.client.parameters import only_one
 from hfclient.server.apis.turns import PartModel, Parts, Transcript, only_types, picture
-from hfclient.server.errors import invalid_request
+from hfclient.server.errors import HTTPError, invalid_request
 from hfclient.server.messages import FailFastList
 from hfclient.server.protocol import MAX_STOP_SEQUENCES, RequestModel
 from hfclient.types.json import Json
@@ -117,6 +117,7 @@ class _AnthropicMessage(PartModel):
             transcript.add_user(parts)
 
     def _add_answer(self, transcript: Transcript) -> None:
+        parts = []
         for block in self.content:
             if isinstance(block, _ToolUseBlock):
                 transcript.add_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
@@ -127,7 +128,9 @@ class _AnthropicMessage(PartModel):
             elif isinstance(block, _ToolResultBlock):
                 raise invalid_request("Only a user's message may hold tool_result.", "messages")
             else:
-                transcript.add_answer([block.as_chat()])
+                parts.append(block.as_chat())
+        if parts:
+            transcript.add_answer(parts)
 
 
 class _CustomTool(RequestModel):
@@ -155,6 +158,9 @@ class _AnthropicToolChoice(RequestModel):
     disable_parallel_tool_use: bool | None = None
 
     def as_chat(self) -> Json:
+        if (self.type == "tool") != (self.name is not None):
+            message = 'tool_choice needs a name if its type is "tool", and takes none otherwise.'
+            raise invalid_request(message, "tool_choice")
         choice: object = "required" if self.type == "any" else self.type
         if self.type == "tool":
             choice = {"type": "function", "function": {"name": self.name}}
@@ -187,6 +193,12 @@ class _OutputConfig(RequestModel):
     format: _OutputFormat | None = None
 
 
+def _refuse_thread(value: object) -> None:
+    """On this code, the anthropic package's tool runner goes on without one."""
+    message = "This server stores nothing, so it has no thread. Drop it, and send the whole conversation."
+    raise HTTPError(400, "unsupported", message, details={"error_code": "thread_unsupported_request"})
+
+
 class MessagesRequest(RequestModel):
     """The body of /v1/messages, and of /v1/messages/count_tokens."""
 
@@ -197,6 +209,7 @@ class MessagesRequest(RequestModel):
         "mcp_servers": [],
     }
 
+    thread: Annotated[None, BeforeValidator(_refuse_thread)] = None
     messages: Annotated[FailFastList[_AnthropicMessage], Field(min_length=1)]
     system: Parts[Annotated[_TextBlock, only_types("system content", "text")]] | None = None
     max_tokens: int | None = None

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from hfclient.client.parameters import Arguments
 from hfclient.server.apis.turns import pack_state
-from hfclient.server.model import GenerationStream
+from hfclient.server.model import CUT_ARGUMENTS, GenerationStream, is_cut
 from hfclient.server.openai_routes import findings
 from hfclient.server.responses import EventStreamResponse, json_response
 from hfclient.structured.streaming.json_text import extract_json
@@ -99,30 +99,30 @@ class BlockWriter(ABC):
     def finish(self, choice: ChatChoice) -> Iterator[Json]:
         """All of the validated answer that `feed` has not written."""
         message, calls = choice.message, list(choice.message.tool_calls or ())
-        is_cut = choice.finish_reason in ("length", "content_filter")
+        was_cut = is_cut(choice)
         if self._first_call is not None:
-            yield from self._finish_call(self._first_call, calls.pop(0), is_cut)
+            yield from self._finish_call(self._first_call, calls.pop(0), was_cut)
         for kind in _TEXT_KINDS:
             text = (getattr(message, kind) or "")[self._sent[kind] :]
             if kind == "content" and self.stream.is_json and not (self._sent[kind] or message.tool_calls):
                 text = extract_json(text)
             yield from self._write_text(kind, text)
-        for call in calls if self.keeps_cut_calls or not is_cut else ():
+        for call in calls if self.keeps_cut_calls or not was_cut else ():
             yield from self._start(AnswerBlock("call", len(self.blocks), call.id, call.function.name))
-            yield from self._finish_call(self.blocks[-1], call, is_cut)
+            yield from self._finish_call(self.blocks[-1], call, was_cut)
         if not self.blocks:
             yield from self._start(AnswerBlock("content", 0))
-        if not is_cut and (state := pack_state(message)):
+        if not was_cut and (state := pack_state(message)):
             yield from self._start(AnswerBlock("state", len(self.blocks), pieces=[state]))
-        self.blocks[-1].is_cut = is_cut
+        self.blocks[-1].is_cut = was_cut
         yield from self.close(self.blocks[-1])
 
-    def _finish_call(self, block: AnswerBlock, call: ToolCall, is_cut: bool) -> Iterator[Json]:
-        """No call of a cut answer has been validated, and the client fills empty arguments in as `{}`."""
-        block.is_cut = is_cut
+    def _finish_call(self, block: AnswerBlock, call: ToolCall, was_cut: bool) -> Iterator[Json]:
+        block.is_cut = was_cut
         arguments = call.function.arguments
-        if not (is_cut and arguments == "{}"):
-            yield from self._write(arguments[len(block.text) :] if block.pieces else extract_json(arguments))
+        yield from self._write(arguments[len(block.text) :] if block.pieces else extract_json(arguments))
+        if was_cut and not block.text.strip():
+            yield from self._write(CUT_ARGUMENTS)
 
     def _write_text(self, kind: _TextKind, text: str | None) -> Iterator[Json]:
         if text:

@@ -3,16 +3,22 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from hfclient.server.apis.turns import PartModel, Parts, Transcript, only_types, picture
 from hfclient.server.errors import HTTPError, invalid_request
 from hfclient.server.messages import FailFastList
 from hfclient.server.protocol import RequestModel, StreamOptions
 from hfclient.types.json import Json
+from hfclient.types.request import PREFIX_KEYS
 
 _STATELESS = "It stores nothing, so send the whole conversation as input."
 _LOGPROBS = "Use /v1/chat/completions, which has logprobs."
+_FLATTEN = "That is a chat's form. Flatten it: put the name, and a tool's other fields, beside the type."
+_CHAT_FIELDS = {
+    **dict.fromkeys(("tool_calls", "function_call"), "Send each call as an item of type function_call."),
+    **dict.fromkeys(PREFIX_KEYS, "Use /v1/chat/completions, which can continue a message."),
+}
 
 
 class _InputText(PartModel):
@@ -64,6 +70,15 @@ class _MessageItem(PartModel):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: _InputParts
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_chat_fields(cls, data: Any) -> Any:
+        """To drop one of these would change the conversation."""
+        for name, hint in _CHAT_FIELDS.items():
+            if isinstance(data, dict) and data.get(name):
+                raise HTTPError(400, "unsupported", f"A message has no {name} here. {hint}", "input")
+        return data
 
     def add_to(self, transcript: Transcript) -> None:
         parts = [part.as_chat() for part in self.content]
@@ -136,7 +151,9 @@ class _FunctionTool(RequestModel):
     unsupported_fields: ClassVar[Mapping[str, object]] = {
         "defer_loading": False,
         "allowed_callers": ["direct"],
+        "function": None,
     }
+    alternatives: ClassVar[Mapping[str, str]] = {"function": _FLATTEN}
     ignored_fields = ("output_schema",)  # it describes results, which the client makes
 
     type: Literal["function"]
@@ -149,6 +166,9 @@ class _FunctionTool(RequestModel):
 class _NamedFunction(RequestModel):
     """A `tool_choice` that names the tool."""
 
+    unsupported_fields: ClassVar[Mapping[str, object]] = {"function": None}
+    alternatives: ClassVar[Mapping[str, str]] = {"function": _FLATTEN}
+
     type: Literal["function"]
     name: str
 
@@ -158,7 +178,7 @@ class _TextOptions(RequestModel):
 
     unsupported_fields: ClassVar[Mapping[str, object]] = {"verbosity": "medium"}
 
-    format: Annotated[Json, only_types("format", "text", "json_object", "json_schema")] | None = None
+    format: Annotated[Json, only_types("text.format", "text", "json_object", "json_schema")] | None = None
 
 
 class _ReasoningOptions(RequestModel):
@@ -194,7 +214,7 @@ class ResponsesRequest(RequestModel):
 
     input: Annotated[FailFastList[_InputItem], BeforeValidator(_string_as_item)] | None = None
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: float | None = None
     top_p: float | None = None
     tools: FailFastList[Annotated[_FunctionTool, only_types("tool", "function")]] | None = None
@@ -234,7 +254,12 @@ class ResponsesRequest(RequestModel):
 
     def _response_format(self) -> Json | None:
         form = self.text.format
-        if form is None or form["type"] != "json_schema":
+        if form is None or form["type"] == "json_object":
             return form
         inner = {name: value for name, value in form.items() if name != "type" and value is not None}
-        return {"type": "json_schema", "json_schema": inner}
+        if form["type"] == "json_schema":
+            return {"type": "json_schema", "json_schema": inner}
+        if inner:
+            message = f"A text.format of type text takes no {next(iter(inner))[:64]!r}."
+            raise invalid_request(f"{message} Drop it, or make the type json_schema.", "text.format")
+        return {"type": "text"}

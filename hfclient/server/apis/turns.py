@@ -38,7 +38,9 @@ def only_types(what: str, *kinds: str, default: str | None = None) -> BeforeVali
         if not isinstance(value, dict):
             return value
         kind = value.get("type") or default
-        if isinstance(kind, str) and kind not in kinds:
+        if not isinstance(kind, str):
+            raise invalid_request(f"The {what} needs a type. This server takes {', '.join(kinds)}.")
+        if kind not in kinds:
             message = f"This server has no {what} of type {kind[:64]!r}. It takes {', '.join(kinds)}."
             raise HTTPError(400, "unsupported", message)
         return value | {"type": kind}
@@ -91,8 +93,7 @@ class Transcript:
             return
         if not isinstance(content, str):
             raise invalid_request("A system message cannot hold a picture. Send it as the user's.")
-        is_second = bool(self._messages) and self._messages[-1]["role"] == "system"
-        self._append("system", "content", f"\n\n{content}" if is_second else content)
+        self._append("system", "content", content)
 
     def add_user(self, parts: list[Json]) -> None:
         self._messages.append({"role": "user", "content": content_of(parts)})
@@ -101,6 +102,7 @@ class Transcript:
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": content_of(parts)})
 
     def add_answer(self, parts: list[Json]) -> None:
+        """One message. Its parts may split a sentence, as they do round a citation."""
         if any(part["type"] != "text" for part in parts):
             raise invalid_request("An assistant's message cannot hold a picture. Send it as the user's.")
         self._append("assistant", "content", "".join(part["text"] for part in parts))
@@ -127,7 +129,8 @@ class Transcript:
     def messages(self) -> list[Json]:
         """For the chat's own checks, which they have yet to pass."""
         for (position, field), pieces in self._pieces.items():
-            self._messages[position][field] = "".join(pieces)
+            separator = "\n\n" if field == "content" else ""
+            self._messages[position][field] = separator.join(filter(None, pieces))
         for position, state in self._states.items():
             message = self._messages[position]
             for call in message.get("tool_calls", ()):

@@ -123,6 +123,8 @@ def decode_error(
     if 300 <= status < 400:
         code = "redirect"
         hint = f"Redirects are not followed. If {headers.get('location')} is right, make it the base_url."
+    elif kind is errors.BadRequest and body.fields.get("code") == "wrong_task":  # `hfclient serve`
+        code = "wrong_task"
     elif timed_out and generating:
         code, hint = "gateway_timeout", _GATEWAY_HINT
     elif kind is errors.ServerError and constrained and status not in (502, 503, *_GATEWAY_TIMEOUTS):

@@ -1,15 +1,16 @@
 """`hfclient serve`. It has TGI's routes too, but OpenAI's take more settings and every constraint."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import pydantic
 
 from hfclient.backends.http.protocols import counting, retrieval
-from hfclient.backends.http.protocols.base import SCHEMA_MISMATCH, PreparedRequest
+from hfclient.backends.http.protocols.base import SCHEMA_MISMATCH, Ask, PreparedRequest, TaskAnswer
 from hfclient.backends.http.protocols.constraints import fit_schema, list_unenforced, schema_format
 from hfclient.backends.http.servers import vllm
 from hfclient.backends.http.servers.base import DetectedServer, Dialect
-from hfclient.errors import ProtocolError
+from hfclient.errors import BadRequest, ProtocolError, Unsupported
 from hfclient.structured.schema.relax import BEYOND_GRAMMARS, SchemaSupport
 from hfclient.types.constraints import JsonSchema
 from hfclient.types.evidence import Findings
@@ -72,6 +73,18 @@ def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServ
         prepared.body["structured_outputs"] = vllm.structured_outputs(constraint)
 
 
+async def _retrieve(
+    task: Callable[..., Awaitable[TaskAnswer]], request: Request, server: DetectedServer, ask: Ask
+) -> TaskAnswer:
+    try:
+        return await task(request, server, ask, truncation={"truncate": True})
+    except BadRequest as error:
+        if error.code != "wrong_task":
+            raise
+        hint = "Each `hfclient serve` has one model, so start one for each task."
+        raise Unsupported(error.message, code="wrong_task", hint=hint) from error
+
+
 DIALECT = Dialect(
     name="hfclient",
     matches=lambda model: model.get("served_by") == "hfclient",
@@ -81,7 +94,7 @@ DIALECT = Dialect(
     schemas=_SCHEMAS,
     adapt=_adapt,
     constrain=_constrain,
-    embed=partial(retrieval.embed_openai, truncation={"truncate": True}),
-    rerank=partial(retrieval.rerank, truncation={"truncate": True}),
+    embed=partial(_retrieve, retrieval.embed_openai),
+    rerank=partial(_retrieve, retrieval.rerank),
     count=counting.count_vllm,
 )
