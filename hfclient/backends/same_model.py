@@ -48,8 +48,10 @@ class _SameModelReply(WrapperReply):
 
 
 def is_same_model(one: str, other: str) -> bool:
-    """Providers differ in letter case and in the organisation, and servers name a folder by its path."""
-    return one.rpartition("/")[2].casefold() == other.rpartition("/")[2].casefold()
+    """Providers differ in letter case. Some leave the organisation out, and a folder is named by its path."""
+    if not all(map(_HUB_ID.fullmatch, (one, other))):
+        one, other = one.rpartition("/")[2], other.rpartition("/")[2]
+    return one.casefold() == other.casefold()
 
 
 def _model(info: BackendInfo) -> str | None:

@@ -501,9 +501,9 @@ def test_the_fallback_that_fits_is_found_behind_one_that_does_not():
 
 
 def test_a_fallback_that_answers_to_any_name_is_judged_by_its_own(server):
-    fallback = hf.Client("org/other", base_url=play_tei(server).url)
+    fallback = hf.Client("fork/m", base_url=play_tei(server).url)
     with fallback, pytest.raises(hf.Unsupported, match="which has org/m"):
-        down(model="org/other", fallbacks=[fallback]).embed("text 1")
+        down(model="fork/m", fallbacks=[fallback]).embed("text 1")
 
 
 def test_a_cold_start_is_waited_out_if_no_fallback_fits():

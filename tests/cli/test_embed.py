@@ -75,7 +75,7 @@ def test_each_row_keeps_its_fields_and_gets_the_clients_vector(hfclient):
     [
         (b"one, two\nthree\n", [], ["one, two", "three"]),
         (b'["a", "b"]', [], ["a", "b"]),
-        (gzip.compress(b'{"prompt": "no", "text": "a"}\n{"prompt": 7}\n'), [], ["a", "7"]),
+        (gzip.compress(b'{"prompt": "no", "text": "a"}\n{"prompt": 7}\n', mtime=0), [], ["a", "7"]),
         (b"title,body\nA,{b}\n", ["--template", "{title}: {body}"], ["A: {b}"]),
         (b"{a},b\nx,y\n", ["--column", "{a}"], ["x"]),
     ],
