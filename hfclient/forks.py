@@ -6,12 +6,14 @@ threads. So a child makes its own state (`PerProcess`), and never uses, closes o
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
@@ -118,16 +120,32 @@ def _holds_lock_for_us(frame: FrameType | None) -> bool:
     return False
 
 
+@contextlib.contextmanager
+def reading_other_stacks() -> Iterator[None]:
+    """Pauses the garbage collector, which Python 3.11 may run while it makes a frame's object.
+
+    If a finalizer then lets that frame's thread run on, the interpreter reads freed memory, and crashes.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def _before_fork() -> None:
     """Wait for other threads' calls to let go of such locks. A first call spends most of its time in them."""
     end, this_thread = time.monotonic() + _MAX_FORK_DELAY, threading.get_ident()
-    while len(sys._current_frames()) > 1 and time.monotonic() < end:
+    while time.monotonic() < end:
         # First, so that the check and the fork fall in one fresh turn with the GIL.
         time.sleep(0.0002)
-        stacks = sys._current_frames()
-        del stacks[this_thread]
-        if not any(map(_holds_lock_for_us, stacks.values())):
-            return
+        with reading_other_stacks():
+            stacks = sys._current_frames()
+            del stacks[this_thread]
+            if not any(map(_holds_lock_for_us, stacks.values())):
+                return
 
 
 def _after_fork_in_child() -> None:

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tqdm import tqdm
 
 from hfclient.errors import HFClientError, ServerError, StreamInterrupted
+from hfclient.forks import reading_other_stacks
 from hfclient.types.request import Task
 from hfclient.types.settings import LocalOptions
 
@@ -193,7 +194,8 @@ def _closed_error() -> StreamInterrupted:
 def _stop_all() -> None:
     """A daemon thread that returns from torch's native code during finalization aborts the process."""
     while True:
-        with contextlib.suppress(KeyboardInterrupt):  # returning now would turn the exit into an abort
+        # Returning at a Ctrl-C would turn the exit into an abort.
+        with contextlib.suppress(KeyboardInterrupt), reading_other_stacks():
             for engine in list(_ENGINE_THREADS):
                 if _current_frame(engine.thread) is not None:
                     engine.request_stop()

@@ -470,3 +470,45 @@ class TestAFakeEndpoint:
             finally:
                 pause.go_on.set()
             assert parent.result() == "hold"
+
+
+GARBAGE_DURING_THE_WAIT = """
+import gc, threading, time
+from hfclient import forks
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        if not stop.is_set():
+            Garbage()
+            time.sleep(0.0001)  # which lets the other thread return from its frames
+
+def descend(depth):
+    if depth:
+        descend(depth - 1)
+    else:
+        time.sleep(0.0001)
+
+def work():
+    while not stop.is_set():
+        descend(400), descend(0)
+
+stop = threading.Event()
+threading.Thread(target=work).start()
+gc.freeze()  # so that full collections are quick
+gc.set_threshold(20, 1, 1)
+Garbage()
+for _ in range(300):
+    forks._before_fork()
+stop.set()
+print(gc.isenabled())
+"""
+
+
+def test_a_collection_cannot_crash_the_look_at_other_threads():
+    done = subprocess.run(
+        [sys.executable, "-c", GARBAGE_DURING_THE_WAIT], capture_output=True, text=True, timeout=300
+    )
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
