@@ -109,7 +109,7 @@ def install(device: StubDevice) -> None:
         from local_backend.engine import sampling
         from local_backend.kernels.cuda import graphs
 
-        sampling.sample_on_device = device.sample
+        sampling._sample_on_cpu = device.sample  # the stub's logits are on the CPU
         engine.selection = SimpleNamespace(is_cuda=lambda device: True, can_sample_on=lambda device: True)
         graphs.GraphCapturer, runner_class = capturer(graphs.CapturedGraph), graphs.CUDAGraphRunner
     runner_class._run = lambda runner, size: None
