@@ -1,5 +1,6 @@
 """What every protocol produces: an HTTP request, and the way to read its reply."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -146,6 +147,11 @@ def validate(model: type[_Model], payload: object, *, repair: bool = True) -> _M
     if repair:
         raise ProtocolError(text)
     raise ProtocolError(text, code="needs_repair", hint="With repair=True, known departures are mended.")
+
+
+def read_count(value: object) -> int | None:
+    """Servers send counts as numbers or as digits."""
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,12}", str(value)) else None
 
 
 def logprob_entry(token: str, logprob: float | None, top: list[tuple[str, Any]]) -> Json:

@@ -11,6 +11,7 @@ from typing import Any
 from hfclient import errors
 from hfclient.backends.base import AnswerRejected
 from hfclient.backends.http.protocols import overflow, tgi
+from hfclient.backends.http.protocols.base import read_count
 from hfclient.backends.http.protocols.error_body import ErrorBody, parse_error_body
 from hfclient.backends.retry import MAX_RETRY_AFTER
 from hfclient.types.json import Json
@@ -156,8 +157,8 @@ def decode_error(
         error._should_retry = {"true": True, "false": False}.get(advice, False if is_too_slow else None)
     if isinstance(error, errors.ContextOverflow):
         prompt_tokens, context_length = overflow.read_counts(message[:4000])
-        error.prompt_tokens = _count(body.fields.get("n_prompt_tokens", prompt_tokens))
-        error.context_length = _count(body.fields.get("n_ctx", context_length))
+        error.prompt_tokens = read_count(body.fields.get("n_prompt_tokens", prompt_tokens))
+        error.context_length = read_count(body.fields.get("n_ctx", context_length))
     if isinstance(error, AnswerRejected):
         answer = _failed_generation(body)
         error.is_truncated = answer.startswith(_GROQ_TRUNCATED) or "output_truncated" in body.words
@@ -174,14 +175,10 @@ def _failed_generation(body: ErrorBody) -> str:
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
-def _count(value: object) -> int | None:
-    return int(str(value)) if re.fullmatch(r"[0-9]{1,12}", str(value)) else None
-
-
 def _status_of_event(fields: dict[str, Any], message: str) -> int:
     codes = [
         tgi.event_status(fields.get("error_type"), message),
-        *(_count(fields.get(key)) for key in ("code", "http_status_code", "status_code", "status")),
+        *(read_count(fields.get(key)) for key in ("code", "http_status_code", "status_code", "status")),
         400 if fields.get("type") == "invalid_request_error" else None,
         429 if fields.get("code") == "rate_limit_exceeded" else None,
     ]

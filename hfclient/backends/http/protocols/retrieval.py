@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Generic, TypeVar
 
 from pydantic import Field
 
-from hfclient.backends.http.protocols.base import Ask, TaskAnswer, validate
+from hfclient.backends.http.protocols.base import Ask, TaskAnswer, read_count, validate
 from hfclient.errors import ProtocolError
 from hfclient.types.json import Json
 from hfclient.types.request import Request
@@ -93,7 +93,7 @@ async def embed_ollama(request: Request, server: DetectedServer, ask: Ask) -> Ta
     body = _given(model=server.model, input=list(request.texts), dimensions=request.dimensions)
     payload = (await ask("/api/embed", body | {"truncate": request.truncate})).payload
     vectors = _checked(validate(_Vectors, payload).embeddings, request)
-    return TaskAnswer(_count(payload.get("prompt_eval_count")), _model(payload), vectors=vectors)
+    return TaskAnswer(read_count(payload.get("prompt_eval_count")), _model(payload), vectors=vectors)
 
 
 async def embed_tei(
@@ -110,7 +110,7 @@ async def embed_tei(
             hint="Use a sentence embedding model, which pools its tokens.",
         )
     vectors = _checked(validate(_Vectors, {"embeddings": payload}).embeddings, request)
-    return TaskAnswer(_count(headers.get("x-compute-tokens")), _tei_model(server), vectors=vectors)
+    return TaskAnswer(read_count(headers.get("x-compute-tokens")), _tei_model(server), vectors=vectors)
 
 
 async def rerank(
@@ -147,7 +147,7 @@ async def rerank_tei(
     body: Json = {"inputs": pairs} if path else pairs | {"truncate": request.truncate}
     payload, headers = await ask(path or "/rerank", body)
     scores = _bare_scores(payload, request)
-    return TaskAnswer(_count(headers.get("x-compute-tokens")), _tei_model(server), scores=scores)
+    return TaskAnswer(read_count(headers.get("x-compute-tokens")), _tei_model(server), scores=scores)
 
 
 def _tei_model(server: DetectedServer) -> str | None:
@@ -161,7 +161,7 @@ def _bare_scores(payload: object, request: Request) -> list[float]:
 
 
 def _within_tei_batch(request: Request, server: DetectedServer) -> Request:
-    limit = _count(server.about.get("max_client_batch_size")) or TEI_BATCH
+    limit = read_count(server.about.get("max_client_batch_size")) or TEI_BATCH
     return dataclasses.replace(request, texts=request.texts[:limit])
 
 
@@ -213,12 +213,10 @@ def _depth(value: object) -> int:
 
 def _usage(payload: Json) -> int | None:
     usage = payload.get("usage")
-    return _count(usage.get("prompt_tokens", usage.get("total_tokens"))) if isinstance(usage, dict) else None
+    return (
+        read_count(usage.get("prompt_tokens", usage.get("total_tokens"))) if isinstance(usage, dict) else None
+    )
 
 
 def _model(payload: Json) -> str | None:
     return model if isinstance(model := payload.get("model"), str) else None
-
-
-def _count(value: object) -> int | None:
-    return int(text) if (text := str(value)).isascii() and text.isdigit() and len(text) < 13 else None
