@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from hfclient.backends.http.protocols.base import Ask, TaskAnswer, validate
@@ -53,12 +54,13 @@ def _request_body(request: Request, server: DetectedServer) -> Json:
     return {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
 
 
-async def count_vllm(request: Request, server: DetectedServer, ask: Ask) -> TaskAnswer:
+async def count_vllm(
+    request: Request, server: DetectedServer, ask: Ask, adapt: Callable[[Json], None] | None = None
+) -> TaskAnswer:
     """SGLang and `hfclient serve` have the same route."""
     body = _request_body(request, server)
-    if server.dialect.name == "vllm" and (effort := body.get("reasoning_effort")):  # as its chat route does
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        body["chat_template_kwargs"] = variables | body.get("chat_template_kwargs", {})
+    if adapt is not None:
+        adapt(body)
     counted = validate(_Count, (await ask("/tokenize", body)).payload)
     return TaskAnswer(counted.count, token_ids=counted.tokens)
 

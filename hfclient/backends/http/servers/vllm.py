@@ -58,6 +58,13 @@ def _constrain(prepared: PreparedRequest, request: Request, server: DetectedServ
         prepared.body |= {f"guided_{kind}": value for kind, value in wanted.items()}
 
 
+def _pass_effort_to_template(body: Json) -> None:
+    """Its chat route does this itself, and /tokenize does not."""
+    if effort := body.get("reasoning_effort"):
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        body["chat_template_kwargs"] = variables | body.get("chat_template_kwargs", {})
+
+
 DIALECT = Dialect(
     name="vllm",
     matches=lambda model: model.get("owned_by") == "vllm",
@@ -71,5 +78,5 @@ DIALECT = Dialect(
     constrain=_constrain,
     embed=functools.partial(retrieval.embed_openai, truncation=_TRUNCATION),
     rerank=functools.partial(retrieval.rerank, truncation=_TRUNCATION),
-    count=counting.count_vllm,
+    count=functools.partial(counting.count_vllm, adapt=_pass_effort_to_template),
 )
