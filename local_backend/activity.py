@@ -8,14 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
+from hfclient.backends.base import CallContext
+from hfclient.backends.runtimes import offload
 from hfclient.forks import after_fork, inherited_error, keep_forever
+from hfclient.isolation import expect_delay
 
 if TYPE_CHECKING:
     from local_backend.engine.request import EngineRequest
     from local_backend.engine.thread import EngineThread
+
+_T = TypeVar("_T")
 
 
 class _Activity:
@@ -52,3 +57,14 @@ class _Activity:
 
 
 ACTIVITY = _Activity()
+
+
+async def compute(context: CallContext, work: Callable[[], _T]) -> _T:
+    """Never on an event loop, since the tokenizer, the template and llguidance cannot be interrupted."""
+
+    def run() -> _T:
+        expect_delay()
+        with ACTIVITY.computing():
+            return work()
+
+    return await offload(context.runtime, run, context)

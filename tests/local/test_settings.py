@@ -12,7 +12,7 @@ from hfclient import Client, LocalOptions
 from hfclient.backends import base
 from hfclient.backends.runtimes import run_sync
 from hfclient.types.results import Meta
-from local_backend import backend
+from local_backend import reply as replies
 from local_backend.chat.parser import ParsedDelta
 from local_backend.engine.loaded_model import LoadedModel, RequestGroup
 from local_backend.engine.outputs import OutputQueue, TokenOutput
@@ -117,7 +117,7 @@ class TestWaiting:
     @pytest.fixture
     def wait(self, monkeypatch):
         clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=lambda: 0)
-        for module in (backend, base):
+        for module in (replies, base):
             monkeypatch.setattr(module, "time", clock)
 
         def wait(engine_works_until, deadline=None):
@@ -133,7 +133,7 @@ class TestWaiting:
             context = base.CallContext(settings, types.SimpleNamespace(wait=pass_time))
             group = RequestGroup([None], 1, [], last_step_time=lambda: min(clock.now, engine_works_until))
             try:
-                reply = backend.LocalReply("m", group, outputs, context, Meta())
+                reply = replies.LocalReply("m", group, outputs, context, Meta())
                 return run_sync(reply.read()).token.text, clock.now
             except hf.RequestTimeout as error:
                 return str(error), clock.now
