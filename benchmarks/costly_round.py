@@ -203,6 +203,19 @@ def measure(url: str, server: psutil.Process, kinds: list[str], samples: int, *,
     return not missed
 
 
+async def measure_idle(url: str, kinds: list[str]) -> bool:
+    """Returns whether every kind got its proper reply."""
+    async with connect(url) as http:
+        await chat(http)  # warm-up
+    print(f"{'kind':<26}{'status':>7}  {'code':<24}{'seconds':>8}")
+    is_proper = True
+    for kind in kinds:
+        reply = await send_costly(url, kind, KINDS[kind].body())
+        print(f"{kind:<26}{reply.status:>7}  {reply.code:<24}{reply.timing.seconds:>8.2f}", flush=True)
+        is_proper &= reply.status in KINDS[kind].local
+    return is_proper
+
+
 async def echo(request: Request) -> JSONResponse:
     """Answers each choice with the start of the prompt, whatever the constraint and the token limit."""
     body = await request.json()

@@ -7,6 +7,8 @@ failure. So is memory that grows in the second half, by when the engine's prefix
 costly-local, costly-gateway: one client sends each kind of costly request while 32 others chat. Each kind
 must get its proper reply, every chat an answer, and /health one within a second. The chats' 99th percentile
 must be within twice that of a calm round.
+
+costly-idle: each kind goes once to a local server that has nothing else to do, and must get its proper reply.
 """
 
 import argparse
@@ -27,7 +29,7 @@ import jsonschema
 import psutil
 from costly_requests import KINDS
 
-PARTS = ["crowd", "costly-local", "costly-gateway"]
+PARTS = ["crowd", "costly-local", "costly-gateway", "costly-idle"]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -175,6 +177,8 @@ def main() -> None:
         with server as (url, process):
             if part == "crowd":
                 passed &= measure(url, process, options.clients, options.rounds)
+            elif part == "costly-idle":
+                passed &= asyncio.run(costly_round.measure_idle(url, options.kinds))
             else:
                 passed &= costly_round.measure(url, process, options.kinds, options.samples, gateway=gateway)
     sys.exit(not passed)
