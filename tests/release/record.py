@@ -54,6 +54,7 @@ def errors():
         raised({"city": "Oslo"}, response_format=stored.Ticket, max_tokens=2),
         raised("Hi", temperature=-1),
         raised("Hi", response_format=hfclient.Regex("a")),
+        hfclient.EndpointFailed("The endpoint failed to start.", status=400),
         hfclient.HFClientError("The root."),
         DiskError(errno.ENOSPC, "The checkpoint cannot be written."),
     ]
@@ -78,6 +79,12 @@ def results():
         run_contract(client),
         [hfclient.Regex("a"), hfclient.Choice(["a"]), hfclient.Grammar('root ::= "a"')],
         [hfclient.Write("a"), hfclient.Generate([1]), hfclient.LocalOptions(max_batch=2)],
+        client.embed(["Hi", "Tromsø"]),
+        client.rerank("kettle", ["A cat", "A kettle"]),
+        FakeEndpoint("vllm")
+        .script({"city": "Oslo"})
+        .client("m")
+        .chat("In Oslo", response_format=stored.Place),
     ]
 
 
@@ -103,6 +110,8 @@ def record(folder):
         answers["command"] = stored.run_command(endpoint, Path(scratch))
         for name in answers:
             shutil.copy(Path(scratch, f"{name}.jsonl"), folder / "checkpoints")
+        answers["embed"] = stored.run_embed_command(Path(scratch))
+        shutil.copy(Path(scratch, "embed.sqlite"), folder / "checkpoints")
     save("answers.jsonl", answers.items())
 
 

@@ -12,12 +12,17 @@ from typing import Literal
 
 import pydantic
 
-from hfclient import Choice, Client, Grammar, LocalOptions, Regex
+from hfclient import Choice, Client, Grammar, LocalOptions, Quoted, Regex
+from tests.support.retrieval import EMBEDDER
 
 
 class Ticket(pydantic.BaseModel):
     city: str
     mood: Literal["calm", "angry"] = "calm"
+
+
+class Place(pydantic.BaseModel):
+    city: Quoted[str]
 
 
 def weather(city: str):
@@ -68,6 +73,19 @@ def run_command(endpoint, folder):
     command = [sys.executable, "-m", "hfclient", "batch", "-m", "org/m", "--base-url", endpoint.url]
     subprocess.run([*command, *files, *options], cwd=folder, check=True)
     return (folder / "out.jsonl").read_text(encoding="utf-8")
+
+
+def run_embed_command(folder):
+    """`hfclient embed`, with its checkpoint in `folder`. Returns the vectors.
+
+    The model is local, since a server's checkpoint is bound to its URL.
+    """
+    (folder / "texts.txt").write_text("Tromsø 東京\nA kettle\n", encoding="utf-8")
+    files = ["texts.txt", "-o", "vectors.jsonl", "--checkpoint", "embed.sqlite"]
+    command = [sys.executable, "-m", "hfclient", "embed", "--local", "-m", EMBEDDER, *files]
+    subprocess.run(command, cwd=folder, check=True)
+    lines = (folder / "vectors.jsonl").read_text(encoding="utf-8").splitlines()
+    return [json.loads(line)["embedding"] for line in lines]
 
 
 def view(value):

@@ -45,6 +45,13 @@ REQUESTS = [
     ("POST", "/generate_stream", {"inputs": "Hi"}),
     ("POST", "/", {"inputs": "Hi"}),
     ("POST", "/", {"inputs": "Hi", "stream": True}),
+    ("GET", "/v1/models/m", None),
+    ("POST", "/v1/responses", {"model": "m", "input": "Hi"}),
+    ("POST", "/v1/responses", {"model": "m", "input": "Hi", "stream": True}),
+    ("POST", "/v1/messages", {**CHAT, "max_tokens": 50}),
+    ("POST", "/v1/messages", {**CHAT, "max_tokens": 50, "stream": True}),
+    ("POST", "/v1/embeddings", {"model": "m", "input": ["Hi"]}),
+    ("POST", "/v1/rerank", {"model": "m", "query": "Hi", "documents": ["Hello"]}),
 ]
 
 

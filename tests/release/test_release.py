@@ -5,9 +5,11 @@ the recording.
 """
 
 import base64
+import contextlib
 import json
 import pickle
 import shutil
+import sqlite3
 
 import pytest
 
@@ -16,8 +18,10 @@ from hfclient.testing import FakeEndpoint
 from tests.release import stored, surface
 from tests.support.parts import ROOT
 
+RELEASES = sorted((ROOT / "tests/data/releases").iterdir())
 
-@pytest.fixture(params=sorted((ROOT / "tests/data/releases").iterdir()), ids=lambda path: path.name)
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request):
     return request.param
 
@@ -85,3 +89,16 @@ def test_the_commands_checkpoint_resumes_without_a_request(release, tmp_path):
     with FakeEndpoint("vllm", model="org/m") as endpoint:
         assert stored.run_command(endpoint, tmp_path) == dict(recorded(release, "answers"))["command"]
     assert endpoint.requests == []
+
+
+@pytest.mark.parametrize(
+    "release",
+    [one for one in RELEASES if (one / "checkpoints/embed.sqlite").exists()],
+    ids=lambda path: path.name,
+)
+def test_the_embed_checkpoint_gives_its_vectors_and_gains_none(release, tmp_path):
+    shutil.copy(release / "checkpoints/embed.sqlite", tmp_path)
+    vectors = dict(recorded(release, "answers"))["embed"]
+    assert stored.run_embed_command(tmp_path) == vectors
+    with contextlib.closing(sqlite3.connect(tmp_path / "embed.sqlite")) as database:
+        assert database.execute("SELECT count(*) FROM vectors").fetchone() == (len(vectors),)
