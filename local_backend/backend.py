@@ -136,6 +136,9 @@ class LocalBackend(Backend):
             ACTIVITY.check_fork()
             if self._thread is not None and self._thread.pid != os.getpid():
                 raise inherited_error("This client's engine", "Make a client in each process.")
+            if self._thread is not None and self._thread.needs_reload:
+                self._thread.request_stop()
+                self._thread, task = None, "chat"
             # A load that failed is tried again by the next call.
             if self._thread is None or self._thread.failure is not None:
                 self._thread = EngineThread(self._name, self._options, token, task)
@@ -173,7 +176,11 @@ class LocalBackend(Backend):
             context.stats.waited += context.elapsed - began
         if thread.kind is not None:
             thread.kind.check(task)
-        if (model := thread.model) is None:
+        model = thread.model  # read first, since another caller's reload may stop this thread
+        if thread.needs_reload:
+            context.stats.attempts -= 1
+            return await self._load(context, task)
+        if model is None:
             assert thread.failure is not None
             if thread.failure.code == "wrong_task" and thread.task != task:  # another caller's mistake
                 context.stats.attempts -= 1

@@ -84,6 +84,10 @@ class EngineThread:
         self.thread.start()
         _ENGINE_THREADS.add(self)
 
+    @property
+    def needs_reload(self) -> bool:
+        return self.loaded.done() and self.kind is not None and self.kind.needs_reload
+
     def submit(self, requests: Sequence[EngineRequest | EncoderRequest]) -> None:
         with self._lock:
             for request in requests:

@@ -41,6 +41,8 @@ class ModelKind:
     description: str
     is_guess: bool = False
     """Nothing marks it as a generator or as anything else. Loading it as one will tell."""
+    needs_reload: bool = False
+    """It began to load as an embedder, and a call has since chosen it as a generator."""
 
     def check(self, task: Task | None) -> None:
         """`None` is a wait for the model, whatever it is."""
@@ -60,18 +62,27 @@ class ModelKind:
 
 
 class _PooledGenerator(ModelKind):
-    """A causal model with a pooling, such as GritLM. It loads one way, which the first call chooses."""
+    """A causal model with a pooling, such as GritLM. It loads one way, which the first call chooses.
+
+    A wait or a count chooses nothing. It loads the embedder, which a chat may still replace.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(name, None, "")
         self._lock = threading.Lock()
+        self._is_chosen = False
 
     def check(self, task: Task | None) -> None:
+        generates = task in ("chat", "completion")
         with self._lock:
             if self.purpose is None:
-                self.purpose = "generation" if task in ("chat", "completion") else "embedding"
+                self.purpose = "generation" if generates else "embedding"
                 self.description = f"loaded for {self.purpose}, which this client's first call chose"
-        super().check(task)
+            elif generates and not self._is_chosen:
+                self.needs_reload = True
+            self._is_chosen |= generates or task == "embedding"
+        if not self.needs_reload:
+            super().check(task)
 
 
 def identify(files: ModelFiles) -> ModelKind | None:

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -305,6 +306,41 @@ def test_a_causal_model_with_modules_still_generates(tmp_path, second):
         write_json(tmp_path / "config_sentence_transformers.json", {"model_type": "CrossEncoder"})
     with local(tmp_path) as client:
         assert client.chat("Hi", max_tokens=1).usage.completion_tokens == 1
+
+
+@pytest.fixture
+def pooled_generator(tmp_path):
+    save_small(tmp_path)
+    list_modules(tmp_path, "Transformer", "Pooling")
+    write_json(tmp_path / "1_Pooling/config.json", {"pooling_mode": "lasttoken"})
+    return tmp_path
+
+
+@pytest.mark.parametrize("first", [hf.Client.wait_until_ready, lambda client: client.count_tokens("Hi")])
+def test_a_wait_or_a_count_does_not_choose_how_a_pooled_generator_loads(pooled_generator, first):
+    with local(pooled_generator) as client:
+        expected = client.chat("Hi", max_tokens=3).message.content
+    with local(pooled_generator) as client, ThreadPoolExecutor(4) as pool:
+        first(client)
+        answers = pool.map(lambda _: client.chat("Hi", max_tokens=3).message.content, range(4))
+        assert list(answers) == [expected] * 4
+        with pytest.raises(hf.Unsupported, match="first call"):
+            client.embed("Hi")
+    with local(pooled_generator) as client:
+        first(client)
+        assert client.embed("Hi").vectors[0]
+        with pytest.raises(hf.Unsupported, match="first call"):
+            client.chat("Hi")
+
+
+def test_a_pooled_generator_chats_through_our_server(pooled_generator):
+    with (
+        local(pooled_generator) as client,
+        hf.serve(client) as server,
+        hf.Client(base_url=server.base_url, api_key=server.api_key) as remote,
+    ):
+        client.wait_until_ready()  # as `hfclient serve` does at its start
+        assert remote.chat("Hi", max_tokens=1).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize("subfolder", ["", "0_Transformer"])
