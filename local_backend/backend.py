@@ -176,16 +176,15 @@ class LocalBackend(Backend):
             context.stats.waited += context.elapsed - began
         if thread.kind is not None:
             thread.kind.check(task)
-        model = thread.model  # read first, since another caller's reload may stop this thread
-        if thread.needs_reload:
+        # The model is read first, since another caller's reload may stop this thread.
+        model, failure = thread.model, thread.failure
+        is_anothers_mistake = failure is not None and failure.code == "wrong_task" and thread.task != task
+        if thread.needs_reload or is_anothers_mistake:
             context.stats.attempts -= 1
             return await self._load(context, task)
         if model is None:
-            assert thread.failure is not None
-            if thread.failure.code == "wrong_task" and thread.task != task:  # another caller's mistake
-                context.stats.attempts -= 1
-                return await self._load(context, task)
-            raise copy.copy(thread.failure) from thread.failure.__cause__  # each caller gets its own
+            assert failure is not None
+            raise copy.copy(failure) from failure.__cause__  # each caller gets its own
         return thread, model
 
 
